@@ -1,0 +1,57 @@
+"""The library's error and warning, and how they point at the user's code."""
+
+import difflib
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+import torch
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+
+
+class PrecisionError(RuntimeError):
+    """A precision policy was broken, or training cannot go on under it."""
+
+    __module__ = "halfwise"
+
+
+class PrecisionWarning(UserWarning):
+    """halfwise skipped, fell back or ignored something that you may want to know about."""
+
+    __module__ = "halfwise"
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    """Return the nearest frame outside halfwise and torch, and its depth below the caller."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_LIBRARIES)
+        or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def user_line() -> str:
+    """Return `file:line` of the user's code that is running."""
+    frame, _ = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    """Issue a PrecisionWarning at the user's line."""
+    warnings.warn(message, PrecisionWarning, stacklevel=_user_frame()[1])
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """Return ` Did you mean 'x'?` for the nearest valid word, or nothing if none is near."""
+    near = difflib.get_close_matches(str(word).lower(), sorted(valid), n=1, cutoff=0.5)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """Return `float16` for `torch.float16`."""
+    return str(dtype).removeprefix("torch.")
