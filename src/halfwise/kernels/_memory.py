@@ -1,0 +1,23 @@
+"""Allocation of large outputs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from halfwise.kernels import _dispatch
+from halfwise.kernels._tensors import readable
+
+# Two huge pages: a smaller block need not contain an aligned one.
+_LARGE_BYTES = 4 << 20
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised CPU tensor, on huge pages if it is large and the system has them.
+
+    Faulting in a fresh output 4 KiB at a time can cost more than computing it.
+    """
+    tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    if readable(tensor) and tensor.nbytes >= _LARGE_BYTES and _dispatch.binary is not None:
+        _dispatch.binary.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor

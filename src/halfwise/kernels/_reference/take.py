@@ -1,0 +1,24 @@
+"""The gradient of `take`."""
+
+from torch import Tensor
+
+from halfwise.kernels._index import resolve_index
+from halfwise.kernels._reference.blocks import blocks
+from halfwise.kernels._tensors import widest_float, working_type
+
+# index_add_ adds one term at a time. Beyond this many, float32's drift can show in a half result.
+_LONGEST_FLOAT32_SUM = 1 << 15
+
+
+def take_backward(
+    grad: Tensor, index: Tensor, size: int, dim: int, mode: str, padding_idx: int | None
+) -> Tensor:
+    index = resolve_index(index, size, mode).to(grad.device)
+    long_sums = index.shape[0] > _LONGEST_FLOAT32_SUM
+    dtype = widest_float(grad.device) if long_sums else working_type(grad.dtype)
+    sums = grad.new_zeros((*grad.shape[:dim], size, *grad.shape[dim + 1 :]), dtype=dtype)
+    for block in blocks(grad, dim):
+        sums.index_add_(dim, index[block], grad[(slice(None),) * dim + (block,)].to(dtype))
+    if padding_idx is not None:
+        sums.select(dim, padding_idx).zero_()
+    return sums.to(grad.dtype)

@@ -1,0 +1,69 @@
+"""The gradient of `take` and `embedding`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from halfwise._errors import type_name
+from halfwise.kernels._dispatch import kernels_for
+from halfwise.kernels._index import MODES, check_index
+from halfwise.kernels._memory import empty
+from halfwise.kernels._reference import take as reference
+from halfwise.kernels._tensors import TYPE_CODES, addressable
+
+
+def take_backward(
+    grad: Tensor,
+    index: Tensor,
+    size: int,
+    dim: int,
+    *,
+    mode: str = "raise",
+    padding_idx: int | None = None,
+) -> Tensor:
+    """Sum the slices of `grad` along `dim` by index, in float32, and round once.
+
+    The result has `size` slices. Slice `padding_idx` is zero.
+    """
+    check_index(index, size, mode)
+    if not grad.is_floating_point():
+        raise TypeError(f"grad must be floating point, not {type_name(grad.dtype)}")
+    if not -grad.ndim <= dim < grad.ndim:
+        raise IndexError(f"dim {dim} is out of range for a gradient of shape {tuple(grad.shape)}")
+    dim %= grad.ndim
+    count = grad.shape[dim]
+    if index.shape != (count,):
+        raise ValueError(f"index must have shape ({count},), not {tuple(index.shape)}")
+    if padding_idx is not None:
+        if not -size <= padding_idx < size:
+            raise IndexError(f"padding_idx {padding_idx} is out of range for size {size}")
+        padding_idx %= size
+
+    grad = grad.detach()
+    if grad.dtype in TYPE_CODES and (kernels := kernels_for(grad, index)):
+        before, after = grad.shape[:dim], grad.shape[dim + 1 :]
+        outer, inner = math.prod(before), math.prod(after)
+        out = empty((*before, size, *after), grad.dtype)
+        if addressable(out):  # Under a fake tensor mode it is not.
+            slices = grad.reshape(outer, count, inner)
+            if inner > 1 and slices.stride(2) != 1:
+                slices = slices.contiguous()
+            index = index.long().contiguous()
+            kernels.take_backward(
+                type=TYPE_CODES[grad.dtype],
+                grad=slices.data_ptr(),
+                outer_stride=slices.stride(0),
+                slice_stride=slices.stride(1),
+                index=index.data_ptr(),
+                count=count,
+                mode=MODES.index(mode),
+                padding=-1 if padding_idx is None else padding_idx,
+                out=out.data_ptr(),
+                outer=outer,
+                size=size,
+                inner=inner,
+                threads=torch.get_num_threads(),
+            )
+            return out
+    return reference.take_backward(grad, index, size, dim, mode, padding_idx)

@@ -1,0 +1,63 @@
+"""What the kernels need to know about a tensor before they touch its memory."""
+
+import sys
+
+import torch
+from torch import Tensor
+
+# The order is that of `Type` in csrc/kernels.h.
+TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def tracing() -> bool:
+    """Return whether ops are being recorded into a graph, which would miss a native call."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    # Slow to import, and it cannot be tracing unless someone has imported it.
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
+
+
+def address(tensor: Tensor) -> int:
+    """Return where the tensor's values lie in host memory, or 0 if they do not."""
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
+        return 0
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:  # Sparse tensors and the wrappers of torch.func have no storage.
+        return 0
+
+
+def addressable(tensor: Tensor) -> bool:
+    """Return whether native code can read the tensor. It never needs to read an empty one."""
+    return address(tensor) != 0
+
+
+def readable(tensor: Tensor) -> bool:
+    """Return whether Python can look at the values without a wait or a broken trace."""
+    return not tracing() and addressable(tensor)
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Return the dimensions from the outermost in memory to the innermost."""
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def dense(tensor: Tensor) -> bool:
+    """Return whether the elements fill one block of memory, in any order, without overlap."""
+    return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Return float64, or float32 on a device that has none."""
+    if device.type == "xpu":
+        return torch.float64 if torch.xpu.get_device_properties(device).has_fp64 else torch.float32
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which values of `dtype` are computed."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
