@@ -1,7 +1,78 @@
 cmake_minimum_required(VERSION 3.21...3.31)
 project(halfwise LANGUAGES CXX)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  message(WARNING "halfwise's kernels need GCC or Clang. Its slower PyTorch code will be used.")
+  return()
+endif()
+
+# On macOS a second OpenMP runtime beside torch's aborts the process.
+include(CMakeDependentOption)
+cmake_dependent_option(HALFWISE_OPENMP "Use threads if OpenMP is found" ON "NOT APPLE" OFF)
+option(HALFWISE_EMULATE_AVX512 "Run the AVX-512 source on AVX2 hardware, for tests" OFF)
+option(HALFWISE_SAMPLE "Build the program in tests/kernels/sample.cpp, not the module" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_library(kernels STATIC csrc/dispatch.cpp csrc/indices.cpp csrc/system.cpp)
+target_include_directories(kernels PUBLIC csrc)
+target_compile_options(kernels PRIVATE -Wall -Wextra)
+
+if(HALFWISE_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(kernels PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "Building without OpenMP: halfwise's kernels will use one thread.")
+endif()
+
+# Compiles every kernel in the namespace `name`, with the flags that follow it.
+function(add_instruction_set name)
+  set(sources cross_entropy norms table take update)
+  list(TRANSFORM sources REPLACE ".+" "csrc/kernels/\\0.cpp")
+  add_library(${name} OBJECT ${sources})
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_definitions(${name} PRIVATE
+    HALFWISE_TARGET=${name} HALFWISE_TARGET_NAME="${name}" HALFWISE_TARGET_${name})
+  # The source says where a multiplication and an addition may be fused.
+  target_compile_options(${name} PRIVATE
+    -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_instruction_set(portable)
+
+# Ask the compiler, since CMAKE_SYSTEM_PROCESSOR can name the host when it builds for another.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" HALFWISE_X86)
+if(HALFWISE_X86)
+  target_compile_definitions(kernels PRIVATE HALFWISE_X86)
+  set(avx2_flags -mavx2 -mf16c -mfma)
+  add_instruction_set(avx2 ${avx2_flags})
+  if(HALFWISE_EMULATE_AVX512)
+    target_compile_definitions(kernels PRIVATE HALFWISE_EMULATE_AVX512)
+    add_instruction_set(avx512 ${avx2_flags} -Wno-psabi
+      -include ${PROJECT_SOURCE_DIR}/tests/kernels/emulated_avx512.h)
+  else()
+    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    # GCC 12 warns about its own AVX-512 header.
+    target_compile_options(avx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  endif()
+endif()
+
+if(HALFWISE_SAMPLE)
+  add_executable(sample tests/kernels/sample.cpp)
+  target_link_libraries(sample PRIVATE kernels)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native STABLE_ABI NB_DOMAIN halfwise csrc/module.cpp)
+target_link_libraries(_native PRIVATE kernels)
 install(TARGETS _native LIBRARY DESTINATION halfwise/kernels)

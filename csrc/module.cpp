@@ -1,7 +1,141 @@
+// The Python bindings. They take addresses, which halfwise.kernels has checked against the shapes.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <tuple>
+#include <vector>
+
+#include "kernels.h"
+#include "system.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace halfwise {
+namespace {
+
+using Address = uintptr_t;
+using SpanRow = std::tuple<int, Address, int64_t>;
+using ProblemRow =
+    std::tuple<int, Address, int64_t, int64_t, int64_t, Address, Address, int64_t, double>;
+using SlotRow =
+    std::tuple<Address, Address, Address, Address, Address, Address, int64_t, int, bool, uint64_t>;
+
+std::atomic<int64_t> calls{0};
+
+// Lives for the length of each kernel call.
+struct Call {
+  Call() { ++calls; }
+  nb::gil_scoped_release release;
+};
+
+template <class T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+CrossEntropy to_problem(const ProblemRow& row) {
+  const auto [type, logits, rows, classes, stride, target, weight, ignore_index, smoothing] = row;
+  return {Type(type),          at(logits),        rows,         classes,  stride,
+          at<int64_t>(target), at<float>(weight), ignore_index, smoothing};
+}
+
+std::vector<Slot> to_slots(const std::vector<SlotRow>& rows) {
+  std::vector<Slot> slots;
+  slots.reserve(rows.size());
+  for (const auto& [weight, grad, master, first, second, step, size, storage, wide, stream] :
+       rows) {
+    slots.push_back({at(weight),
+                     at(grad),
+                     at(master),
+                     {at(first), at(second)},
+                     at<float>(step),
+                     size,
+                     Storage(storage),
+                     wide,
+                     stream});
+  }
+  return slots;
+}
+
+void take_backward(const Kernels& kernels, int type, Address grad, int64_t outer_stride,
+                   int64_t slice_stride, Address index, int64_t count, int mode, int64_t padding,
+                   Address out, int64_t outer, int64_t size, int64_t inner, int threads) {
+  Call call;
+  kernels.take_backward({Type(type), at(grad), outer_stride, slice_stride, at<int64_t>(index),
+                         count, mode, padding, at(out), outer, size, inner},
+                        threads);
+}
+
+void cross_entropy_forward(const Kernels& kernels, const ProblemRow& problem, Address stats,
+                           Address losses, int threads) {
+  Call call;
+  kernels.cross_entropy_forward(to_problem(problem), at<RowStats>(stats), at<float>(losses),
+                                threads);
+}
+
+void cross_entropy_backward(const Kernels& kernels, const ProblemRow& problem, Address stats,
+                            Address grad_losses, Address out, int threads) {
+  Call call;
+  kernels.cross_entropy_backward(to_problem(problem), at<RowStats>(stats), at<float>(grad_losses),
+                                 at(out), threads);
+}
+
+std::vector<double> norms(const Kernels& kernels, const std::vector<SpanRow>& rows, int threads) {
+  Call call;
+  std::vector<Span> spans;
+  spans.reserve(rows.size());
+  for (const auto& [type, data, size] : rows) spans.push_back({Type(type), at(data), size});
+  std::vector<double> out(rows.size());
+  kernels.norms(spans.data(), spans.size(), out.data(), threads);
+  return out;
+}
+
+void adam(const Kernels& kernels, const std::vector<SlotRow>& rows, double lr, double beta1,
+          double beta2, double eps, double weight_decay, bool decoupled, bool maximize, float clip,
+          int64_t seed, int threads) {
+  Call call;
+  const std::vector<Slot> slots = to_slots(rows);
+  kernels.adam({slots.data(), int64_t(slots.size()), clip, uint64_t(seed)},
+               {lr, beta1, beta2, eps, weight_decay, decoupled, maximize}, threads);
+}
+
+void sgd(const Kernels& kernels, const std::vector<SlotRow>& rows, double lr, double momentum,
+         double weight_decay, bool nesterov, bool maximize, float clip, int64_t seed, int threads) {
+  Call call;
+  const std::vector<Slot> slots = to_slots(rows);
+  kernels.sgd({slots.data(), int64_t(slots.size()), clip, uint64_t(seed)},
+              {lr, momentum, weight_decay, nesterov, maximize}, threads);
+}
+
+std::vector<Kernels> all_usable_kernels() {
+  std::vector<Kernels> tables;
+  while (const Kernels* table = usable_kernels(tables.size())) tables.push_back(*table);
+  return tables;
+}
+
+}  // namespace
+}  // namespace halfwise
 
 NB_MODULE(_native, m) {
-  m.def("usable_kernels", [] { return nanobind::list(); });
-  m.def("calls", [] { return 0; });
-  m.def("advise_huge_pages", [](uintptr_t, size_t) {});
+  using namespace halfwise;
+  // Python need not free module globals at exit, and nanobind would report those as leaks.
+  nb::set_leak_warnings(false);
+  nb::class_<Kernels>(m, "Kernels")
+      .def_ro("name", &Kernels::name)
+      .def("take_backward", take_backward, "type"_a, "grad"_a, "outer_stride"_a, "slice_stride"_a,
+           "index"_a, "count"_a, "mode"_a, "padding"_a, "out"_a, "outer"_a, "size"_a, "inner"_a,
+           "threads"_a)
+      .def("cross_entropy_forward", cross_entropy_forward)
+      .def("cross_entropy_backward", cross_entropy_backward)
+      .def("norms", norms)
+      .def("adam", adam)
+      .def("sgd", sgd);
+  m.def("usable_kernels", all_usable_kernels);
+  m.def("calls", [] { return calls.load(); });
+  m.def("has_threads", has_threads);
+  m.def("advise_huge_pages",
+        [](Address start, size_t bytes) { advise_huge_pages(at(start), bytes); });
 }

@@ -1,4 +1,4 @@
-"""Counter-based random bits: the same as those of csrc/random.h."""
+"""Counter-based random bits: the same as those of csrc/kernels/random.h."""
 
 import torch
 from torch import Tensor

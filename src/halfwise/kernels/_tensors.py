@@ -31,7 +31,7 @@ def address(tensor: Tensor) -> int:
 
 
 def addressable(tensor: Tensor) -> bool:
-    """Return whether native code can read the tensor. It never needs to read an empty one."""
+    """Return whether native code can read the tensor. An empty one has no address."""
     return address(tensor) != 0
 
 

@@ -1,4 +1,4 @@
-"""Adam and SGD for one slot, with the operations of csrc/update.cpp in the same order."""
+"""Adam and SGD for one slot, with the operations of csrc/kernels/update.cpp in the same order."""
 
 import math
 

@@ -1,0 +1,19 @@
+// Checks and sorts indices. Whatever here can throw is called before any thread starts.
+#pragma once
+
+#include "kernels.h"
+
+namespace halfwise {
+
+enum Mode { kRaise, kClip, kWrap };
+
+// Writes the row of each index, in 0..size-1, or throws std::out_of_range.
+void resolve_rows(const Take& take, int64_t* rows);
+
+// Writes the hits in order of row, then of position, without the padding row's. Returns how many.
+int64_t sort_hits(const Take& take, Hit* hits);
+
+// Throws std::out_of_range for a target that is neither a class nor ignored.
+void check_targets(const CrossEntropy& problem);
+
+}  // namespace halfwise

@@ -1,0 +1,104 @@
+// The kernels' arguments, and the table of kernels that each instruction set fills in.
+//
+// Code built for every instruction set includes this header, so it holds plain data only. The
+// linker keeps one copy of an inline function, and that could be the one that needs AVX-512.
+#pragma once
+
+#include <cstdint>
+
+namespace halfwise {
+
+enum class Type { kFloat32, kFloat16, kBFloat16 };
+
+// One slice of a gradient, and the row of the table that it belongs to.
+struct Hit {
+  int64_t row, position;
+};
+
+// grad is (outer, count, inner) with unit inner stride; out is (outer, size, inner), contiguous.
+struct Take {
+  Type type;
+  const void* grad;
+  int64_t outer_stride, slice_stride;
+  const int64_t* index;
+  int64_t count;
+  int mode;         // A `Mode` of indices.h.
+  int64_t padding;  // -1 for none.
+  void* out;
+  int64_t outer, size, inner;
+};
+
+struct CrossEntropy {
+  Type type;
+  const void* logits;
+  int64_t rows, classes, row_stride;
+  const int64_t* target;
+  const float* weight;  // May be null.
+  int64_t ignore_index;
+  double smoothing;
+};
+
+// With e = exp(logit - peak): the sum of e, and the sum of e without the target's.
+struct RowStats {
+  float peak, total, others;
+};
+
+struct Span {
+  Type type;
+  const void* data;
+  int64_t size;
+};
+
+enum class Storage {
+  kFloat32,
+  kFloat16Master,
+  kBFloat16Master,
+  kRemainder,
+  kStochasticWeight,  // With float32 state.
+  kStochasticAll,
+};
+
+struct Slot {
+  void* weight;
+  const void* grad;
+  void* master;
+  void* state[2];
+  float* step;
+  int64_t size;
+  Storage storage;
+  bool float32_grad;
+  uint64_t stream;
+};
+
+struct Update {
+  const Slot* slots;
+  int64_t count;
+  float clip;
+  uint64_t seed;
+};
+
+struct Adam {
+  double lr, beta1, beta2, eps, weight_decay;
+  bool decoupled, maximize;
+};
+
+struct Sgd {
+  double lr, momentum, weight_decay;
+  bool nesterov, maximize;
+};
+
+struct Kernels {
+  const char* name;
+  void (*take_backward)(const Take&, int threads);
+  void (*cross_entropy_forward)(const CrossEntropy&, RowStats*, float* losses, int threads);
+  void (*cross_entropy_backward)(const CrossEntropy&, const RowStats*, const float* grad_losses,
+                                 void* out, int threads);
+  void (*norms)(const Span*, int64_t count, double* out, int threads);
+  void (*adam)(const Update&, const Adam&, int threads);
+  void (*sgd)(const Update&, const Sgd&, int threads);
+};
+
+// Returns the `rank`-th best table that this machine can run, or null past the last.
+const Kernels* usable_kernels(int rank);
+
+}  // namespace halfwise

@@ -1,0 +1,16 @@
+#include "kernels/table.h"
+
+namespace halfwise::HALFWISE_TARGET {
+
+// Constant, so that loading the module runs no code of an instruction set that may be missing.
+constexpr Kernels kKernels = {
+    HALFWISE_TARGET_NAME,
+    take_backward,
+    cross_entropy_forward,
+    cross_entropy_backward,
+    norms,
+    adam,
+    sgd,
+};
+
+}  // namespace halfwise::HALFWISE_TARGET

@@ -1,0 +1,19 @@
+// The kernels of one instruction set.
+#pragma once
+
+#include "kernels.h"
+
+namespace halfwise::HALFWISE_TARGET {
+
+void take_backward(const Take& take, int threads);
+void cross_entropy_forward(const CrossEntropy& problem, RowStats* stats, float* losses,
+                           int threads);
+void cross_entropy_backward(const CrossEntropy& problem, const RowStats* stats,
+                            const float* grad_losses, void* out, int threads);
+void norms(const Span* spans, int64_t count, double* out, int threads);
+void adam(const Update& update, const Adam& options, int threads);
+void sgd(const Update& update, const Sgd& options, int threads);
+
+extern const Kernels kKernels;
+
+}  // namespace halfwise::HALFWISE_TARGET

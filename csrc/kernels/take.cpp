@@ -1,0 +1,217 @@
+// The gradient of take and embedding. The indices are sorted, so that each row of the table is
+// summed in registers and written once.
+#include "indices.h"
+#include "kernels/table.h"
+#include "kernels/work.h"
+#include "simd/memory.h"
+
+namespace halfwise::HALFWISE_TARGET {
+namespace {
+
+// The longest float32 sum. A row with more hits is cut into pieces, which are summed by any thread
+// and then added up in float64.
+constexpr int64_t kPiece = 256;
+
+// Sums kVectors vectors of each hit's slice, in the order of the hits.
+template <int kVectors, class T, class Out>
+void sum_vectors(const T* grad, int64_t stride, const Hit* hits, int64_t count, Out* out) {
+  Floats sums[kVectors] = {};
+  for (int64_t h = 0; h < count; ++h) {
+    const T* slice = grad + hits[h].position * stride;
+    for (int k = 0; k < kVectors; ++k) sums[k] += load(slice + k * kLanes);
+  }
+  for (int k = 0; k < kVectors; ++k) store(out + k * kLanes, sums[k]);
+}
+
+template <class T, class Out>
+[[gnu::flatten]] void sum_slices(const T* grad, int64_t stride, const Hit* hits, int64_t count,
+                                 Out* out, int64_t width) {
+  if (width < kLanes) {
+    for (int64_t i = 0; i < width; ++i) {
+      float sum = 0;
+      for (int64_t h = 0; h < count; ++h) sum += load_one(grad + hits[h].position * stride + i);
+      store_one(out + i, sum);
+    }
+    return;
+  }
+  int64_t i = 0;
+  for (; i + 8 * kLanes <= width; i += 8 * kLanes) {
+    sum_vectors<8>(grad + i, stride, hits, count, out + i);
+  }
+  for (; i < width; i += kLanes) {
+    const int64_t at = min(i, width - kLanes);  // The last vector overlaps the one before.
+    sum_vectors<1>(grad + at, stride, hits, count, out + at);
+  }
+}
+
+template <class T>
+void sum_pieces(const float* pieces, int64_t count, T* out, int64_t width) {
+  constexpr int64_t kBlock = 256;
+  for (int64_t begin = 0; begin < width; begin += kBlock) {
+    const int64_t n = min(kBlock, width - begin);
+    double sums[kBlock] = {};
+    for (int64_t piece = 0; piece < count; ++piece) {
+      for (int64_t i = 0; i < n; ++i) sums[i] += pieces[piece * width + begin + i];
+    }
+    for (int64_t i = 0; i < n; ++i) store_one(out + begin + i, float(sums[i]));
+  }
+}
+
+template <class T>
+class SortedSum {
+ public:
+  explicit SortedSum(const Take& take)
+      : take_(take),
+        hits_(take.count),
+        hit_count_(sort_hits(take, hits_.data())),
+        pieces_(2 * hit_count_ / kPiece),
+        piece_count_(find_pieces()),
+        partial_(take.outer * piece_count_ * take.inner) {}
+
+  void run(int threads) const {
+    const double work = double(take_.outer) * (hit_count_ + take_.size) * take_.inner;
+    threads = threads_for(work, threads);
+    const int64_t pieces_per_task = max(1, kTaskSize / kPiece / take_.inner);
+    parallel_ranges(take_.outer * piece_count_, pieces_per_task, threads,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t i = begin; i < end; ++i) write_piece(i);
+                    });
+    const int64_t rows = take_.outer * take_.size;
+    const int64_t rows_per_task = max(1, int64_t(rows * (kTaskSize / work)));
+    parallel_ranges(rows, rows_per_task, threads, [&](int64_t begin, int64_t end) {
+      for (int64_t outer = begin / take_.size; outer * take_.size < end; ++outer) {
+        const int64_t base = outer * take_.size;
+        write_rows(outer, max(begin - base, 0), min(end - base, take_.size));
+      }
+    });
+  }
+
+ private:
+  struct Piece {
+    int64_t begin, count;
+  };
+
+  bool starts_long_row(int64_t h) const {
+    return h + kPiece < hit_count_ && hits_[h + kPiece].row == hits_[h].row;
+  }
+
+  int64_t first_hit(int64_t row) const {
+    return bisect(hit_count_, [&](int64_t h) { return hits_[h].row < row; });
+  }
+
+  // Returns where the hits of the row that starts at `h` end.
+  int64_t row_end(int64_t h) const {
+    const int64_t row = hits_[h].row;
+    if (starts_long_row(h)) return first_hit(row + 1);
+    while (h < hit_count_ && hits_[h].row == row) ++h;
+    return h;
+  }
+
+  int64_t find_pieces() {
+    int64_t count = 0;
+    for (int64_t h = 0; h < hit_count_;) {
+      if (!starts_long_row(h)) {
+        ++h;
+        continue;
+      }
+      const int64_t end = row_end(h);
+      for (; h < end; h = min(h + kPiece, end)) pieces_[count++] = {h, min(kPiece, end - h)};
+    }
+    return count;
+  }
+
+  const T* grad(int64_t outer) const {
+    return static_cast<const T*>(take_.grad) + outer * take_.outer_stride;
+  }
+
+  void write_piece(int64_t i) const {
+    const Piece piece = pieces_[i % piece_count_];
+    sum_slices(grad(i / piece_count_), take_.slice_stride, &hits_[piece.begin], piece.count,
+               &partial_[i * take_.inner], take_.inner);
+  }
+
+  void write_rows(int64_t outer, int64_t row, int64_t end_row) const {
+    const int64_t width = take_.inner;
+    T* const table = static_cast<T*>(take_.out) + outer * take_.size * width;
+    // One fill, which stays in cache, is cheaper than one for each gap between rows with hits.
+    __builtin_memset(table + row * width, 0, (end_row - row) * width * sizeof(T));
+    for (int64_t h = first_hit(row), end; h < hit_count_ && hits_[h].row < end_row; h = end) {
+      T* const out = table + hits_[h].row * width;
+      end = row_end(h);
+      if (end - h > kPiece) {
+        const int64_t first = bisect(piece_count_, [&](int64_t i) { return pieces_[i].begin < h; });
+        sum_pieces(&partial_[(outer * piece_count_ + first) * width], divide_up(end - h, kPiece),
+                   out, width);
+      } else {
+        prefetch(outer, end);
+        sum_slices(grad(outer), take_.slice_stride, &hits_[h], end - h, out, width);
+      }
+    }
+  }
+
+  // The hardware cannot guess which slice comes next.
+  void prefetch(int64_t outer, int64_t h) const {
+    if (h + 1 >= hit_count_) return;
+    const T* slice = grad(outer) + hits_[h + 1].position * take_.slice_stride;
+    constexpr int64_t kLine = 64 / sizeof(T);
+    for (int64_t i = 0; i < min(take_.inner, 8 * kLine); i += kLine) __builtin_prefetch(slice + i);
+  }
+
+  const Take& take_;
+  Buffer<Hit> hits_;
+  int64_t hit_count_;
+  Buffer<Piece> pieces_;
+  int64_t piece_count_;
+  Buffer<float> partial_;
+};
+
+// For thin slices, sorting costs more than the sums. This holds where running sums for the whole
+// table also take less memory than the sort would.
+bool sums_beat_sorting(const Take& take) {
+  return take.outer == 1 && take.inner <= 4 && take.size * take.inner <= 2 * take.count;
+}
+
+template <class T>
+[[gnu::flatten]] void running_sums(const Take& take, int threads) {
+  // Each part of the indices has its own sums, so there are several only if the table is small.
+  const int64_t width = take.inner, cells = take.size * width;
+  const int64_t parts = max(1, min(64, take.count / max(4 * kTaskSize, 16 * cells)));
+  const int64_t stride = cells + 16;  // Keeps the parts on different cache lines.
+  const Buffer<double> sums(parts * stride);
+  const Buffer<int64_t> rows(take.count);
+  __builtin_memset(sums.data(), 0, parts * stride * sizeof(double));
+  resolve_rows(take, rows.data());
+  const int64_t step = divide_up(take.count, parts);
+  parallel_ranges(take.count, step, threads, [&](int64_t begin, int64_t end) {
+    double* const own = &sums[begin / step * stride];
+    for (int64_t h = begin; h < end; ++h) {
+      const T* slice = static_cast<const T*>(take.grad) + h * take.slice_stride;
+      for (int64_t i = 0; i < width; ++i) own[rows[h] * width + i] += load_one(slice + i);
+    }
+  });
+  T* const out = static_cast<T*>(take.out);
+  parallel_ranges(cells, kTaskSize, threads_for(cells, threads), [&](int64_t begin, int64_t end) {
+    for (int64_t cell = begin; cell < end; ++cell) {
+      double sum = 0;
+      for (int64_t part = 0; part < parts; ++part) sum += sums[part * stride + cell];
+      store_one(out + cell, float(sum));
+    }
+  });
+  if (take.padding >= 0) __builtin_memset(out + take.padding * width, 0, width * sizeof(T));
+}
+
+}  // namespace
+
+void take_backward(const Take& take, int threads) {
+  if (take.outer == 0 || take.size == 0 || take.inner == 0) return;
+  with_type(take.type, [&](auto zero) {
+    using T = decltype(zero);
+    if (sums_beat_sorting(take)) {
+      running_sums<T>(take, threads);
+    } else {
+      SortedSum<T>(take).run(threads);
+    }
+  });
+}
+
+}  // namespace halfwise::HALFWISE_TARGET

@@ -1,0 +1,87 @@
+// Loads and stores of whole and partial vectors, which convert to and from float32.
+#pragma once
+
+#include "kernels.h"
+#include "simd/target.h"
+
+namespace halfwise::HALFWISE_TARGET {
+
+enum class Float16 : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+// Calls `body` with a value of the C++ type that `type` names.
+template <class Body>
+void with_type(Type type, Body body) {
+  switch (type) {
+    case Type::kFloat32:
+      return body(float{});
+    case Type::kFloat16:
+      return body(Float16{});
+    case Type::kBFloat16:
+      return body(BFloat16{});
+  }
+}
+
+// Calls `body(i, n)` for each vector of begin..end-1. Only the last has n < kLanes.
+template <class Body>
+[[gnu::always_inline]] inline void for_each_vector(int64_t begin, int64_t end, Body body) {
+  for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
+  if (begin < end) body(begin, int(end - begin));
+}
+
+// Lanes from n up are zero.
+template <class Vector>
+Vector load_bits(const void* from, int n) {
+  Vector x{};
+  __builtin_memcpy(&x, from, n * sizeof(x[0]));
+  return x;
+}
+
+template <class Vector>
+void store_bits(void* to, Vector x, int n) {
+  __builtin_memcpy(to, &x, n * sizeof(x[0]));
+}
+
+// Rounding could carry out of any other NaN, or leave it with the bits of infinity.
+inline Words bits_to_round(Floats x) { return x == x ? Words(x) : splat_word(0x7fc00000); }
+
+inline Floats from_bfloat16(Shorts x) { return Floats(widen(x) << 16); }
+
+inline Shorts to_bfloat16(Floats x) {
+  const Words bits = bits_to_round(x);
+  return narrow((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+// Returns `x` as it would read after being stored in that type.
+inline Floats rounded(Floats x, Float16) { return from_float16(to_float16(x)); }
+inline Floats rounded(Floats x, BFloat16) { return from_bfloat16(to_bfloat16(x)); }
+
+inline Floats load(const float* from, int n = kLanes) { return load_bits<Floats>(from, n); }
+inline Floats load(const Float16* from, int n = kLanes) {
+  return from_float16(load_bits<Shorts>(from, n));
+}
+inline Floats load(const BFloat16* from, int n = kLanes) {
+  return from_bfloat16(load_bits<Shorts>(from, n));
+}
+
+inline void store(float* to, Floats x, int n = kLanes) { store_bits(to, x, n); }
+inline void store(Float16* to, Floats x, int n = kLanes) { store_bits(to, to_float16(x), n); }
+inline void store(BFloat16* to, Floats x, int n = kLanes) { store_bits(to, to_bfloat16(x), n); }
+
+inline float load_one(const float* from) { return *from; }
+inline float load_one(const Float16* from) { return from_float16(Shorts{uint16_t(*from)})[0]; }
+inline float load_one(const BFloat16* from) {
+  return __builtin_bit_cast(float, uint32_t(*from) << 16);
+}
+
+template <class T>
+void store_one(T* to, float x) {
+  store(to, splat(x), 1);
+}
+
+template <class From, class To>
+[[gnu::flatten]] void convert(const From* from, To* to, int64_t count) {
+  for_each_vector(0, count, [=](int64_t i, int n) { store(to + i, load(from + i, n), n); });
+}
+
+}  // namespace halfwise::HALFWISE_TARGET

@@ -1,0 +1,119 @@
+// The vector types, and the few operations that each instruction set spells in its own way.
+// All others are the operators that GCC and Clang give to vectors.
+//
+// Everything under simd/ and kernels/ is compiled once per instruction set, inside the namespace
+// HALFWISE_TARGET. It must not use inline functions from outside it, the standard library's
+// included: the linker could give their AVX-512 copies to every caller.
+#pragma once
+
+#include <cstdint>
+
+#if defined(HALFWISE_TARGET_avx512) || defined(HALFWISE_TARGET_avx2)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace halfwise::HALFWISE_TARGET {
+
+#if defined(HALFWISE_TARGET_avx512)
+constexpr int kLanes = 16;
+#elif defined(HALFWISE_TARGET_avx2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+// A cast between vectors of one size keeps the bits.
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));  // Half as many lanes.
+
+// Subtracting zero changes no float, not even -0.
+inline Floats splat(float x) { return x - Floats{}; }
+inline Words splat_word(uint32_t x) { return x - Words{}; }
+
+// `narrow` needs words below 2^16. `multiply_add` may round once or twice. `larger` may drop a NaN.
+
+#if defined(HALFWISE_TARGET_avx512)
+
+inline Words widen(Shorts x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+inline Shorts narrow(Words x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
+inline Floats from_float16(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
+inline Shorts to_float16(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Doubles low_doubles(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
+inline Doubles high_doubles(Floats x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+
+#elif defined(HALFWISE_TARGET_avx2)
+
+inline Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+inline Shorts narrow(Words x) {
+  const __m256i both = __m256i(x);
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+}
+inline Floats from_float16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+inline Shorts to_float16(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Doubles low_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
+inline Doubles high_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+
+#else
+
+inline Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+inline Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
+inline Doubles low_doubles(Floats x) { return Doubles{x[0], x[1]}; }
+inline Doubles high_doubles(Floats x) { return Doubles{x[2], x[3]}; }
+inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+#ifdef __aarch64__
+
+inline Floats from_float16(Shorts x) { return Floats(vcvt_f32_f16(float16x4_t(x))); }
+inline Shorts to_float16(Floats x) { return Shorts(vcvt_f16_f32(float32x4_t(x))); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+inline Floats square_root(Floats x) { return vsqrtq_f32(x); }
+
+#else
+
+constexpr uint32_t kBiasGap = (127 - 15) << 23;  // Between the two types' exponents.
+
+inline Floats from_float16(Shorts x) {
+  const Words bits = widen(x);
+  const Ints size = Ints(bits & 0x7fff);
+  const Words tiny = Words(__builtin_convertvector(size, Floats) * 0x1p-24f);
+  const Words normal = Words(size << 13) + kBiasGap;
+  const Words wide = size < 0x400 ? tiny : size < 0x7c00 ? normal : normal | 0x7f800000;
+  return Floats(wide | (bits & 0x8000) << 16);
+}
+
+inline Shorts to_float16(Floats x) {
+  const Words size = Words(x) & 0x7fffffff;
+  // Floats near 0.5 are 2^-24 apart, as float16's subnormals are, so the sum does the rounding.
+  const Words tiny = Words(Floats(size) + 0.5f) - Words(splat(0.5f));
+  const Words normal = (size - kBiasGap + 0xfff + (size >> 13 & 1)) >> 13;
+  Words half = Floats(size) < 0x1p-14f ? tiny : normal;
+  half = Floats(size) < 0x1p16f ? half : splat_word(0x7c00);
+  half = x == x ? half : splat_word(0x7e00);
+  return narrow(half | (Words(x) >> 16 & 0x8000));
+}
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+inline Floats square_root(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+#endif
+#endif
+
+}  // namespace halfwise::HALFWISE_TARGET
