@@ -41,6 +41,8 @@ function(add_instruction_set name)
   # The source says where a multiplication and an addition may be fused.
   target_compile_options(${name} PRIVATE
     -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno ${ARGN})
+  # Otherwise GCC sorts the operations on a pack back into one vector after another.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
@@ -60,7 +62,8 @@ if(HALFWISE_X86)
   else()
     add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     # GCC 12 warns about its own AVX-512 header.
-    target_compile_options(avx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    target_compile_options(avx512 PRIVATE
+      "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
   endif()
 endif()
 

@@ -41,6 +41,11 @@ void sort_by_digit(const Hit* from, Hit* to, int64_t count, int shift, int bits)
 
 }  // namespace
 
+bool all_in_range(const Take& take) {
+  return std::all_of(take.index, take.index + take.count,
+                     [&](int64_t index) { return uint64_t(index) < uint64_t(take.size); });
+}
+
 void resolve_rows(const Take& take, int64_t* rows) {
   for (int64_t i = 0; i < take.count; ++i) rows[i] = resolve(take.index[i], take.size, take.mode);
 }

@@ -7,6 +7,9 @@ namespace halfwise {
 
 enum Mode { kRaise, kClip, kWrap };
 
+// Returns whether every index is in 0..size-1, and so is its own row.
+bool all_in_range(const Take& take);
+
 // Writes the row of each index, in 0..size-1, or throws std::out_of_range.
 void resolve_rows(const Take& take, int64_t* rows);
 

@@ -15,8 +15,8 @@ namespace {
 constexpr int64_t kShortRow = 32;
 constexpr int64_t kTile = 1024;
 
-// Terms that a lane sums in float32, before they move to a float64 sum.
-constexpr int64_t kRun = 16;
+// Columns that are summed in float32, before they move to a float64 sum.
+constexpr int64_t kRun = 8 * kPack * kLanes;
 
 template <class T>
 class Rows {
@@ -71,8 +71,10 @@ class Rows {
   }
 
   float weight(int64_t j) const { return problem_.weight ? problem_.weight[j] : 1.f; }
-  Floats weights(int64_t j, int n) const {
-    return problem_.weight ? load(problem_.weight + j, n) : splat(1);
+
+  template <int N>
+  Pack<N> weights(Place<N> at) const {
+    return problem_.weight ? load(problem_.weight, at) : make_pack<N>([](int) { return splat(1); });
   }
 
   // `shifted` and `own` are the target's logit - peak and e; `spread` sums weight * (peak - logit).
@@ -90,26 +92,42 @@ class Rows {
             float(share * (own * soft_total - hard * stats.others) - offset * weight(t))};
   }
 
-  float peak_of(const T* x) const {
-    // Starting from the last vector covers the part of one that the loops leave.
-    Floats a = load(x + classes_ - kLanes), b = a;
-    int64_t j = 0;
-    for (; j + 2 * kLanes <= classes_; j += 2 * kLanes) {
-      a = larger(a, load(x + j));
-      b = larger(b, load(x + j + kLanes));
-    }
-    if (j + kLanes <= classes_) a = larger(a, load(x + j));
-    return largest_lane(larger(a, b));
+  // Returns the vector at column j, or the row's last whole vector if that comes first.
+  Place<1> vector_at(int64_t j) const { return {min(j, classes_ - kLanes)}; }
+
+  // Calls `body(place)` for whole vectors that cover a row, some columns twice.
+  template <class Body>
+  void cover_row(Body body) const {
+    for (int64_t j = for_each_pack(0, classes_, body); j < classes_; j += kLanes)
+      body(vector_at(j));
   }
 
-  // Sums `term(j, n)` over columns begin..end-1.
+  float peak_of(const T* x) const {
+    Pack<kPack> peaks = make_pack<kPack>([=](int) { return load(x); });
+    cover_row([&](auto at) {
+      int k = 0;
+      at.write(load(x, at), [&](int64_t, int, Floats values) {
+        peaks.vectors[k] = larger(peaks[k], values);
+        ++k;
+      });
+    });
+    Floats peak = peaks[0];
+    for (int k = 1; k < kPack; ++k) peak = larger(peak, peaks[k]);
+    return largest_lane(peak);
+  }
+
+  // Sums `term(place)` over columns begin..end-1.
   template <class Term>
-  static Doubles sum(int64_t begin, int64_t end, Term term) {
+  Doubles sum(int64_t begin, int64_t end, Term term) const {
     Doubles total{};
-    for (; begin < end; begin += kRun * kLanes) {
+    for (; begin < end; begin += kRun) {
+      const int64_t stop = min(end, begin + kRun);
       Floats run{};
-      for_each_vector(begin, min(end, begin + kRun * kLanes),
-                      [&](int64_t j, int n) { run += first_lanes(term(j, n), n); });
+      int64_t j = for_each_pack(begin, stop, [&](Place<kPack> at) { run += add_up(term(at)); });
+      for (; j < stop; j += kLanes) {
+        const Place<1> at = vector_at(j);
+        run += only_lanes(term(at)[0], j - at.first, stop - at.first);
+      }
       total += fold_to_doubles(run);
     }
     return total;
@@ -121,14 +139,13 @@ class Rows {
     out = 0;
     if (t < 0) return;
     const T* x = logits(row);
-    const float peak = peak_of(x);
-    const auto e = [=](int64_t j, int n) { return exp_nonpositive(load(x + j, n) - peak); };
-    const auto gap = [&](int64_t j, int n) { return weights(j, n) * (peak - load(x + j, n)); };
+    const float peak = peak_of(x), shifted = load_one(x + t) - peak, own = exp_nonpositive(shifted);
+    const auto e = [=](auto at) { return exp_nonpositive(load(x, at) - peak); };
+    const auto weighted = [&](auto at) { return weights(at) * (load(x, at) - peak); };
     const double others = sum_lanes(sum(0, t, e) + sum(t + 1, classes_, e));
-    const double spread = soft_ == 0 ? 0 : sum_lanes(sum(0, classes_, gap));
-    const float own = e(t, 1)[0];
+    const double spread = soft_ == 0 ? 0 : -sum_lanes(sum(0, classes_, weighted));
     stats = {peak, float(others + own), float(others)};
-    out = loss(t, load_one(x + t) - peak, own, others, spread);
+    out = loss(t, shifted, own, others, spread);
   }
 
   [[gnu::flatten]] void backward_row(int64_t row, RowStats stats, float grad, T* out) const {
@@ -138,16 +155,17 @@ class Rows {
       return;
     }
     const T* x = logits(row);
-    const auto e = [=](int64_t j, int n) { return exp_nonpositive(load(x + j, n) - stats.peak); };
-    const Slope s = slope(t, stats, e(t, 1)[0], grad);
-    const auto write = [&](auto value) {
-      for (int64_t j = 0, last = classes_ - kLanes; j < last; j += kLanes) store(out + j, value(j));
-      store(out + classes_ - kLanes, value(classes_ - kLanes));
+    const Slope s = slope(t, stats, exp_nonpositive(load_one(x + t) - stats.peak), grad);
+    const auto scaled = [=](auto at) {
+      return exp_nonpositive(load(x, at) - stats.peak) * s.scale;
     };
     if (soft_ == 0) {
-      write([=](int64_t j) { return e(j, kLanes) * s.scale; });
+      cover_row([=](auto at) {
+        prefetch(x, at);
+        store(out, at, scaled(at));
+      });
     } else {
-      write([&](int64_t j) { return e(j, kLanes) * s.scale - weights(j, kLanes) * s.offset; });
+      cover_row([&](auto at) { store(out, at, scaled(at) - weights(at) * s.offset); });
     }
     store_one(out + t, s.at_target);
   }
@@ -162,8 +180,7 @@ class Rows {
   }
 
   [[gnu::flatten]] static void exp_tile(const float* from, float* to, int64_t count) {
-    for_each_vector(
-        0, count, [=](int64_t i, int n) { store(to + i, exp_nonpositive(load(from + i, n)), n); });
+    for_each_place(0, count, [=](auto at) { store(to, at, exp_nonpositive(load(from, at))); });
   }
 
   void forward_tile(int64_t begin, int64_t end, RowStats* stats, float* losses) const {

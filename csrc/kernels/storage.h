@@ -60,10 +60,11 @@ struct WithRemainder : Float32State {
         remainder(static_cast<uint16_t*>(slot.master)) {}
 
   Floats read(int64_t i, int n) const {
-    const Words high = Words(load(weight + i, n));
-    const Words low = Words(Ints(widen(load_bits<Shorts>(remainder + i, n)) << 16) >> 16);
-    // A stale remainder would turn zero or infinity into NaN. Zero wraps around in this test.
-    return Floats((high & 0x7fffffff) - 1 < 0x7f7fffffu ? high + low : high);
+    const ShortInts high = load_bits<ShortInts>(weight + i, n), size = high & 0x7fff;
+    // A stale remainder would turn zero or infinity into NaN.
+    const ShortInts low = load_bits<ShortInts>(remainder + i, n) & (size > 0) & (size < 0x7f80);
+    // A negative remainder borrows from the high half.
+    return Floats(widen(Shorts(high + (low < 0))) << 16 | widen(Shorts(low)));
   }
 
   void write(int64_t i, int n, Floats x) const {

@@ -12,12 +12,17 @@ namespace {
 // and then added up in float64.
 constexpr int64_t kPiece = 256;
 
+// The hardware cannot guess which slices come next, so they are fetched this many hits early.
+constexpr int64_t kAhead = 8;
+
 // Sums kVectors vectors of each hit's slice, in the order of the hits.
 template <int kVectors, class T, class Out>
 void sum_vectors(const T* grad, int64_t stride, const Hit* hits, int64_t count, Out* out) {
   Floats sums[kVectors] = {};
   for (int64_t h = 0; h < count; ++h) {
     const T* slice = grad + hits[h].position * stride;
+    const T* later = grad + hits[h + kAhead].position * stride;
+    for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(later + i);
     for (int k = 0; k < kVectors; ++k) sums[k] += load(slice + k * kLanes);
   }
   for (int k = 0; k < kVectors; ++k) store(out + k * kLanes, sums[k]);
@@ -45,6 +50,15 @@ template <class T, class Out>
 }
 
 template <class T>
+[[gnu::flatten]] void store_doubles(T* out, const double* values, int64_t count) {
+  for_each_vector(0, count, [=](int64_t i, int n) {
+    Floats x{};
+    for (int lane = 0; lane < n; ++lane) x[lane] = float(values[i + lane]);
+    store(out + i, x, n);
+  });
+}
+
+template <class T>
 void sum_pieces(const float* pieces, int64_t count, T* out, int64_t width) {
   constexpr int64_t kBlock = 256;
   for (int64_t begin = 0; begin < width; begin += kBlock) {
@@ -53,7 +67,7 @@ void sum_pieces(const float* pieces, int64_t count, T* out, int64_t width) {
     for (int64_t piece = 0; piece < count; ++piece) {
       for (int64_t i = 0; i < n; ++i) sums[i] += pieces[piece * width + begin + i];
     }
-    for (int64_t i = 0; i < n; ++i) store_one(out + begin + i, float(sums[i]));
+    store_doubles(out + begin, sums, n);
   }
 }
 
@@ -62,11 +76,13 @@ class SortedSum {
  public:
   explicit SortedSum(const Take& take)
       : take_(take),
-        hits_(take.count),
+        hits_(take.count + kAhead),
         hit_count_(sort_hits(take, hits_.data())),
         pieces_(2 * hit_count_ / kPiece),
         piece_count_(find_pieces()),
-        partial_(take.outer * piece_count_ * take.inner) {}
+        partial_(take.outer * piece_count_ * take.inner) {
+    for (int64_t h = 0; h < kAhead; ++h) hits_[hit_count_ + h] = {};
+  }
 
   void run(int threads) const {
     const double work = double(take_.outer) * (hit_count_ + take_.size) * take_.inner;
@@ -143,18 +159,9 @@ class SortedSum {
         sum_pieces(&partial_[(outer * piece_count_ + first) * width], divide_up(end - h, kPiece),
                    out, width);
       } else {
-        prefetch(outer, end);
         sum_slices(grad(outer), take_.slice_stride, &hits_[h], end - h, out, width);
       }
     }
-  }
-
-  // The hardware cannot guess which slice comes next.
-  void prefetch(int64_t outer, int64_t h) const {
-    if (h + 1 >= hit_count_) return;
-    const T* slice = grad(outer) + hits_[h + 1].position * take_.slice_stride;
-    constexpr int64_t kLine = 64 / sizeof(T);
-    for (int64_t i = 0; i < min(take_.inner, 8 * kLine); i += kLine) __builtin_prefetch(slice + i);
   }
 
   const Take& take_;
@@ -165,40 +172,89 @@ class SortedSum {
   Buffer<float> partial_;
 };
 
-// For thin slices, sorting costs more than the sums. This holds where running sums for the whole
-// table also take less memory than the sort would.
-bool sums_beat_sorting(const Take& take) {
-  return take.outer == 1 && take.inner <= 4 && take.size * take.inner <= 2 * take.count;
-}
-
+// For thin slices, sorting costs more than the sums. This adds them into float64 sums for a whole
+// table instead, where those take no more memory than the sort would.
 template <class T>
-[[gnu::flatten]] void running_sums(const Take& take, int threads) {
+class RunningSum {
+ public:
+  static bool suits(const Take& take) {
+    return take.inner < 8 && take.size * take.inner <= 4 * take.count;
+  }
+
+  explicit RunningSum(const Take& take)
+      : take_(take),
+        cells_(take.size * take.inner),
+        stride_(cells_ + 16),  // Keeps the threads' sums on different cache lines.
+        in_range_(all_in_range(take)),
+        resolved_(in_range_ ? 0 : take.count) {
+    if (!in_range_) resolve_rows(take, resolved_.data());
+  }
+
+  void run(int threads) const {
+    threads = threads_for(double(take_.outer) * (take_.count * take_.inner + cells_), threads);
+    if (take_.outer == 1) {
+      split_indices(threads);
+    } else {
+      split_tables(threads);
+    }
+  }
+
+ private:
   // Each part of the indices has its own sums, so there are several only if the table is small.
-  const int64_t width = take.inner, cells = take.size * width;
-  const int64_t parts = max(1, min(64, take.count / max(4 * kTaskSize, 16 * cells)));
-  const int64_t stride = cells + 16;  // Keeps the parts on different cache lines.
-  const Buffer<double> sums(parts * stride);
-  const Buffer<int64_t> rows(take.count);
-  __builtin_memset(sums.data(), 0, parts * stride * sizeof(double));
-  resolve_rows(take, rows.data());
-  const int64_t step = divide_up(take.count, parts);
-  parallel_ranges(take.count, step, threads, [&](int64_t begin, int64_t end) {
-    double* const own = &sums[begin / step * stride];
-    for (int64_t h = begin; h < end; ++h) {
-      const T* slice = static_cast<const T*>(take.grad) + h * take.slice_stride;
-      for (int64_t i = 0; i < width; ++i) own[rows[h] * width + i] += load_one(slice + i);
+  void split_indices(int threads) const {
+    const int64_t most = max(1, min(64, take_.count / max(4 * kTaskSize, 16 * cells_)));
+    const int64_t step = divide_up(take_.count, most), parts = divide_up(take_.count, step);
+    const Buffer<double> sums(parts * stride_);
+    parallel_ranges(take_.count, step, threads, [&](int64_t begin, int64_t end) {
+      sum(0, begin, end, &sums[begin / step * stride_]);
+    });
+    for (int64_t part = 1; part < parts; ++part) {
+      for (int64_t cell = 0; cell < cells_; ++cell) sums[cell] += sums[part * stride_ + cell];
     }
-  });
-  T* const out = static_cast<T*>(take.out);
-  parallel_ranges(cells, kTaskSize, threads_for(cells, threads), [&](int64_t begin, int64_t end) {
-    for (int64_t cell = begin; cell < end; ++cell) {
-      double sum = 0;
-      for (int64_t part = 0; part < parts; ++part) sum += sums[part * stride + cell];
-      store_one(out + cell, float(sum));
-    }
-  });
-  if (take.padding >= 0) __builtin_memset(out + take.padding * width, 0, width * sizeof(T));
-}
+    write(0, sums.data());
+  }
+
+  // The tables are independent, so how they are shared out does not change the result.
+  void split_tables(int threads) const {
+    const int64_t step = divide_up(take_.outer, threads);
+    const Buffer<double> sums(divide_up(take_.outer, step) * stride_);
+    parallel_ranges(take_.outer, step, threads, [&](int64_t begin, int64_t end) {
+      double* const own = &sums[begin / step * stride_];
+      for (int64_t outer = begin; outer < end; ++outer) {
+        sum(outer, 0, take_.count, own);
+        write(outer, own);
+      }
+    });
+  }
+
+  [[gnu::flatten]] void sum(int64_t outer, int64_t begin, int64_t end, double* sums) const {
+    const T* grad = static_cast<const T*>(take_.grad) + outer * take_.outer_stride;
+    const int64_t* rows = in_range_ ? take_.index : resolved_.data();
+    const auto add = [&](int64_t width) {
+      for (int64_t h = begin; h < end; ++h) {
+        // Another thread may have changed the index since its check.
+        const int64_t row = rows[h];
+        if (uint64_t(row) >= uint64_t(take_.size)) continue;
+        const T* slice = grad + h * take_.slice_stride;
+        for (int64_t i = 0; i < width; ++i) sums[row * width + i] += load_one(slice + i);
+      }
+    };
+    __builtin_memset(sums, 0, cells_ * sizeof(double));
+    take_.inner == 1 ? add(1) : add(take_.inner);
+  }
+
+  void write(int64_t outer, const double* sums) const {
+    T* const out = static_cast<T*>(take_.out) + outer * cells_;
+    store_doubles(out, sums, cells_);
+    if (take_.padding < 0) return;
+    __builtin_memset(out + take_.padding * take_.inner, 0, take_.inner * sizeof(T));
+  }
+
+  const Take& take_;
+  const int64_t cells_, stride_;
+  const bool in_range_;
+  Buffer<int64_t> resolved_;
+};
 
 }  // namespace
 
@@ -206,8 +262,8 @@ void take_backward(const Take& take, int threads) {
   if (take.outer == 0 || take.size == 0 || take.inner == 0) return;
   with_type(take.type, [&](auto zero) {
     using T = decltype(zero);
-    if (sums_beat_sorting(take)) {
-      running_sums<T>(take, threads);
+    if (RunningSum<T>::suits(take)) {
+      RunningSum<T>(take).run(threads);
     } else {
       SortedSum<T>(take).run(threads);
     }

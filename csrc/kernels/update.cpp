@@ -9,7 +9,18 @@
 namespace halfwise::HALFWISE_TARGET {
 namespace {
 
-// A rule takes a vector of weights and gradients, updates their state and returns the new weights.
+template <class Store, int N>
+Pack<N> read_state(const Store& store, int k, Place<N> at) {
+  prefetch(store.state[k], at);
+  return at.read([&](int64_t i, int n) { return store.read_state(k, i, n); });
+}
+
+template <class Store, int N>
+void write_state(const Store& store, int k, Place<N> at, const Pack<N>& pack) {
+  at.write(pack, [&](int64_t i, int n, Floats x) { store.write_state(k, i, n, x); });
+}
+
+// A rule takes a pack of weights and gradients, updates their state and returns the new weights.
 struct AdamRule {
   float shrink, decay, beta1, rest1, beta2, rest2, eps, step_size, unbias;
   bool near_mean;
@@ -28,16 +39,16 @@ struct AdamRule {
             o.beta1 > 0.5};
   }
 
-  template <class Store>
-  Floats operator()(const Store& store, int64_t i, int n, Floats value, Floats grad) const {
-    if (decay != 0) grad += value * decay;
-    Floats mean = store.read_state(0, i, n);
+  template <class Store, int N>
+  Pack<N> operator()(const Store& store, Place<N> at, Pack<N> value, Pack<N> grad) const {
+    if (decay != 0) grad = grad + value * decay;
+    Pack<N> mean = read_state(store, 0, at);
     // Start from the nearer end, as torch.lerp does.
-    const Floats change = grad - mean;
+    const Pack<N> change = grad - mean;
     mean = near_mean ? mean + change * rest1 : grad - change * beta1;
-    const Floats square = store.read_state(1, i, n) * beta2 + grad * rest2 * grad;
-    store.write_state(0, i, n, mean);
-    store.write_state(1, i, n, square);
+    const Pack<N> square = read_state(store, 1, at) * beta2 + grad * rest2 * grad;
+    write_state(store, 0, at, mean);
+    write_state(store, 1, at, square);
     return value * shrink - mean * step_size / (square_root(square) * unbias + eps);
   }
 };
@@ -46,12 +57,12 @@ struct SgdRule {
   float lr, momentum, decay;
   bool has_momentum, nesterov;
 
-  template <class Store>
-  Floats operator()(const Store& store, int64_t i, int n, Floats value, Floats grad) const {
-    if (decay != 0) grad += value * decay;
+  template <class Store, int N>
+  Pack<N> operator()(const Store& store, Place<N> at, Pack<N> value, Pack<N> grad) const {
+    if (decay != 0) grad = grad + value * decay;
     if (has_momentum) {
-      const Floats velocity = store.read_state(0, i, n) * momentum + grad;
-      store.write_state(0, i, n, velocity);
+      const Pack<N> velocity = read_state(store, 0, at) * momentum + grad;
+      write_state(store, 0, at, velocity);
       grad = nesterov ? grad + velocity * momentum : velocity;
     }
     return value - grad * lr;
@@ -62,8 +73,12 @@ struct SgdRule {
 template <class Rule, class Store, class Grad>
 [[gnu::flatten]] void update_range(const Rule rule, const Store store, const Grad* grad,
                                    float factor, int64_t begin, int64_t end) {
-  for_each_vector(begin, end, [&](int64_t i, int n) {
-    store.write(i, n, rule(store, i, n, store.read(i, n), load(grad + i, n) * factor));
+  for_each_place(begin, end, [&](auto at) {
+    prefetch(grad, at);
+    prefetch(store.weight, at);
+    const auto value = at.read([&](int64_t i, int n) { return store.read(i, n); });
+    at.write(rule(store, at, value, load(grad, at) * factor),
+             [&](int64_t i, int n, Floats x) { store.write(i, n, x); });
   });
 }
 

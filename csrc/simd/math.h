@@ -1,7 +1,7 @@
 // Arithmetic on vectors, beyond their operators.
 #pragma once
 
-#include "simd/target.h"
+#include "simd/pack.h"
 
 namespace halfwise::HALFWISE_TARGET {
 
@@ -11,10 +11,12 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-// Zeroes the lanes from n up.
-inline Floats first_lanes(Floats x, int n) {
-  return n == kLanes ? x : lane_numbers() < n ? x : Floats{};
+// Zeroes the lanes outside begin..end-1.
+inline Floats only_lanes(Floats x, int begin, int end) {
+  return Words(lane_numbers() - begin) < uint32_t(end - begin) ? x : Floats{};
 }
+
+inline Floats add_up(const Pack<4>& x) { return (x[0] + x[1]) + (x[2] + x[3]); }
 
 inline double sum_lanes(Doubles x) {
   double sum = x[0];
@@ -30,21 +32,39 @@ inline float largest_lane(Floats x) {
   return largest;
 }
 
-// e^x for x <= 0, to about one unit of rounding. NaN stays NaN, and results below 2e-38 are zero.
-inline Floats exp_nonpositive(Floats x) {
+template <int N>
+Pack<N> square_root(const Pack<N>& x) {
+  return make_pack<N>([&](int k) { return square_root(x[k]); });
+}
+
+// e^x for x <= 0, to a relative error of 2e-7. NaN stays NaN, and results below 8e-39 are zero.
+template <int N>
+Pack<N> exp_nonpositive(Pack<N> x) {
   // e^x = 2^n e^r. Adding kShift rounds to a whole n and leaves n + 127 in the low bits.
   constexpr float kShift = 0x1.8p23f + 127;
   constexpr double kLog2 = 0.6931471805599453;
   constexpr float kLog2High = 0x1.62ep-1f;  // Short, so that its product with n is exact.
-  const Floats shifted = multiply_add(x, splat(1 / kLog2), splat(kShift));
-  const Floats n = shifted - kShift;
-  Floats r = multiply_add(n, splat(-kLog2High), x);
-  r = multiply_add(n, splat(kLog2High - kLog2), r);
-  // With |r| <= log(2) / 2, the terms that Taylor's series leaves out are below 1e-8.
-  constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
-  Floats series = splat(1.f / 5040);
-  for (const float term : kTerms) series = multiply_add(series, r, splat(term));
-  return x < -87.f ? Floats{} : series * Floats(Words(shifted) << 23);
+  // A minimax fit of e^r for |r| <= log(2) / 2, highest power first.
+  constexpr float kTerms[] = {0.00829031412f, 0.0418979786f, 0.166676372f,
+                              0.499991506f,   0.999999702f,  1.f};
+  const auto add_product = [](const Pack<N>& sum, const Pack<N>& a, float b) {
+    return make_pack<N>([&](int k) { return multiply_add(a[k], splat(b), sum[k]); });
+  };
+
+  // At -88, n is -127, for which the bits made below are those of zero.
+  x = make_pack<N>([&](int k) { return larger(splat(-88), x[k]); });
+  const Pack<N> shifted =
+      add_product(make_pack<N>([](int) { return splat(kShift); }), x, 1 / kLog2);
+  const Pack<N> n = shifted - kShift;
+  const Pack<N> r = add_product(add_product(x, n, -kLog2High), n, kLog2High - kLog2);
+  Pack<N> fit = make_pack<N>([&](int) { return splat(kTerms[0]); });
+#pragma GCC unroll 5
+  for (int i = 1; i < 6; ++i) {
+    fit = make_pack<N>([&](int k) { return multiply_add(fit[k], r[k], splat(kTerms[i])); });
+  }
+  return make_pack<N>([&](int k) { return fit[k] * Floats(Words(shifted[k]) << 23); });
 }
+
+inline float exp_nonpositive(float x) { return exp_nonpositive(Pack<1>{splat(x)})[0][0]; }
 
 }  // namespace halfwise::HALFWISE_TARGET

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd/target.h"
+#include "simd/pack.h"
 
 namespace halfwise::HALFWISE_TARGET {
 
@@ -24,7 +24,7 @@ void with_type(Type type, Body body) {
 
 // Calls `body(i, n)` for each vector of begin..end-1. Only the last has n < kLanes.
 template <class Body>
-[[gnu::always_inline]] inline void for_each_vector(int64_t begin, int64_t end, Body body) {
+void for_each_vector(int64_t begin, int64_t end, Body body) {
   for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
   if (begin < end) body(begin, int(end - begin));
 }
@@ -67,6 +67,27 @@ inline Floats load(const BFloat16* from, int n = kLanes) {
 inline void store(float* to, Floats x, int n = kLanes) { store_bits(to, x, n); }
 inline void store(Float16* to, Floats x, int n = kLanes) { store_bits(to, to_float16(x), n); }
 inline void store(BFloat16* to, Floats x, int n = kLanes) { store_bits(to, to_bfloat16(x), n); }
+
+template <class T, int N>
+Pack<N> load(const T* array, Place<N> at) {
+  return at.read([=](int64_t i, int n) { return load(array + i, n); });
+}
+
+template <class T, int N>
+void store(T* array, Place<N> at, const Pack<N>& pack) {
+  at.write(pack, [=](int64_t i, int n, Floats x) { store(array + i, x, n); });
+}
+
+// Fetches what a forward scan needs a little after `at`. The hardware would stop at each page's
+// end.
+template <class T, int N>
+void prefetch(const T* array, Place<N> at) {
+  // As an integer, since it may lie past the array, where a prefetch does no harm.
+  const uintptr_t later = reinterpret_cast<uintptr_t>(array + at.first) + 1024;
+  for (unsigned byte = 0; byte < N * kLanes * sizeof(T); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(later + byte));
+  }
+}
 
 inline float load_one(const float* from) { return *from; }
 inline float load_one(const Float16* from) { return from_float16(Shorts{uint16_t(*from)})[0]; }

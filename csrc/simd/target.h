@@ -29,13 +29,15 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using ShortInts = int16_t __attribute__((vector_size(2 * kLanes)));
 using Doubles = double __attribute__((vector_size(4 * kLanes)));  // Half as many lanes.
 
 // Subtracting zero changes no float, not even -0.
 inline Floats splat(float x) { return x - Floats{}; }
 inline Words splat_word(uint32_t x) { return x - Words{}; }
 
-// `narrow` needs words below 2^16. `multiply_add` may round once or twice. `larger` may drop a NaN.
+// `narrow` needs words below 2^16. `multiply_add` may round once or twice. `larger(a, b)` is b
+// if either is NaN.
 
 #if defined(HALFWISE_TARGET_avx512)
 

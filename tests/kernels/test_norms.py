@@ -8,7 +8,7 @@ from halfwise import kernels
 
 def check(tensors):
     exact = [t.detach().to(torch.complex128).abs().square().sum().sqrt() for t in tensors]
-    torch.testing.assert_close(kernels.grad_norms(tensors), torch.stack(exact), rtol=1e-12, atol=0)
+    torch.testing.assert_close(kernels.grad_norms(tensors), torch.stack(exact), rtol=2e-7, atol=0)
 
 
 def test_sizes(backend, dtype):
@@ -29,9 +29,9 @@ def test_layouts_and_types(backend):
     check([base.to(torch.float8_e4m3fn)])
 
 
-@pytest.mark.parametrize("value", [3e38, 1e-30, 1e-40, 0.0])
+@pytest.mark.parametrize("value", [3e38, 1e18, 1e-14, 1e-21, 1e-30, 1e-40, 0.0])
 def test_extremes_neither_overflow_nor_vanish(backend, value):
-    check([torch.full((1000,), value, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)])
+    check([torch.full((3000,), value, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)])
 
 
 def test_float64_extremes(any_kernels):

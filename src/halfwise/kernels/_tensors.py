@@ -13,7 +13,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def tracing() -> bool:
     """Return whether ops are being recorded into a graph, which would miss a native call."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return True
     # Slow to import, and it cannot be tracing unless someone has imported it.
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
