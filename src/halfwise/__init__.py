@@ -1,5 +1,18 @@
 """Mixed precision for PyTorch: faster than torch.autocast, as right as float32."""
 
+from halfwise import functional
 from halfwise._errors import PrecisionError, PrecisionWarning
+from halfwise.policy import Policy
+from halfwise.runtime import Cast, autocast
+from halfwise.training import prepare
 
-__all__ = ["PrecisionError", "PrecisionWarning"]
+__version__ = "0.1.0"
+__all__ = [
+    "Cast",
+    "Policy",
+    "PrecisionError",
+    "PrecisionWarning",
+    "autocast",
+    "functional",
+    "prepare",
+]

@@ -1,0 +1,249 @@
+"""The only place that touches private or version-dependent parts of PyTorch."""
+
+import contextlib
+import functools
+import platform
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+
+_C: Any = torch._C
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+NormBase = nn.modules.batchnorm._NormBase
+FunctionNode = torch.autograd.function.BackwardCFunction
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+without_autocast = _C._DisableAutocast
+without_modes = _C.DisableTorchFunction
+# Off inside `autograd.Function.forward` and in inference mode, and nowhere else.
+forward_grad_enabled = _C._is_fwd_grad_enabled
+
+
+# Hardware
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """Return the names of the CPU's features, as cpuinfo spells them."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return frozenset(k for k, v in torch.cpu.get_capabilities().items() if v is True)
+    probes = {
+        "avx512_bf16": "_is_avx512_bf16_supported",
+        "amx_bf16": "_is_amx_tile_supported",
+        "amx_fp16": "_is_amx_fp16_supported",
+    }
+    return frozenset(k for k, probe in probes.items() if getattr(torch.cpu, probe, bool)())
+
+
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Tell whether stock matrix products in `dtype` run on instructions made for it."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    short = "bf16" if dtype == torch.bfloat16 else "fp16"
+    if not getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported")():
+        return False
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return True
+    # oneDNN also says yes on plain AVX-512, where it emulates bfloat16 slower than float32.
+    return bool(cpu_features() & {f"avx512_{short}", f"amx_{short}"})
+
+
+# Operators
+
+
+def operator_name(func: Any) -> str:
+    """Return `namespace::name` for an entry of `torch.ops`."""
+    return getattr(func, "overloadpacket", func)._qualified_op_name
+
+
+def aten_signatures(name: str) -> Iterator[list[tuple[str, bool, Any]]]:
+    """Yield (name, keyword only, default) for the arguments of each overload of an ATen op."""
+    for schema in _C._jit_get_schemas_for_operator(f"aten::{name}"):
+        yield [(arg.name, arg.kwarg_only, arg.default_value) for arg in schema.arguments]
+
+
+@functools.cache
+def body_of(func: Any) -> Callable[..., Any]:
+    """Return a copy of a Python op that runs its body instead of deferring to a function mode.
+
+    `torch.overrides.redispatch_function` does the same, but older releases lack it.
+    """
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    body = types.FunctionType(func.__code__, names, func.__name__, func.__defaults__)
+    body.__kwdefaults__ = func.__kwdefaults__
+    return body
+
+
+def function_modes() -> list[Any]:
+    """Return this thread's active `TorchFunctionMode`s, outermost first."""
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+@contextlib.contextmanager
+def without_mode(mode: object) -> Iterator[None]:
+    """Take one function mode off this thread's stack for a while, and leave the others on."""
+    before = function_modes()
+    _set_function_modes([other for other in before if other is not mode])
+    try:
+        yield
+    finally:
+        _set_function_modes(before)
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+# Tensors
+
+
+def is_ordinary(*tensors: Tensor | None) -> bool:
+    """Tell whether these are dense tensors in eager mode, with no tracer or transform watching."""
+    if (
+        torch.compiler.is_compiling()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    ):
+        return False
+    return all(
+        type(t) in (Tensor, nn.Parameter)
+        and t.layout == torch.strided
+        and not t.is_nested
+        and not _C._functorch.is_legacy_batchedtensor(t)
+        for t in tensors
+        if t is not None
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """Return the count of in-place changes that autograd knows of."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Return the values of a sparse tensor, with repeated indices summed."""
+    return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source to its target, in few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def surround_grad_hooks(
+    leaf: Tensor, first: Callable[[Tensor], Tensor], last: Callable[[Tensor], Tensor]
+) -> list[Any]:
+    """Put two hooks around a leaf's own gradient hooks, if it has any. Return their handles."""
+    hooks = leaf._backward_hooks
+    if not hooks:
+        return []
+    existing = dict(hooks)
+    hooks.clear()  # The engine reads them in order of insertion.
+    handles = [leaf.register_hook(first)]
+    hooks.update(existing)
+    return [*handles, leaf.register_hook(last)]
+
+
+# Autograd
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    """Tell whether `saved_tensors_hooks` may be entered; `torch.func` forbids them."""
+    return _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def top_saved_tensor_hooks() -> Hooks | None:
+    """Return the pack and unpack hooks in force."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def open_checkpoints() -> list[Any]:
+    """Return the frames of the non-reentrant checkpoints whose forward pass is running.
+
+    Each has a `recompute_fn`, which backward calls.
+    """
+    stack = []
+    while hooks := top_saved_tensor_hooks():
+        stack.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        _C._autograd._push_saved_tensors_default_hooks(*hooks)
+    frames = []
+    for pack, _ in stack:
+        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+            if "frame" in cells:
+                frames.append(cells["frame"].cell_contents)
+    return frames
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """Return the tensor whose `.grad` this node writes, if it writes one."""
+    return node.variable if type(node) is _C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+# Modules and optimizers
+
+
+def running_modules() -> list[nn.Module]:
+    """Return the modules that this thread is inside, innermost first."""
+    modules = []
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules
+
+
+def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the buffers that a module itself puts in its `state_dict`."""
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            yield name, buffer
+
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_STATE_HOOKS = tuple(
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("state_dict", "load_state_dict")
+    for when in ("pre", "post")
+)
+
+
+def share_optimizer_hooks(inner: torch.optim.Optimizer, outer: torch.optim.Optimizer) -> None:
+    """Give a wrapper its optimizer's hooks, and make the wrapper's `step` run the step hooks."""
+    for name in (*_STEP_HOOKS, *_STATE_HOOKS):
+        setattr(outer, name, getattr(inner, name))
+    outer._patch_step_function()
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer, *args: Any) -> Any:
+    """Run an optimizer's own update, leaving its hooks to the wrapper."""
+    step: Any = type(optimizer).step
+    return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args)
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell schedulers that this optimizer has stepped, so that they do not warn about order."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether a learning-rate scheduler was ever built on this optimizer."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")

@@ -1,0 +1,104 @@
+"""Running one op with a chosen result type: on the stock kernel, on ours, or widened."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise._errors import warn
+from halfwise.ops import _products
+from halfwise.ops._describe import Op
+from halfwise.ops._floats import HALVES, cast, float_tensors, map_call, widest
+from halfwise.ops._widen import widened
+from halfwise.policy._arguments import Args, Kwargs, argument
+from halfwise.policy._table import Kind
+
+_SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
+
+
+def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
+    """Return the op's result in `dtype`, rounded once. Inputs are never narrowed here."""
+    floats = float_tensors((*args, *kwargs.values()))
+    wide = working_type(op, args, kwargs, floats, dtype, accumulate)
+    # Cross-entropy alone gives a float32 result from half inputs.
+    reads_half = dtype in HALVES or (op.name == "cross_entropy" and wide == torch.float32)
+    is_stock = wide == dtype and dtype in HALVES
+    if op.kernel and reads_half and not is_stock and floats[0].dtype in HALVES:
+        if accumulate != "native" or op.kind is Kind.PRODUCT:
+            result = op.kernel(*args, **kwargs)
+            if result is not NotImplemented:
+                return cast(result, dtype)
+    if all(tensor.dtype == wide for tensor in floats) and wide == dtype:
+        return stock(op, args, kwargs)
+    result_type = None if wide == dtype else dtype
+    return widened(op.func, args, kwargs, wide, result_type, _written(op, args, kwargs))
+
+
+def compute_in_place(
+    op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str
+) -> Any:
+    """Update the op's first argument, which keeps its type, computing in at least `dtype`."""
+    target = args[0]
+    floats = float_tensors((*args, *kwargs.values()))
+    if kind_of(op, args, kwargs) is Kind.MOVE:
+        wide = target.dtype
+    else:
+        wide = working_type(op, args, kwargs, floats, widest([dtype, target.dtype]), accumulate)
+    args, kwargs = map_call(lambda tensor: tensor.to(wide), args, kwargs)
+    result = stock(op, args, kwargs, in_place=True)
+    return result if args[0] is target else target.copy_(args[0])
+
+
+def stock(op: Op, args: Args, kwargs: Kwargs, in_place: bool = False) -> Any:
+    """Call the stock kernel; if this device has none for the half type, widen."""
+    try:
+        return op.func(*args, **kwargs)
+    except RuntimeError as error:
+        halves = [t for t in float_tensors((*args, *kwargs.values())) if t.dtype in HALVES]
+        if not halves or "not implemented for '" not in str(error) or "out" in kwargs:
+            raise
+    if in_place:
+        return compute_in_place(op, args, kwargs, torch.float32, "float32")
+    return widened(op.func, args, kwargs, result=halves[0].dtype)
+
+
+def kind_of(op: Op, args: Args, kwargs: Kwargs) -> Kind:
+    """Return the op's kind, which for a few depends on an argument."""
+    if op.kind is Kind.MOVE and op.name in ("index_put", "put", "scatter"):
+        sums = argument(op.name, op.func, args, kwargs, "accumulate") or kwargs.get("reduce")
+        return Kind.SUM if sums else Kind.MOVE
+    return op.kind
+
+
+def working_type(
+    op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], dtype: torch.dtype, accumulate: str
+) -> torch.dtype:
+    """Return the type to compute in, for a result of type `dtype`."""
+    kind = kind_of(op, args, kwargs)
+    if dtype not in HALVES:
+        return torch.float64 if accumulate == "float64" and kind in _SUMMING else dtype
+    if kind is Kind.UNSOUND or any(tensor.dtype != dtype for tensor in floats):
+        return torch.float32
+    if kind is Kind.PRODUCT:
+        return torch.float32 if _products.widens(op.name, floats[0]) else dtype
+    return torch.float32 if kind in _SUMMING and accumulate != "native" else dtype
+
+
+@functools.cache
+def warn_native() -> None:
+    """Say, once, what `accumulate="native"` gives up."""
+    warn(
+        "accumulate='native' runs PyTorch's own half kernels, and some of them sum in half: a sum "
+        "of ones stalls at 2048 in float16 and at 256 in bfloat16. Use accumulate='float32'."
+    )
+
+
+def _written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor | None]:
+    """Return the inputs that an op updates as a side effect."""
+    find = functools.partial(argument, op.name, op.func, args, kwargs)
+    if op.name in ("batch_norm", "instance_norm"):
+        return [find("running_mean"), find("running_var")]
+    if op.name in ("embedding", "embedding_bag") and find("max_norm") is not None:
+        return [find("weight")]
+    return []

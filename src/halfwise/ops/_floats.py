@@ -1,0 +1,64 @@
+"""Finding and casting the float tensors among a call's arguments and results."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise.policy._arguments import Args, Kwargs
+
+HALVES = frozenset({torch.float16, torch.bfloat16})
+FLOATS = HALVES | {torch.float32, torch.float64}
+
+
+def float_tensors(values: Iterable[Any]) -> list[Tensor]:
+    """Return the float tensors in `values` and in the lists and tuples among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype in FLOATS:
+                found.append(value)
+        elif isinstance(value, list | tuple) and value and type(value[0]) is not int:
+            found += float_tensors(value)
+    return found
+
+
+def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `change` to each float tensor in a tensor, list or tuple."""
+    if isinstance(value, Tensor):
+        return change(value) if value.dtype in FLOATS else value
+    if isinstance(value, list | tuple):
+        items = [map_floats(change, item) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(type(value), "_make", type(value))(items)
+    return value
+
+
+def map_call(change: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Apply `change` to a call's float tensors. One passed twice stays one tensor."""
+    done: dict[int, Tensor] = {}
+
+    def once(tensor: Tensor) -> Tensor:
+        if id(tensor) not in done:
+            done[id(tensor)] = change(tensor)
+        return done[id(tensor)]
+
+    return map_floats(once, args), {key: map_floats(once, value) for key, value in kwargs.items()}
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    """Cast the float tensors in a tensor, list or tuple."""
+    return map_floats(lambda tensor: tensor.to(dtype), value)
+
+
+def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Return the narrowest type that holds all of these."""
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def saturated(tensor: Tensor, dtype: torch.dtype, limit: float | None = None) -> Tensor:
+    """Cast, keeping finite values finite: those beyond the limit become the limit."""
+    limit = min(limit or torch.finfo(dtype).max, torch.finfo(tensor.dtype).max)
+    return torch.where(tensor.isinf(), tensor, tensor.clamp(-limit, limit)).to(dtype)

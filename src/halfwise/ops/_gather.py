@@ -1,0 +1,133 @@
+"""Ops that read slices by index. Their gradient is a sum, which the stock half kernels stall on."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from halfwise import _torch, kernels
+
+
+def as_index(index: Any, device: torch.device) -> Tensor:
+    """Return integer indices, from integers or from floats that are whole numbers."""
+    index = torch.as_tensor(index, device=device).detach()
+    if index.dtype == torch.bool or index.is_complex():
+        raise TypeError(f"An index must hold integers, not {index.dtype}.")
+    if index.is_floating_point():
+        is_whole = (index == index.round()) & (index.float().abs() < 2.0**63)
+        if not index.is_meta and not is_whole.all():
+            raise ValueError(f"An index must hold whole numbers, not {index[~is_whole][0].item()}.")
+    return index if index.dtype == torch.int32 else index.long()
+
+
+def take(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
+    """Return the slices of `input` along `dim` that `index` names; `dim` is not negative."""
+    if has_torch_function((input, index)):
+        return handle_torch_function(take, (input, index), input, index, dim, mode)
+    return _select_stock(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
+
+
+def take_half(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
+    """`take`, with a gradient that sums in float32."""
+    return _select(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    """`F.embedding` of a half table, or `NotImplemented`."""
+    if sparse or not (weight.requires_grad and torch.is_grad_enabled()):
+        # No dense sum is coming, so the stock kernel is exact.
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        return F.embedding(input, weight, *options)
+    if scale_grad_by_freq or not _torch.is_ordinary(input, weight):
+        return NotImplemented
+    return _Embedding.apply(weight, input, padding_idx, max_norm, norm_type)
+
+
+def _select(input: Tensor, index: Tensor, dim: int) -> Tensor:
+    if _torch.is_ordinary(input, index):
+        return _Select.apply(input, index, dim)
+    return _select_stock(input.float(), index, dim).to(input.dtype)
+
+
+def _select_stock(input: Tensor, index: Tensor, dim: int) -> Tensor:
+    """`index_select` with an index of any shape."""
+    shape = (*input.shape[:dim], *index.shape, *input.shape[dim + 1 :])
+    return input.index_select(dim, index.reshape(-1)).view(shape)
+
+
+class _Select(torch.autograd.Function):
+    """Select slices by indices that are in range. Its derivative is `_Sum`, and the reverse."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, index: Tensor, dim: int) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape, ctx.dim, ctx.padding_idx = input.shape, dim, None
+        # A view made in here could not be changed in place by the caller.
+        return _select_stock(input, index, dim).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (index,) = ctx.saved_tensors
+        shape, dim = ctx.shape, ctx.dim
+        grad = grad.reshape(*shape[:dim], index.numel(), *shape[dim + 1 :])
+        total = _sum(grad, index.reshape(-1), shape[dim], dim, ctx.padding_idx)
+        return total, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class _Embedding(_Select):
+    """`_Select` with the stock forward, for its checks and its renormalising."""
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any,
+        weight: Tensor,
+        index: Tensor,
+        padding_idx: int | None,
+        max_norm: float | None,
+        norm_type: float,
+    ) -> Tensor:
+        output = F.embedding(index, weight, padding_idx, max_norm, norm_type)
+        ctx.save_for_backward(index)
+        ctx.shape, ctx.dim = weight.shape, 0
+        ctx.padding_idx = padding_idx and padding_idx % len(weight)
+        return output.detach()
+
+
+def _sum(slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None) -> Tensor:
+    if _torch.is_ordinary(slices):
+        return _Sum.apply(slices, index, size, dim, padding_idx)
+    shape = (*slices.shape[:dim], size, *slices.shape[dim + 1 :])
+    wide = _without_padding(slices, index, dim, padding_idx).float()
+    return wide.new_zeros(shape).index_add(dim, index, wide).to(slices.dtype)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None
+    ) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.dim, ctx.padding_idx = dim, padding_idx
+        return kernels.take_backward(slices, index, size, dim, padding_idx=padding_idx)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (index,) = ctx.saved_tensors
+        slices = _select(grad, index, ctx.dim)
+        return _without_padding(slices, index, ctx.dim, ctx.padding_idx), None, None, None, None
+
+
+def _without_padding(slices: Tensor, index: Tensor, dim: int, padding_idx: int | None) -> Tensor:
+    if padding_idx is None:
+        return slices
+    return slices.masked_fill((index == padding_idx).view(-1, *[1] * (slices.dim() - dim - 1)), 0)

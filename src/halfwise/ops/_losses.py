@@ -1,0 +1,83 @@
+"""Cross-entropy straight from half logits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfwise import _torch, kernels
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    """`F.cross_entropy` of half logits and class indices, in float32; else `NotImplemented`."""
+    if not (
+        _torch.is_ordinary(input, target, weight)
+        and input.dim() >= 2
+        and input.numel()
+        and target.dtype == torch.int64
+        and target.shape == (input.shape[0], *input.shape[2:])
+        and target.device == input.device
+        and (weight is None or (weight.shape == input.shape[1:2] and not weight.requires_grad))
+        and (size_average, reduce) == (None, None)
+        and reduction in ("none", "mean", "sum")
+        and 0 <= label_smoothing <= 1
+    ):
+        return NotImplemented  # The stock op serves the rarer forms, and words the errors.
+    logits = input if input.dim() == 2 else input.movedim(1, -1).flatten(0, -2)
+    classes = target.reshape(-1)
+    weight = None if weight is None else weight.float()
+    losses = _CrossEntropy.apply(logits, classes, weight, ignore_index, label_smoothing)
+    if reduction == "none":
+        return losses.view(target.shape)
+    if reduction == "sum":
+        return losses.sum()
+    counted = classes != ignore_index
+    shares = counted if weight is None else weight[classes * counted] * counted
+    return losses.sum() / shares.sum()
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The loss of each row."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        ignore_index: int,
+        smoothing: float,
+    ) -> Tensor:
+        ctx.options = ignore_index, smoothing
+        losses, stats = kernels.cross_entropy_forward(logits, target, weight, *ctx.options)
+        ctx.save_for_backward(logits, stats, target, weight)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, stats, target, weight = ctx.saved_tensors
+        if _torch.is_ordinary(grad) and not torch.is_grad_enabled():
+            result = kernels.cross_entropy_backward(
+                grad, logits, stats, target, weight, *ctx.options
+            )
+            return result, None, None, None, None
+        # A further derivative is wanted, and the kernel has none.
+        ignore_index, smoothing = ctx.options
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            wide = logits.float()
+            losses = F.cross_entropy(
+                wide, target, weight, None, ignore_index, None, "none", smoothing
+            )
+        (result,) = torch.autograd.grad(losses, wide, grad, create_graph=create_graph)
+        return result.to(logits.dtype), None, None, None, None

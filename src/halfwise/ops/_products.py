@@ -1,0 +1,141 @@
+"""Matrix products on a CPU that has no arithmetic for the half type.
+
+Widening, using the float32 kernel and rounding once is what a tensor core does.
+"""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise import _torch, kernels
+from halfwise.policy._choices import choose
+
+# Operands are widened a tile at a time, so that a large weight never has a float32 copy.
+_TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 1024, 1024, 2048
+
+_RECURRENT = ("lstm", "gru", "rnn")
+
+
+def widens(op: str, tensor: Tensor) -> bool:
+    """Tell whether a product of half tensors like this one should use the float32 kernel."""
+    if not tensor.is_cpu:
+        return False
+    if op.startswith(_RECURRENT):
+        return True  # The half kernels round their state on every step, or are missing.
+    if not cpu_multiplies(tensor.dtype):
+        return True
+    # Without matrix tiles, half attention is slower than float32.
+    return op == "scaled_dot_product_attention" and "amx_tile" not in _torch.cpu_features()
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Tell whether products in `dtype` go to the CPU's stock half kernels."""
+    setting = os.environ.get("HALFWISE_CPU_PRODUCTS") or "auto"
+    setting = choose("HALFWISE_CPU_PRODUCTS", setting, ("auto", "stock", "widened"))
+    if setting != "auto":
+        return setting == "stock"
+    return _torch.cpu_multiplies(dtype) and bool(torch.backends.mkldnn.enabled)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """`F.linear` in tiles, or `NotImplemented`."""
+    return _tiled(input, weight.t(), bias) if weight.dim() == 2 else NotImplemented
+
+
+def matmul(*args: Any, **kwargs: Any) -> Any:
+    """`torch.matmul` in tiles, or `NotImplemented`."""
+    return _tiled(*args, None) if len(args) == 2 and not kwargs else NotImplemented
+
+
+def mm(*args: Any, **kwargs: Any) -> Any:
+    """`torch.mm` in tiles, or `NotImplemented`."""
+    return matmul(*args, **kwargs) if args and args[0].dim() == 2 else NotImplemented
+
+
+def addmm(*args: Any, **kwargs: Any) -> Any:
+    """`torch.addmm` in tiles, or `NotImplemented`."""
+    if len(args) != 3 or kwargs or not all(isinstance(arg, Tensor) for arg in args):
+        return NotImplemented
+    bias, left, right = args
+    return _tiled(left, right, bias) if left.dim() == 2 else NotImplemented
+
+
+def _tiled(left: Tensor, right: Tensor, bias: Tensor | None) -> Any:
+    if not (
+        _torch.is_ordinary(left, right, bias)
+        and left.dim() >= 2
+        and right.dim() == 2
+        and left.shape[-1] == right.shape[0]
+        and max(left.numel(), right.numel()) > _TILE_ROWS
+        and left.numel()
+        and right.numel()
+        and (right.dtype, right.device) == (left.dtype, left.device)
+        and (bias is None or (bias.shape, bias.dtype) == (right.shape[1:], left.dtype))
+    ):
+        return NotImplemented
+    return _Product.apply(left, right, bias)
+
+
+class _Product(torch.autograd.Function):
+    """left (..., K) @ right (K, N) + bias (N)."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        needs_left, needs_right, _ = ctx.needs_input_grad
+        ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
+        ctx.right_is_transposed = right.stride(0) == 1 and right.stride(1) != 1
+        output = kernels.empty((*left.shape[:-1], right.shape[1]), left.dtype)
+        _multiply(left.flatten(0, -2), right, bias, output.flatten(0, -2))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        grad_left = grad_right = grad_bias = None
+        with _torch.without_autocast():
+            if right is not None:
+                grad_left = _product(grad, right.t())
+            if left is not None:
+                left = left.flatten(0, -2)
+                # In the weight's own layout, autograd keeps the gradient without copying it.
+                transposed = ctx.right_is_transposed
+                grad_right = (
+                    _product(rows.t(), left).t() if transposed else _product(left.t(), rows)
+                )
+            if ctx.needs_input_grad[2]:
+                grad_bias = rows.sum(0, dtype=torch.float32).to(grad.dtype)
+        return grad_left, grad_right, grad_bias
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if _torch.is_ordinary(left, right):
+        return _Product.apply(left, right, None)
+    return (left.float() @ right.float()).to(left.dtype)
+
+
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None, output: Tensor) -> None:
+    rows, columns, depths = (
+        _even_slices(size, tile)
+        for size, tile in zip(
+            (*output.shape, left.shape[1]), (_TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH), strict=True
+        )
+    )
+    for row in rows:
+        whole_depth = left[row].float() if len(depths) == 1 else None
+        for column in columns:
+            total = None
+            for depth in depths:
+                a = left[row, depth].float() if whole_depth is None else whole_depth
+                b = right[depth, column].float()
+                total = a @ b if total is None else total.addmm_(a, b)
+            assert total is not None
+            output[row, column] = total if bias is None else total.add_(bias[column].float())
+
+
+def _even_slices(size: int, most: int) -> list[slice]:
+    count = -(-size // most)
+    step = -(-size // (count * 16)) * 16
+    return [slice(start, start + step) for start in range(0, size, step)]

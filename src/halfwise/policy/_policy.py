@@ -1,0 +1,140 @@
+"""The policy value."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, final
+
+import torch
+
+from halfwise._errors import type_name
+from halfwise.policy import _file
+from halfwise.policy._choices import ACCUMULATORS, WEIGHTS, choose, choose_dtype
+from halfwise.policy._rules import OpRule, checked_modules, checked_ops
+
+_FIELDS = ("dtype", "weights", "accumulate", "ops", "modules", "strict")
+
+
+@final
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Policy:
+    """Which type each op runs in, and how weights are stored. An immutable value.
+
+    Args:
+        dtype: `float16`, `bfloat16`, or `float32` for no casts; a `torch.dtype` or its name.
+        weights: `"float32"`; `"master"` for half weights in the model and exact float32 ones
+            behind them; `"stochastic"` for bfloat16 weights and optimizer state.
+        accumulate: `"float32"`; `"float64"` to widen float32 sums too; `"native"` for stock
+            kernels. The variable `HALFWISE_ACCUMULATE` sets the default.
+        ops: op name or glob -> `"half"`, `"float32"`, `"follow"`, or a condition: a
+            `halfwise.policy.When`, a list of them, or a function of the call's arguments that
+            returns a rule or `None`.
+        modules: module path glob -> `"float32"` or `"half"`. Beats `ops`.
+        strict: raise `PrecisionError` when a `follow` op that `ops` does not name gets mixed
+            float types.
+
+    Example:
+        >>> Policy("fp16", ops={"softmax": "float32"}, modules={"head": "float32"})
+    """
+
+    __module__ = "halfwise"
+
+    dtype: torch.dtype
+    weights: str
+    accumulate: str
+    ops: Mapping[str, OpRule]
+    modules: Mapping[str, str]
+    strict: bool
+
+    def __init__(
+        self,
+        dtype: torch.dtype | str = "bfloat16",
+        *,
+        weights: str = "float32",
+        accumulate: str | None = None,
+        ops: Mapping[str, Any] | None = None,
+        modules: Mapping[str, str] | None = None,
+        strict: bool = False,
+        **unknown: Any,
+    ) -> None:
+        for key in unknown:
+            try:
+                choose("policy field", key, _FIELDS)
+            except ValueError as error:
+                raise TypeError(error) from None
+            raise TypeError(f"Unknown policy field {key!r}. Write it in lower case.")
+        if not isinstance(strict, bool):
+            raise TypeError(f"strict must be true or false, not {strict!r}.")
+        vars(self).update(
+            dtype=choose_dtype(dtype),
+            weights=choose("weights", weights, WEIGHTS),
+            accumulate=accumulator(accumulate),
+            ops=MappingProxyType(checked_ops(ops)),
+            modules=MappingProxyType(checked_modules(modules)),
+            strict=strict,
+        )
+        if self.weights == "stochastic" and self.dtype != torch.bfloat16:
+            raise ValueError(
+                f"weights='stochastic' needs bfloat16, not {type_name(self.dtype)}: optimizer "
+                "state needs its range. Use dtype='bfloat16', or weights='master'."
+            )
+
+    def replace(self, **changes: Any) -> "Policy":
+        """Return a copy with some fields changed."""
+        return Policy(**{**self._fields(), **changes})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy as TOML. The file is replaced whole or not at all."""
+        _file.write(path, self._fields())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+        """Read a policy file. A fault in it is a `ValueError` that names the file and the cause."""
+        try:
+            return cls(**_file.read(path, _FIELDS))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+    def _fields(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in _FIELDS}
+        fields.update(dtype=type_name(self.dtype), ops=dict(self.ops), modules=dict(self.modules))
+        return fields
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Policy, **self._fields()), ()
+
+    def __hash__(self) -> int:
+        tables = frozenset(self.ops), frozenset(self.modules.items())
+        return hash((self.dtype, self.weights, self.accumulate, self.strict, tables))
+
+    def __repr__(self) -> str:
+        fields = self._fields()
+        shown = [repr(fields.pop("dtype"))]
+        shown += [f"{key}={value!r}" for key, value in fields.items() if value not in _DEFAULTS]
+        return f"Policy({', '.join(shown)})"
+
+
+_DEFAULTS: tuple[object, ...] = ("float32", {}, False)
+
+PolicyLike = Policy | torch.dtype | str
+
+
+def as_policy(value: PolicyLike) -> Policy:
+    """Return the policy that a policy, a dtype or a dtype's name stands for."""
+    if isinstance(value, Policy):
+        return value
+    if isinstance(value, os.PathLike) or str(value).lower().endswith(".toml"):
+        raise ValueError(f"{value!r} looks like a file. Read it with Policy.load(path).")
+    if not isinstance(value, str | torch.dtype):
+        raise TypeError(f"Expected a Policy, a dtype or a dtype's name, not {value!r}.")
+    return Policy(value)
+
+
+def accumulator(value: str | None) -> str:
+    """Return the accumulator that `value` names, or the environment's default for `None`."""
+    if value is not None:
+        return choose("accumulate", value, ACCUMULATORS)
+    default = os.environ.get("HALFWISE_ACCUMULATE", "").strip() or "float32"
+    return choose("HALFWISE_ACCUMULATE", default, ACCUMULATORS)

@@ -1,0 +1,135 @@
+"""The `ops` and `modules` fields: checking them, and finding the rule for an op or a module."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from halfwise._errors import suggest
+from halfwise.policy._arguments import argument_names
+from halfwise.policy._choices import MODULE_RULES, RULES, choose
+from halfwise.policy._conditions import When
+from halfwise.policy._names import canonical, catalogue
+from halfwise.policy._table import Kind, default_entry
+
+OpRule = str | tuple[When, ...] | Callable[..., str | None]
+
+_CONDITION_KEYS = ("argument", "values", "rule")
+
+
+def checked_ops(ops: object) -> dict[str, OpRule]:
+    """Return `ops` with canonical names and rules, or raise."""
+    checked: dict[str, OpRule] = {}
+    for spelling, value in _items("ops", ops):
+        name = canonical(spelling)
+        rule = _op_rule(spelling, value)
+        if "::" not in name:  # Another library's op may not be registered yet.
+            matched = _matched_ops(spelling, name)
+            if isinstance(rule, tuple):
+                _check_arguments(spelling, matched, rule)
+        else:
+            name = spelling.strip()
+        if checked.setdefault(name, rule) != rule:
+            raise ValueError(f"ops gives {name!r} two rules, under two spellings. Keep one.")
+    return checked
+
+
+def checked_modules(modules: object) -> dict[str, str]:
+    """Return `modules` with canonical rules, or raise."""
+    return {
+        pattern.strip(): choose(f"rule for module {pattern!r}", rule, MODULE_RULES)
+        for pattern, rule in _items("modules", modules)
+    }
+
+
+def op_rules(ops: Mapping[str, OpRule], op: str) -> list[OpRule]:
+    """Return the entries of `ops` that match an op, the most specific first."""
+    # A bare `*` is about PyTorch's ops: another library's may need its types as they are.
+    patterns = [p for p in ops if fnmatchcase(op, p) and ("::" in p) == ("::" in op)]
+    return [ops[p] for p in sorted(patterns, key=_specificity, reverse=True)]
+
+
+def module_rule(modules: Mapping[str, str], path: str) -> str | None:
+    """Return the rule for the module at `path`, which may come from a module around it."""
+    parts = path.split(".") if path else []
+    enclosing = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+    ranked = []
+    for pattern in modules:
+        # `a.*` matches `a.b.c` too, but it took effect at `a.b`, where a pattern `a.b` beats it.
+        depth = next((d for d, name in enumerate(enclosing) if fnmatchcase(name, pattern)), None)
+        if depth is not None:
+            ranked.append((depth, _specificity(pattern)))
+    return modules[max(ranked)[1][-1]] if ranked else None
+
+
+def unmatched_modules(modules: Mapping[str, str], paths: Iterable[str]) -> list[str]:
+    """Return a message for each pattern that matches none of `paths`."""
+    paths = list(paths)
+    return [
+        f"The policy's module pattern {pattern!r} matches no module.{suggest(pattern, paths)}"
+        for pattern in modules
+        if not any(fnmatchcase(path, pattern) for path in paths)
+    ]
+
+
+def _specificity(pattern: str) -> tuple[bool, int, str]:
+    """Rank patterns by their text alone, so that equal policies act alike in any order."""
+    wildcards = sum(map(pattern.count, "*?["))
+    return not wildcards, len(pattern) - wildcards, pattern
+
+
+def _items(field: str, value: object) -> list[tuple[str, Any]]:
+    if value is None:
+        return []
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{field} must map names to rules, like {{'name': 'float32'}}: {value!r}")
+    return list(value.items())
+
+
+@functools.cache
+def _ruled_ops() -> list[str]:
+    return [op for op in catalogue() if default_entry(op).kind is not Kind.UNTOUCHED]
+
+
+def _matched_ops(spelling: str, name: str) -> list[str]:
+    if matched := [op for op in _ruled_ops() if fnmatchcase(op, name)]:
+        return matched
+    if name in catalogue():
+        raise ValueError(
+            f"Op {spelling!r} computes nothing, so it takes no rule. "
+            "Give the rule to the op that reads its result."
+        )
+    raise ValueError(f"Unknown op {spelling!r}.{suggest(name, _ruled_ops())}")
+
+
+def _check_arguments(spelling: str, ops: list[str], conditions: tuple[When, ...]) -> None:
+    names = set().union(*map(argument_names, ops))
+    for condition in conditions:
+        if names and condition.argument not in names:
+            raise ValueError(
+                f"Op {spelling!r} has no argument {condition.argument!r}."
+                f"{suggest(condition.argument, names)}"
+            )
+
+
+def _op_rule(op: str, value: object) -> OpRule:
+    if callable(value):
+        return value
+    if isinstance(value, When | Mapping):
+        return (_condition(op, value),)
+    if isinstance(value, list | tuple) and value:
+        if isinstance(value[0], str) and len(value) == len(_CONDITION_KEYS):
+            return (When(*value),)
+        return tuple(_condition(op, item) for item in value)
+    return choose(f"rule for op {op!r}", value, RULES)
+
+
+def _condition(op: str, value: object) -> When:
+    if isinstance(value, When):
+        return value
+    if not isinstance(value, Mapping):
+        raise TypeError(f"A condition for {op!r} needs argument, values and rule, not {value!r}.")
+    fields = {choose(f"key for op {op!r}", key, _CONDITION_KEYS): v for key, v in value.items()}
+    if missing := [key for key in _CONDITION_KEYS if key not in fields]:
+        raise ValueError(f"The condition for {op!r} lacks {' and '.join(missing)}.")
+    return When(**fields)

@@ -1,0 +1,207 @@
+"""Applying a policy to one call: find its rule, settle its types, and run it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise import _torch
+from halfwise.ops._compute import compute, compute_in_place, stock
+from halfwise.ops._describe import Op
+from halfwise.ops._floats import FLOATS, HALVES, float_tensors, map_call, widest
+from halfwise.policy._arguments import Args, Kwargs, argument
+from halfwise.policy._table import Kind
+from halfwise.runtime._constants import WRITE_CONSTANTS, finite_mask, with_finite_constants
+from halfwise.runtime._scope import Scope
+from halfwise.runtime._strict import mixed_types
+
+_SIMPLE = (Kind.STOCK, Kind.PROMOTING)
+_FACTORIES = ("full", "full_like", "new_full")
+
+
+def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
+    """Run an op under the scope's policy."""
+    floats = float_tensors((*args, *kwargs.values()) if kwargs else args)
+    if op.name in _FACTORIES:
+        return _filled(op, args, kwargs, floats)
+    if not floats:
+        return op.func(*args, **kwargs)
+    half = half_type(floats[0])
+    chosen = chosen_rule(op, args, kwargs, scope, half)
+    rule = chosen or (_default_rule(op, args) if half else "follow")
+    dtypes = {tensor.dtype for tensor in floats}
+    # torch's autocast is on only so that other code can see it. The casts are ours to make.
+    with _torch.without_autocast():
+        if rule == "follow" and op.kind in _SIMPLE and len(dtypes) == 1:
+            if op.name in WRITE_CONSTANTS and floats[0].dtype in HALVES:
+                args, kwargs = with_finite_constants(op.name, args, kwargs, floats[0].dtype)
+            return stock(op, args, kwargs, op.in_place)
+        if scope.strict and rule == "follow" and not chosen and _governs(scope, half):
+            _check_strictly(op, args, kwargs, floats, scope)
+        accumulate = scope.accumulate or scope.rules.policy.accumulate
+        if rule == "half" and (half is None or torch.float64 in dtypes):
+            rule = "follow" if half else "float32"
+        if rule != "half" and accumulate != "float64" and dtypes.isdisjoint(HALVES):
+            return op.func(*args, **kwargs)
+        if kwargs.get("out") is not None:
+            return _into(kwargs["out"], op, args, kwargs, rule, half, accumulate)
+        return _run(op, args, kwargs, floats, rule, half, accumulate)
+
+
+def half_type(tensor: Tensor) -> torch.dtype | None:
+    """Return the half type in force on the tensor's device; `None` where autocast is turned off."""
+    device = "cpu" if tensor.is_cpu else _flagged_as(tensor.device.type)
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def chosen_rule(
+    op: Op, args: Args, kwargs: Kwargs, scope: Scope, half: torch.dtype | None
+) -> str | None:
+    """Return the rule that the policy's `modules` or `ops` give this call, if any."""
+    policy = scope.rules.policy
+    if not (policy.ops or policy.modules or scope.rule) or not _governs(scope, half):
+        return None
+    if op.name == "getitem" and _is_view(args[1]):
+        return None
+    by_module = (scope.located() if policy.modules else scope).rule
+    return by_module or scope.rules.for_op(op, args, kwargs)
+
+
+def _governs(scope: Scope, half: torch.dtype | None) -> bool:
+    """Tell whether we are outside every `torch.autocast(enabled=False)` island."""
+    return half is not None or scope.rules.policy.dtype == torch.float32
+
+
+@functools.cache
+def _flagged_as(device: str) -> str:
+    return device if torch.amp.is_autocast_available(device) else "cpu"
+
+
+def _is_view(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return not any(isinstance(p, list) or (isinstance(p, Tensor) and p.dim()) for p in parts)
+
+
+def _default_rule(op: Op, args: Args) -> str:
+    """An outer product sums nothing, so half would only cost it digits: positions need them all."""
+    if op.rule != "half" or len(args) < 2:
+        return op.rule
+    if op.name in ("matmul", "mm", "bmm") and isinstance(args[0], Tensor):
+        depth = args[1 if op.func is Tensor.__rmatmul__ else 0].shape[-1:] if _dense(args) else ()
+        return "follow" if depth == (1,) else "half"
+    if op.name == "einsum" and isinstance(args[0], str):
+        inputs, arrow, output = args[0].partition("->")
+        letters = [c for c in inputs if c.isalpha()]
+        sums = set(letters) - set(output) if arrow else len(set(letters)) < len(letters)
+        return "half" if sums else "follow"
+    return "half"
+
+
+def _dense(args: Args) -> bool:
+    return all(isinstance(arg, Tensor) and not arg.is_nested for arg in args[:2])
+
+
+def _deciding(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> set[torch.dtype]:
+    """Return the types that a `follow` op follows."""
+    if op.kind is Kind.NORM:
+        source = args[0] if args else kwargs.get("input")
+        return {(source if isinstance(source, Tensor) else floats[0]).dtype}
+    # As in PyTorch, a tensor with no dimensions counts as a number.
+    return {tensor.dtype for tensor in floats if tensor.dim()} or {t.dtype for t in floats}
+
+
+def _check_strictly(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], scope: Scope) -> None:
+    if len(_deciding(op, args, kwargs, floats)) > 1:
+        raise mixed_types(op, args, kwargs, scope)
+
+
+def _run(
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    floats: list[Tensor],
+    rule: str,
+    half: torch.dtype | None,
+    accumulate: str,
+) -> Any:
+    in_place = op.in_place or kwargs.get("inplace") is True
+    if in_place and not args and "input" in kwargs:
+        kwargs = dict(kwargs)
+        args = (kwargs.pop("input"),)
+    if in_place and not (args and isinstance(args[0], Tensor) and args[0].dtype in FLOATS):
+        return op.func(*args, **kwargs)
+
+    if rule == "half":
+        assert half is not None
+        dtype = half
+        args, kwargs = _narrowed(op, args, kwargs, floats, half, in_place)
+    else:
+        dtype = widest(_deciding(op, args, kwargs, floats))
+        if rule == "float32":
+            dtype = widest([dtype, torch.float32])
+        elif op.kind is Kind.PROMOTING and all(t.dim() or t.dtype == dtype for t in floats):
+            return op.func(*args, **kwargs)
+    stored = args[0].dtype if in_place else dtype
+    if op.name in WRITE_CONSTANTS and stored in HALVES:
+        args, kwargs = with_finite_constants(op.name, args, kwargs, stored)
+    return (compute_in_place if in_place else compute)(op, args, kwargs, dtype, accumulate)
+
+
+def _narrowed(
+    op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], half: torch.dtype, in_place: bool
+) -> tuple[Args, Kwargs]:
+    """Cast the inputs to `half`, apart from those that are updated or would be ruined."""
+    if in_place:
+        kept = [args[0]]
+    elif op.kind is Kind.NORM:
+        kept = floats[1:]
+    elif op.name == "embedding" and kwargs.get("max_norm") is not None:
+        kept = floats
+    else:
+        kept = []
+    mask = None
+    if op.name == "scaled_dot_product_attention":
+        mask = argument(op.name, op.func, args, kwargs, "attn_mask")
+
+    def narrow(tensor: Tensor) -> Tensor:
+        if tensor.dtype == half or any(tensor is other for other in kept):
+            return tensor
+        is_mask = tensor is mask or (op.name in WRITE_CONSTANTS and not tensor.dim())
+        return finite_mask(tensor, half) if is_mask else tensor.to(half)
+
+    return map_call(narrow, args, kwargs)
+
+
+def _into(
+    out: Any,
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    rule: str,
+    half: torch.dtype | None,
+    accumulate: str,
+) -> Any:
+    """Serve `out=`: the result is the one without it, stored in the type that `out` has."""
+    rest = {key: value for key, value in kwargs.items() if key != "out"}
+    floats = float_tensors((*args, *rest.values()))
+    if not floats:
+        return op.func(*args, **kwargs)
+    targets = [out] if isinstance(out, Tensor) else list(out)
+    if rule == "follow" and any(t.dtype in FLOATS - HALVES for t in targets):
+        rule = "float32"
+    result = _run(op, args, rest, floats, rule, half, accumulate)
+    values = [result] if isinstance(result, Tensor) else list(result)
+    for target, value in zip(targets, values, strict=True):
+        if not torch.can_cast(value.dtype, target.dtype):
+            return op.func(*args, **kwargs)  # for its error
+        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    return out if isinstance(out, Tensor) else type(result)(targets)
+
+
+def _filled(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Any:
+    like = floats[0].dtype if floats and op.name != "full" else None
+    dtype = kwargs.get("dtype") or like
+    if dtype in HALVES:
+        args, kwargs = with_finite_constants(op.name, args, kwargs, dtype)
+    return op.func(*args, **kwargs)

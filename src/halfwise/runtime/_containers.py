@@ -1,0 +1,39 @@
+"""Casting the tensors inside whatever a module takes or returns."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `change` inside tuples, lists, dicts and dataclasses. What is unchanged is not copied."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        if not (changed := _changed(change, enumerate(value))):
+            return value
+        items = [changed.get(position, item) for position, item in enumerate(value)]
+        return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, MutableMapping):
+        if changed := _changed(change, value.items()):
+            value = copy.copy(value)
+            for key, item in changed.items():
+                value[key] = item
+        return value
+    if isinstance(value, SimpleNamespace):
+        return SimpleNamespace(**map_tensors(change, vars(value)))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+        if changed := _changed(change, fields):
+            value = copy.copy(value)
+            for name, item in changed.items():
+                object.__setattr__(value, name, item)  # It may be frozen.
+    return value
+
+
+def _changed(change: Callable[[Tensor], Tensor], items: Any) -> dict[Any, Any]:
+    return {key: new for key, old in items if (new := map_tensors(change, old)) is not old}

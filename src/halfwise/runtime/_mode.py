@@ -1,0 +1,148 @@
+"""The function mode that sees every op, and entering and leaving a scope.
+
+A thread has at most one of these modes, however many scopes are nested. The current scope lives on
+it, so code that PyTorch runs with the mode set aside, such as backward, is outside every policy.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from halfwise import _torch
+from halfwise.ops._compute import warn_native
+from halfwise.ops._describe import Op, describe
+from halfwise.ops._floats import float_tensors, map_call
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._table import Kind
+from halfwise.runtime._apply import apply, chosen_rule, half_type
+from halfwise.runtime._constants import finite_mask
+from halfwise.runtime._flags import current_flags, restore_flags, set_flags
+from halfwise.runtime._replay import Replays
+from halfwise.runtime._scope import Scope
+
+_OPS: dict[Any, Op] = {}
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_TO_NUMPY = (Tensor.numpy, Tensor.__array__)
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.replays = Replays(entered)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        op = _OPS.get(func) or _OPS.setdefault(func, describe(func))
+        kwargs = kwargs or {}
+        self.replays.bind(self.scope)
+        if op.kind is Kind.UNTOUCHED:
+            result = self._untouched(op, args, kwargs)
+        elif op.kind is Kind.COMPOSITE:
+            result = self._composite(op, args, kwargs)
+        else:
+            result = apply(op, args, kwargs, self.scope)
+        if not _torch.forward_grad_enabled():
+            self.replays.note(result)
+        return result
+
+    def _untouched(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.func in _BACKWARD:
+            with _torch.without_autocast():
+                return op.func(*args, **kwargs)
+        if op.func in _TO_NUMPY and args[0].dtype == torch.bfloat16:
+            args = (args[0].float(), *args[1:])  # NumPy has no bfloat16.
+        elif "::" in op.name and self.scope.rules.for_op(op, args, kwargs):
+            return apply(op, args, kwargs, self.scope)
+        return op.func(*args, **kwargs)
+
+    def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Run the body of a Python op with the mode still on, so that rules reach inside it."""
+        floats = float_tensors((*args, *kwargs.values()))
+        half = half_type(floats[0]) if floats else None
+        rule = chosen_rule(op, args, kwargs, self.scope, half)
+        if half == torch.float16 and rule != "float32" and floats[0].dtype != torch.float64:
+            for name in {"attn_mask", "key_padding_mask"} & kwargs.keys():
+                kwargs[name] = finite_mask(kwargs[name], half)
+        if rule == "float32":
+            args, kwargs = map_call(lambda t: t.float() if t.itemsize < 4 else t, args, kwargs)
+        # The types inside are not the user's to fix, so the body is not strict.
+        scope = self.scope._replace(strict=False, rule=None if rule == "follow" else rule)
+        with entered(scope, None):
+            return _torch.body_of(op.func)(*args, **kwargs)
+
+
+def _current_mode() -> _Mode | None:
+    for mode in _torch.function_modes():
+        if type(mode) is _Mode:
+            return mode
+    return None
+
+
+def current_scope() -> Scope | None:
+    """Return the scope that this thread is in, if any."""
+    mode = _current_mode()
+    return mode and mode.scope
+
+
+class entered:
+    """Run a block in `scope`, with torch's autocast set for `dtype`, or left alone for `None`."""
+
+    __slots__ = ("_dtype", "_flags", "_mode", "_outer", "_scope")
+
+    def __init__(self, scope: Scope, dtype: torch.dtype | None) -> None:
+        self._scope, self._dtype = scope, dtype
+
+    def __enter__(self) -> None:
+        if self._dtype is not None and self._scope.rules.policy.accumulate == "native":
+            warn_native()
+        mode = _current_mode()
+        self._outer = mode and mode.scope
+        self._mode = mode or _Mode(self._scope)
+        self._mode.replays.bind(self._outer)
+        self._mode.scope = self._scope
+        self._flags = self._dtype and set_flags(self._dtype)
+        if mode is None:
+            self._mode.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            self._mode.replays.bind(self._scope)
+        finally:
+            if self._outer is None:
+                self._mode.__exit__(*exception)
+            else:
+                self._mode.scope = self._outer
+            if self._flags:
+                restore_flags(self._flags)
+
+
+@contextlib.contextmanager
+def outside_policy() -> Iterator[None]:
+    """Run the library's own arithmetic as written, even if the caller is under a policy."""
+    mode = _current_mode()
+    if mode is not None:
+        mode.replays.bind(mode.scope)
+    with _torch.without_mode(mode), _torch.without_autocast():
+        yield
+
+
+def in_current_scope(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Return `function` tied to this scope, for calling from inside `outside_policy`."""
+    scope = current_scope()
+    flags = current_flags()
+
+    def call() -> Any:
+        before = current_flags()
+        restore_flags(flags)
+        try:
+            with contextlib.nullcontext() if scope is None else entered(scope, None):
+                return function()
+        finally:
+            restore_flags(before)
+
+    return call

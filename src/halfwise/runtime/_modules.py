@@ -1,0 +1,119 @@
+"""Making a model carry its policy."""
+
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from halfwise._errors import warn
+from halfwise.ops._floats import HALVES
+from halfwise.policy import Policy
+from halfwise.policy._rules import unmatched_modules
+from halfwise.runtime._containers import map_tensors
+from halfwise.runtime._mode import current_scope, entered
+from halfwise.runtime._scope import Rules, Scope
+
+
+class Watcher(Protocol):
+    def before_forward(self) -> None:
+        """Called when code outside a model enters it with gradients on."""
+
+
+class ModelRules(Rules):
+    """The rules of one prepared model. Copies of the model start with no watchers."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Policy]]:
+        return ModelRules, (self.policy,)
+
+
+class Forward:
+    """Stands as a module's `forward`, and runs the real one under the model's policy.
+
+    Hooks could not do this: they miss a direct call of `forward`, and after a `KeyboardInterrupt`
+    they would leave the policy switched on.
+    """
+
+    def __init__(self, module: nn.Module, rules: ModelRules, path: str, rule: str | None) -> None:
+        earlier = vars(module).get("forward")
+        self.custom: Any = earlier.custom if isinstance(earlier, Forward) else earlier
+        self.module = module
+        self.rules = rules
+        self.scope = Scope(rules, rules.policy.strict, rules, path, rule)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The real `forward`. `inspect.signature` follows this name."""
+        return self.custom or types.MethodType(type(self.module).forward, self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__globals__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outer, scope = current_scope(), self.scope
+        if outer is not None and outer.owner is self.rules:
+            if outer.rules is not self.rules or outer.strict != scope.strict:
+                rule = (
+                    scope.rule if outer.rules is self.rules else outer.rules.for_module(scope.path)
+                )
+                scope = outer._replace(path=scope.path, rule=rule)
+            with entered(scope, None):
+                return self.__wrapped__(*args, **kwargs)
+        # A reentrant checkpoint runs without gradients now, and with them in backward.
+        if torch.is_grad_enabled() or any(getattr(a, "requires_grad", False) for a in args):
+            for watcher in self.rules.watchers:
+                watcher.before_forward()
+        dtype = self.rules.policy.dtype
+        with entered(scope, dtype):
+            output = self.__wrapped__(*args, **kwargs)
+        if dtype != torch.float32 and (outer is None or outer.rules.policy.dtype == torch.float32):
+            return map_tensors(_at_least_float32, output)
+        return output
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
+
+
+def forward_of(module: nn.Module) -> Forward | None:
+    """Return what `attach` put on this module, if it has."""
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, Forward) else None
+
+
+def attach(model: nn.Module, policy: Policy) -> dict[nn.Module, str | None]:
+    """Make `model` and each module in it run under `policy`. Return each module's rule."""
+    paths: dict[nn.Module, list[str]] = {}
+    for path, module in _own_modules(model):
+        paths.setdefault(module, []).append(path)
+    for complaint in unmatched_modules(policy.modules, (p for ps in paths.values() for p in ps)):
+        warn(complaint)
+    earlier = forward_of(model)
+    is_same = earlier and not earlier.scope.path and earlier.rules.policy == policy
+    rules = earlier.rules if earlier and is_same else ModelRules(policy)
+    chosen = {}
+    for module, names in paths.items():
+        found = {rules.for_module(name) for name in names}
+        chosen[module] = "float32" if "float32" in found else rules.for_module(names[0])
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.forward = Forward(module, rules, names[0], chosen[module])
+    return chosen
+
+
+def _own_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield every path to every module, passing over models that were prepared on their own."""
+    skipped: tuple[str, ...] = ()
+    for name, inner in module.named_modules(remove_duplicate=False):
+        forward = forward_of(inner)
+        if inner is not module and forward and not forward.scope.path:
+            skipped += (f"{name}.",)
+        elif not name.startswith(skipped):
+            yield name, inner

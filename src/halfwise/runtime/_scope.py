@@ -1,0 +1,90 @@
+"""Where code is running: under which policy, and in which module."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from halfwise import _torch
+from halfwise.ops._describe import Op
+from halfwise.policy import Policy
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._choices import RULES, choose
+from halfwise.policy._conditions import holds
+from halfwise.policy._rules import OpRule, module_rule, op_rules, unmatched_modules
+
+
+class Rules:
+    """A policy, with its patterns matched once for each op and module."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._ops: dict[str, list[OpRule]] = {}
+        self._modules: dict[str, str | None] = {}
+        self._paths: dict[int, tuple[nn.Module, dict[int, str]]] = {}
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Policy]]:
+        return Rules, (self.policy,)
+
+    def for_op(self, op: Op, args: Args, kwargs: Kwargs) -> str | None:
+        """Return the rule that `ops` gives this call, if any."""
+        if op.name not in self._ops:
+            self._ops[op.name] = op_rules(self.policy.ops, op.name)
+        for entry in self._ops[op.name]:
+            if isinstance(entry, str):
+                return entry
+            if callable(entry):
+                if (rule := entry(*args, **kwargs)) is not None:
+                    return choose(f"rule from the function for {op.name!r}", rule, RULES)
+                continue
+            for condition in entry:
+                if holds(condition, op.name, op.func, args, kwargs):
+                    return condition.rule
+        return None
+
+    def for_module(self, path: str) -> str | None:
+        """Return the rule that `modules` gives this path, if any."""
+        if path not in self._modules:
+            self._modules[path] = module_rule(self.policy.modules, path)
+        return self._modules[path]
+
+    def paths_in(self, root: nn.Module) -> dict[int, str]:
+        """Return the path of each module in `root`, by its id."""
+        if id(root) not in self._paths:
+            self._paths[id(root)] = root, {id(m): path for path, m in root.named_modules()}
+        return self._paths[id(root)][1]
+
+    def complaints(self) -> list[str]:
+        """Describe the module patterns that match nothing in the models seen, and forget those."""
+        seen, self._paths = self._paths, {}
+        paths = [path for _, by_id in seen.values() for path in by_id.values()]
+        return unmatched_modules(self.policy.modules, paths) if paths else []
+
+
+class Scope(NamedTuple):
+    rules: Rules
+    strict: bool
+    # Inside a prepared model: its rules, which identify it. Its modules then keep the next two true.
+    owner: Rules | None = None
+    path: str = ""
+    rule: str | None = None
+    # The outermost module, when it is no longer on the call stack: in a recomputation.
+    root: nn.Module | None = None
+    # Set by a call of `hw.functional` that overrides the policy's accumulator.
+    accumulate: str | None = None
+
+    def located(self) -> "Scope":
+        """Return this scope with the path and rule of the module that is running.
+
+        A model that was not prepared does not announce its modules. Reading them off the call
+        stack costs a few microseconds an op, but needs no process-wide hooks.
+        """
+        if self.owner is not None:
+            return self
+        running = _torch.running_modules()
+        root = running[-1] if self.root is None and running else self.root
+        if root is None:
+            return self
+        paths = self.rules.paths_in(root)
+        path = next((paths[id(m)] for m in running if id(m) in paths), self.path)
+        return self._replace(root=root, path=path, rule=self.rules.for_module(path) or self.rule)

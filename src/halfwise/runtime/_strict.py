@@ -1,0 +1,35 @@
+"""The error of a strict policy."""
+
+from halfwise import _torch
+from halfwise._errors import PrecisionError, type_name, user_line
+from halfwise.ops._describe import Op
+from halfwise.ops._floats import float_tensors, widest
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.runtime._scope import Scope
+
+
+def mixed_types(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> PrecisionError:
+    """Return the error for a `follow` op that was given more than one float type."""
+    labelled = [
+        (f"{label}[{position}]" if isinstance(value, list | tuple) else label, tensor)
+        for key, value in (*enumerate(args), *kwargs.items())
+        for label in [f"argument {key!r}"]
+        for position, tensor in enumerate(float_tensors([value]))
+    ]
+    # One example of each type is enough to find the culprit in a list of hundreds.
+    examples = {tensor.dtype: (label, tensor) for label, tensor in reversed(labelled)}
+    dtypes = sorted(examples, key=lambda dtype: (dtype == widest(examples), str(dtype)))
+    running = _torch.running_modules()
+    module = scope.located().path or (type(running[0]).__name__ if running else "")
+    name = {"setitem": "Tensor.__setitem__"}.get(op.name, f"torch.{op.name}")
+    lines = [
+        f"{name} got {' and '.join(map(type_name, dtypes))}, and the policy is strict.",
+        f"  in {module}, at {user_line()}" if module else f"  at {user_line()}",
+        *(
+            f"  {label} is {type_name(dtype)}, shape {tuple(tensor.shape)}"
+            for dtype in dtypes
+            for label, tensor in [examples[dtype]]
+        ),
+        f'Cast one of them (halfwise.Cast), or allow it with Policy(ops={{"{op.name}": "follow"}}).',
+    ]
+    return PrecisionError("\n".join(lines))

@@ -1,0 +1,82 @@
+"""The update of Adam, AdamW and SGD on our own kernels, with `torch.optim`'s state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from halfwise import _torch, kernels
+from halfwise.ops._floats import HALVES
+from halfwise.training._weights import Master
+
+_WEIGHT_TYPES = HALVES | {torch.float32}
+_STOCK_ONLY = ("amsgrad", "dampening", "differentiable", "capturable")
+
+
+def can_fuse(optimizer: optim.Optimizer, weights: list[Tensor]) -> bool:
+    """Tell whether the kernels do exactly what this optimizer would do with these weights."""
+    return (
+        type(optimizer) in (optim.Adam, optim.AdamW, optim.SGD)  # A subclass has its own ideas.
+        and not any(group.get(key) for group in optimizer.param_groups for key in _STOCK_ONLY)
+        and all(weight.dtype in _WEIGHT_TYPES for weight in weights)
+        and _torch.is_ordinary(*weights, *(weight.grad for weight in weights))
+    )
+
+
+def fused_step(
+    optimizer: optim.Optimizer, gate: kernels.Gate, master_of: Callable[[Tensor], Master | None]
+) -> None:
+    """Clip, update and write the half copies, in one pass over each parameter group."""
+    is_sgd = isinstance(optimizer, optim.SGD)
+    first = 0
+    for group in optimizer.param_groups:
+        if is_sgd:
+            keys: tuple[str, ...] = ("momentum_buffer",) if group["momentum"] else ()
+        else:
+            keys = ("exp_avg", "exp_avg_sq")
+        slots = [
+            _slot(optimizer, weight, master_of(weight), keys, not is_sgd, stream)
+            for stream, weight in enumerate(group["params"], first)
+            if weight.grad is not None
+        ]
+        first += len(group["params"])
+        if not slots:
+            continue
+        options: dict[str, Any] = {key: float(group[key]) for key in ("lr", "weight_decay")}
+        options["maximize"] = group["maximize"]
+        if is_sgd:
+            options.update(momentum=float(group["momentum"]), nesterov=group["nesterov"])
+            kernels.sgd_step(slots, gate, **options)
+        else:
+            beta1, beta2 = map(float, group["betas"])
+            options.update(eps=group["eps"], decoupled=group["decoupled_weight_decay"])
+            kernels.adam_step(slots, gate, beta1=beta1, beta2=beta2, **options)
+
+
+def _slot(
+    optimizer: optim.Optimizer,
+    weight: Tensor,
+    master: Master | None,
+    keys: tuple[str, ...],
+    counts: bool,
+    stream: int,
+) -> kernels.Slot:
+    state = optimizer.state[weight] if keys else {}
+    if counts:
+        step = state.get("step", 0.0)
+        state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
+    dtype = weight.dtype if master is None else torch.float32
+    for key in keys:
+        value = state.get(key)
+        if value is None:
+            state[key] = torch.zeros_like(weight, dtype=dtype)
+        elif (value.dtype, value.stride(), value.device) != (dtype, weight.stride(), weight.device):
+            state[key] = torch.empty_like(weight, dtype=dtype).copy_(value)
+    grad = weight.grad
+    assert grad is not None
+    if grad.dtype != weight.dtype:
+        grad = grad.float()
+    data = None if master is None else master.data()
+    buffers = tuple(state[key] for key in keys)
+    return kernels.Slot(weight, grad, data, buffers, state["step"] if counts else None, stream)

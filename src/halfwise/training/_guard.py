@@ -1,0 +1,128 @@
+"""The part of an optimizer that watches its gradients: scaling, and which batch they belong to."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfwise import kernels
+from halfwise.training._batch import Batch, Norms
+from halfwise.training._gradients import Backward, scaled, unscaled
+from halfwise.training._scale import LossScale, Scaler
+from halfwise.training._tracker import is_trained_half, tracker_of
+
+# One backward pass can reach the weights of any optimizer, even one that was prepared apart.
+_GUARDS: "weakref.WeakSet[Guard]" = weakref.WeakSet()
+_LOCK = threading.Lock()
+
+
+class Guard:
+    """Runs backward for one optimizer, and tells the others whose gradients it wrote."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, scale: LossScale
+    ) -> None:
+        self.optimizer = optimizer
+        self.tracker = tracker_of(model)
+        self.scaler = Scaler(scale)
+        self.batch: Batch | None = None
+        self.was_zeroed = False
+        # Called with each leaf before its gradient is written.
+        self.on_leaf: Callable[[Tensor], None] | None = None
+        self.register()
+
+    def register(self) -> None:
+        with _LOCK:
+            _GUARDS.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.register()
+
+    def weights(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def names(self, weights: list[Tensor]) -> list[str]:
+        """Return the weights' names in the model, or else their places in an optimizer."""
+        known: dict[Tensor, str] = {}
+        for guard in [*_all_guards(), self]:
+            for g, group in enumerate(guard.optimizer.param_groups):
+                for p, weight in enumerate(group["params"]):
+                    known[weight] = f"param_groups[{g}]['params'][{p}]"
+        for guard in [*_all_guards(), self]:
+            known.update((weight, name) for name, weight in guard.tracker.model.named_parameters())
+        return [known.get(weight, "a parameter") for weight in weights]
+
+    def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> None:
+        guards = _all_guards()
+        weights = {guard: guard.weights() for guard in guards}
+        clean = {g for g in guards if g.was_zeroed or all(w.grad is None for w in weights[g])}
+        known = list(dict.fromkeys(itertools.chain(*weights.values())))
+        if self.scaler.is_used:
+            known = list(dict.fromkeys([*known, *self.tracker.model.parameters()]))
+        halves = [weight for weight in known if is_trained_half(weight)]
+        scale = self.scaler.on(loss.device) if self.scaler.is_used else None
+        reached = [self]
+        if scale is None and not halves and len(guards) == 1 and not self.on_leaf:
+            loss.backward(**kwargs)
+        else:
+            backward = Backward(scale, self.on_leaf)
+            try:
+                backward.run(loss, known, halves, **kwargs)
+            finally:
+                for weight in halves:
+                    weight.grad_dtype = None
+            leaves = backward.leaves
+            reached += [g for g in guards if g is not self and not leaves.isdisjoint(weights[g])]
+        self._record(loss, reached, clean)
+
+    def _record(self, loss: Tensor, reached: list["Guard"], clean: set["Guard"]) -> None:
+        # An optimizer that still held older gradients is judged apart: they may be stale and bad.
+        for guard in reached:
+            if guard.batch is None or guard.batch.is_closed or guard in clean:
+                guard.batch = self.batch if guard is not self and guard in clean else Batch()
+            guard.was_zeroed = False
+            guard.tracker.after_backward()
+        loss_is_finite = loss.detach().isfinite().all()
+        for batch in {guard.batch: None for guard in reached}:
+            assert batch is not None
+            members = [guard for guard in reached if guard.batch is batch]
+            batch.trackers += [g.tracker for g in members if g.tracker not in batch.trackers]
+            norms = None
+            if self.scaler.is_used or len(members) > 1:
+                with torch.no_grad():
+                    norms = Norms.of(weight for guard in members for weight in guard.weights())
+            batch.add(self.scaler, loss_is_finite, norms)
+
+    def grad(self, outputs: Any, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        scaler = self.scaler
+        if not scaler.is_used:
+            return torch.autograd.grad(outputs, inputs, **kwargs)
+        outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        inputs = inputs if isinstance(inputs, Tensor | dict) else list(inputs)
+        if scaler.is_dynamic:
+            kwargs = {**kwargs, "retain_graph": True}  # for another try
+        before = scaler.on(outputs[0].device), scaler.good_steps
+        while True:
+            scale = scaler.value
+            grads = torch.autograd.grad([scaled(o, scale) for o in outputs], inputs, **kwargs)
+            if not scaler.is_dynamic or _are_finite(grads):
+                break
+            if not _are_finite(outputs) or not scaler.lower():
+                scaler.value, scaler.good_steps = before  # The scale was not the cause.
+                break
+        return tuple(None if grad is None else unscaled(grad, scale) for grad in grads)
+
+
+def _all_guards() -> list[Guard]:
+    with _LOCK:
+        return list(_GUARDS)
+
+
+def _are_finite(tensors: Sequence[Tensor | None]) -> bool:
+    dense = [t.detach().to_dense() for t in tensors if t is not None]
+    return not dense or bool(kernels.grad_norms(dense).isfinite().all())

@@ -1,0 +1,104 @@
+"""The loss scale, which lifts float16 gradients clear of underflow."""
+
+import dataclasses
+import numbers
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from halfwise.policy._choices import choose
+
+
+@final
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossScale:
+    """A dynamic loss scale: halved by an overflow, doubled after `growth_interval` good steps.
+
+    It starts at the largest power of two that float16 holds. The floor is below 1 because a summed
+    loss can have gradients that overflow unscaled.
+    """
+
+    __module__ = "halfwise.training"
+
+    initial: float = 2.0**15
+    floor: float = 2.0**-8
+    ceiling: float = 2.0**24
+    growth_interval: int = 500
+
+    def __post_init__(self) -> None:
+        if not 2.0**-100 <= self.floor <= self.initial <= self.ceiling <= 2.0**100:
+            raise ValueError(
+                f"A loss scale needs floor <= initial <= ceiling, from 2**-100 to 2**100: {self}"
+            )
+        if self.growth_interval < 1:
+            raise ValueError(f"growth_interval must be at least 1, not {self.growth_interval}.")
+
+
+def as_loss_scale(value: object, dtype: torch.dtype) -> LossScale:
+    """Read `prepare`'s argument. A fixed scale, or none, is one whose floor meets its ceiling."""
+    if isinstance(value, LossScale):
+        return value
+    if isinstance(value, str):
+        choose("loss_scale", value, ("auto",))
+        if dtype == torch.float16:
+            return LossScale()
+        value = None
+    number = 1.0 if value is None else positive_number("loss_scale", value)
+    return LossScale(initial=number, floor=number, ceiling=number)
+
+
+def positive_number(name: str, value: object) -> float:
+    """Return `value` as a float, or raise."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number or None, not {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be above zero, or None, not {value!r}.")
+    return float(value)
+
+
+class Scaler:
+    """The scale's current value. It lives on the device, so the host never waits to update it."""
+
+    def __init__(self, settings: LossScale) -> None:
+        self.settings = settings
+        self.is_dynamic = settings.floor < settings.ceiling
+        self.is_used = self.is_dynamic or settings.initial != 1
+        # Both are replaced, never changed in place: a batch keeps the value that it ran at.
+        self.value = torch.tensor(settings.initial, dtype=torch.float32, device="cpu")
+        self.good_steps = torch.tensor(0, device="cpu")
+
+    def on(self, device: torch.device) -> Tensor:
+        """Return the scale on `device`, where it then stays."""
+        if self.value.device != device:
+            self.value, self.good_steps = self.value.to(device), self.good_steps.to(device)
+        return self.value
+
+    def update(self, is_good: Tensor, overflowed: Tensor) -> None:
+        """Take note of a batch. One that is neither had a bad loss, which no scale can mend."""
+        if not self.is_dynamic:
+            return
+        value = self.on(is_good.device)
+        good_steps = self.good_steps + is_good
+        grows = good_steps >= self.settings.growth_interval
+        value = torch.where(overflowed, value / 2, torch.where(grows, value * 2, value))
+        self.value = value.clamp(self.settings.floor, self.settings.ceiling)
+        self.good_steps = good_steps.masked_fill(grows | overflowed, 0)
+
+    def lower(self) -> bool:
+        """Halve the scale for another try, if it is above the floor. This waits for the device."""
+        if float(self.value) <= self.settings.floor * (1 + 1e-6):
+            return False
+        overflowed = torch.ones((), dtype=torch.bool, device=self.value.device)
+        self.update(~overflowed, overflowed)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = float(self.value) if self.is_used else None
+        return {"scale": scale, "good_steps": int(self.good_steps)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.is_dynamic and state["scale"] is not None:
+            value = min(max(state["scale"], self.settings.floor), self.settings.ceiling)
+            self.value = self.value.new_tensor(value)
+            self.good_steps = self.good_steps.new_tensor(state["good_steps"])
