@@ -43,6 +43,9 @@ function(add_instruction_set name)
     -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno ${ARGN})
   # Otherwise GCC sorts the operations on a pack back into one vector after another.
   target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+  # Clang's `flatten` goes one call deep, which would leave packs passing through memory.
+  target_compile_options(${name} PRIVATE
+    "$<$<CXX_COMPILER_ID:Clang,AppleClang>:SHELL:-mllvm -inline-threshold=2000>")
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
