@@ -1,0 +1,28 @@
+"""Fixtures for every test."""
+
+import pytest
+import torch
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+# Comparisons with float64 need float32 to be float32.
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _clean_start(monkeypatch):
+    torch.manual_seed(0)
+    for name in ("HALFWISE_ACCUMULATE", "HALFWISE_CPU_PRODUCTS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Run on each device that the machine has, and make new tensors there."""
+    torch.set_default_device(None if request.param == "cpu" else request.param)
+    yield request.param
+    torch.set_default_device(None)
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+def half(request):
+    return request.param
