@@ -1,0 +1,87 @@
+# Every target does its own set-up, in $(VENV).
+
+# The interpreter that makes the environment: 3.11 or newer.
+PYTHON ?= python3
+# What pip installs for development. For another: make test TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+# More arguments for the target's command: make demo ARGS="--dtype float16"
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+# Each of these files records a finished installation.
+STAMPS := $(VENV)/stamps
+HAS_TORCH := $(STAMPS)/torch-$(firstword $(shell echo '$(TORCH)' | cksum))
+HAS_HALFWISE := $(STAMPS)/halfwise
+HAS_BUILD_TOOLS := $(STAMPS)/build-tools
+HAS_DEV := $(STAMPS)/extra-dev
+HAS_BENCH := $(STAMPS)/extra-bench
+
+.PHONY: help demo test lint bench asan aarch64 wheel clean
+# Two runs of pip in one environment can damage it.
+.NOTPARALLEL:
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+
+demo: $(HAS_HALFWISE) ## train a small transformer three ways, and compare
+	@$(BIN)/halfwise demo $(ARGS)
+
+test: lint ## lint, then run the tests
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(HAS_DEV) ## check style, types and import layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+bench: $(HAS_BENCH) ## measure speed and memory against stock PyTorch
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+asan: $(HAS_DEV) $(HAS_BUILD_TOOLS) ## test the kernels under AddressSanitizer
+	PYTHON=$(BIN)/python scripts/asan.sh $(ARGS)
+
+aarch64: $(HAS_HALFWISE) $(HAS_BUILD_TOOLS) ## cross-compile the kernels, and run them under QEMU
+	PYTHON=$(BIN)/python scripts/aarch64.sh
+
+wheel: $(STAMPS)/venv ## build a wheel in dist/
+	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
+
+clean: ## remove .venv, build outputs and caches
+	rm -rf .venv build dist .hypothesis .*_cache
+	find benchmarks scripts src tests -name __pycache__ -prune -exec rm -rf {} +
+
+$(STAMPS)/venv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+	  "halfwise needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@mkdir -p $(STAMPS) && touch $@
+
+$(HAS_TORCH): $(STAMPS)/venv
+	$(INSTALL) $(foreach argument,$(TORCH),'$(argument)')
+	@rm -f $(STAMPS)/torch-* && touch $@
+
+# The folders are listed too, so that removing a source also rebuilds.
+$(HAS_HALFWISE): pyproject.toml CMakeLists.txt $(shell find csrc) | $(HAS_TORCH)
+	@echo "Compiling halfwise's kernels. This takes about a minute."
+	$(INSTALL) --editable .
+	@touch $@
+
+# Installs a list in pyproject.toml. Asking pip for ".[dev]" would compile the kernels again.
+install_list = $(BIN)/python -c 'import tomllib; \
+  print(*tomllib.load(open("pyproject.toml", "rb"))$(1), sep="\n")' > $@.txt && $(INSTALL) -r $@.txt
+
+$(STAMPS)/extra-%: pyproject.toml | $(HAS_HALFWISE)
+	@echo "Installing the $* extra."
+	@$(call install_list,["project"]["optional-dependencies"]["$*"])
+	@touch $@
+
+$(HAS_BUILD_TOOLS): pyproject.toml | $(HAS_HALFWISE)
+	@echo "Installing the build tools."
+	@$(call install_list,["build-system"]["requires"])
+	@touch $@
