@@ -57,6 +57,19 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     return bool(cpu_features() & {f"avx512_{short}", f"amx_{short}"})
 
 
+@contextlib.contextmanager
+def without_vendor_kernels() -> Iterator[None]:
+    """Turn oneDNN and cuDNN off. Their `flags` managers would reset other settings too."""
+    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+    _C._set_mkldnn_enabled(False)
+    _C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        _C._set_mkldnn_enabled(before[0])
+        _C._set_cudnn_enabled(before[1])
+
+
 # Operators
 
 
@@ -110,13 +123,18 @@ def _set_function_modes(modes: list[Any]) -> None:
 # Tensors
 
 
+def is_transforming() -> bool:
+    """Tell whether a `torch.func` transform is running."""
+    return _C._are_functorch_transforms_active()
+
+
 def is_ordinary(*tensors: Tensor | None) -> bool:
     """Tell whether these are dense tensors in eager mode, with no tracer or transform watching."""
     if (
         torch.compiler.is_compiling()
-        or _C._are_functorch_transforms_active()
+        or is_transforming()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+        or _C._is_tracing()
     ):
         return False
     return all(

@@ -5,14 +5,15 @@ PyTorch's bits), `"float64"` (float32 tensors sum in float64 too) or `"native"` 
 one warning). The default is the policy in force, then `HALFWISE_ACCUMULATE`, then `"float32"`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise.ops import _gather
+from halfwise.ops import _gather, _tempered
 from halfwise.ops._compute import warn_native
 from halfwise.policy import Policy
 from halfwise.policy._choices import choose
@@ -20,7 +21,19 @@ from halfwise.policy._policy import accumulator
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
 
-__all__ = ["cross_entropy", "embedding", "take"]
+__all__ = [
+    "batch_norm",
+    "cross_entropy",
+    "embedding",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "log_softmax",
+    "norm",
+    "rms_norm",
+    "softmax",
+    "take",
+]
 
 _NO_POLICY = Scope(Rules(Policy("float32", accumulate="float32")), strict=False)
 
@@ -47,10 +60,8 @@ def take(
         tensor([30., 20.])
     """
     mode = choose("mode", mode, ("raise", "clip", "wrap"))
-    if not -input.dim() <= dim < input.dim():
-        raise IndexError(f"dim {dim} is out of range for a tensor of shape {tuple(input.shape)}.")
     index = _gather.as_index(index, input.device)
-    return _call(accumulate, _gather.take, input, index, dim % input.dim(), mode)
+    return _call(accumulate, _gather.take, input, index, _dimension(input, dim), mode)
 
 
 def embedding(
@@ -86,8 +97,185 @@ def cross_entropy(
     return _call(accumulate, F.cross_entropy, input, target, *options, rule="float32")
 
 
+def softmax(
+    input: Tensor,
+    dim: int = -1,
+    *,
+    temperature: float | Tensor = 1.0,
+    length: Tensor | Sequence[int] | int | None = None,
+    dtype: torch.dtype | None = None,
+    accumulate: str | None = None,
+) -> Tensor:
+    """Return `exp(input / temperature)`, divided by its sum along `dim`.
+
+    Args:
+        length: how many leading entries of each row count; the rest give 0, and get no gradient.
+            Its shape is the input's without `dim`, or the leading dimensions of that.
+        dtype: the result's type. A narrower one only rounds the result.
+
+    Example:
+        >>> softmax(torch.zeros(2, 3), length=torch.tensor([2, 1]))
+        tensor([[0.5000, 0.5000, 0.0000],
+                [1.0000, 0.0000, 0.0000]])
+    """
+    return _softmax(_tempered.softmax, 0.0, input, dim, temperature, length, dtype, accumulate)
+
+
+def log_softmax(
+    input: Tensor,
+    dim: int = -1,
+    *,
+    temperature: float | Tensor = 1.0,
+    length: Tensor | Sequence[int] | int | None = None,
+    dtype: torch.dtype | None = None,
+    accumulate: str | None = None,
+) -> Tensor:
+    """Return the logarithm of `softmax`. Entries beyond `length` give `-inf`."""
+    options = temperature, length, dtype, accumulate
+    return _softmax(_tempered.log_softmax, -math.inf, input, dim, *options)
+
+
+def norm(
+    input: Tensor,
+    ord: float = 2,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    accumulate: str | None = None,
+) -> Tensor:
+    """Return `sum(abs(input) ** ord) ** (1 / ord)` over `dim`, by default over all elements.
+
+    Args:
+        dtype: the result's type. Ask for float32 if the norm of float16 values may pass 65,504.
+    """
+    wide = _holding_both(input, dtype)
+    result = _call(accumulate, torch.linalg.vector_norm, input, ord, dim, keepdim, dtype=wide)
+    return result if dtype is None else result.to(dtype)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    accumulate: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`. The result has the input's type."""
+    options = running_mean, running_var, weight, bias, training, momentum, eps
+    return _call(accumulate, F.batch_norm, input, *options)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    accumulate: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.instance_norm`. The result has the input's type."""
+    options = running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    return _call(accumulate, F.instance_norm, input, *options)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    accumulate: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.group_norm`. The result has the input's type."""
+    return _call(accumulate, F.group_norm, input, num_groups, weight, bias, eps)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    accumulate: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.layer_norm`. The result has the input's type."""
+    return _call(accumulate, F.layer_norm, input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    accumulate: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.rms_norm`. The result has the input's type."""
+    return _call(accumulate, F.rms_norm, input, normalized_shape, weight, eps)
+
+
+def _softmax(
+    func: Callable[..., Tensor],
+    blank: float,
+    input: Tensor,
+    dim: int,
+    temperature: float | Tensor,
+    length: Any,
+    dtype: torch.dtype | None,
+    accumulate: str | None,
+) -> Tensor:
+    if not isinstance(temperature, Tensor) and not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be above zero and finite, not {temperature!r}.")
+    wide = _holding_both(input, dtype)
+    mask = None
+    if length is not None:
+        dim = _dimension(input, dim)
+        mask = _tempered.beyond(length, input, dim)
+        if isinstance(temperature, Tensor):
+            # Dividing -inf by it would make its gradient NaN.
+            dtype = dtype or input.dtype
+            exact = input.to(torch.promote_types(wide or input.dtype, torch.float32))
+            input, temperature, wide = exact.masked_fill(mask, 0.0) / temperature, 1.0, None
+        # A row of nothing but -inf would give NaN.
+        input = input.masked_fill(mask, -math.inf).masked_fill_(mask.all(dim, keepdim=True), 0.0)
+    result = _call(accumulate, func, input, dim, temperature, dtype=wide)
+    result = result if dtype is None else result.to(dtype)
+    return result if mask is None else result.masked_fill(mask, blank)
+
+
+def _dimension(input: Tensor, dim: int) -> int:
+    if not -input.dim() <= dim < input.dim():
+        raise IndexError(f"dim {dim} is out of range for a tensor of shape {tuple(input.shape)}.")
+    return dim % input.dim()
+
+
+def _holding_both(input: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
+    """Return the `dtype` to ask a stock op for, which would round its input to a narrower one."""
+    if dtype is None:
+        return None
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
+    return torch.promote_types(input.dtype, dtype)
+
+
 def _call(
-    accumulate: str | None, func: Callable[..., Tensor], *args: Any, rule: str | None = None
+    accumulate: str | None,
+    func: Callable[..., Tensor],
+    *args: Any,
+    rule: str | None = None,
+    **kwargs: Any,
 ) -> Tensor:
     """Run `func` under the policy in force, or else under `rule`."""
     scope = current_scope()
@@ -99,4 +287,4 @@ def _call(
     if accumulate == "native":
         warn_native()
     with entered(scope._replace(accumulate=accumulate), None):
-        return func(*args)
+        return func(*args, **kwargs)

@@ -9,7 +9,8 @@ from torch import Tensor
 from halfwise._errors import warn
 from halfwise.ops import _products
 from halfwise.ops._describe import Op
-from halfwise.ops._floats import HALVES, cast, float_tensors, map_call, widest
+from halfwise.ops._floats import HALVES, asked_type, cast, float_tensors, map_call, widest
+from halfwise.ops._kinds import kind_of
 from halfwise.ops._widen import widened
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
@@ -20,16 +21,15 @@ _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
 def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
     """Return the op's result in `dtype`, rounded once. Inputs are never narrowed here."""
     floats = float_tensors((*args, *kwargs.values()))
-    wide = working_type(op, args, kwargs, floats, dtype, accumulate)
+    wide = _working_type(op, args, kwargs, floats, dtype, accumulate)
     # Cross-entropy alone gives a float32 result from half inputs.
-    reads_half = dtype in HALVES or (op.name == "cross_entropy" and wide == torch.float32)
-    is_stock = wide == dtype and dtype in HALVES
-    if op.kernel and reads_half and not is_stock and floats[0].dtype in HALVES:
-        if accumulate != "native" or op.kind is Kind.PRODUCT:
-            result = op.kernel(*args, **kwargs)
-            if result is not NotImplemented:
-                return cast(result, dtype)
-    if all(tensor.dtype == wide for tensor in floats) and wide == dtype:
+    is_served = wide != dtype if dtype in HALVES else op.name == "cross_entropy"
+    if op.kernel and is_served and wide == torch.float32 and floats[0].dtype in HALVES:
+        may_use = accumulate != "native" or op.kind is Kind.PRODUCT
+        result = op.kernel(*args, **kwargs) if may_use else NotImplemented
+        if result is not NotImplemented:
+            return result if asked_type(args, kwargs) else cast(result, dtype)
+    if wide == dtype and all(tensor.dtype == wide for tensor in floats):
         return stock(op, args, kwargs)
     result_type = None if wide == dtype else dtype
     return widened(op.func, args, kwargs, wide, result_type, _written(op, args, kwargs))
@@ -41,11 +41,17 @@ def compute_in_place(
     """Update the op's first argument, which keeps its type, computing in at least `dtype`."""
     target = args[0]
     floats = float_tensors((*args, *kwargs.values()))
-    if kind_of(op, args, kwargs) is Kind.MOVE:
+    if kind_of(op, args, kwargs, floats) is Kind.MOVE:
         wide = target.dtype
     else:
-        wide = working_type(op, args, kwargs, floats, widest([dtype, target.dtype]), accumulate)
+        wide = _working_type(op, args, kwargs, floats, widest([dtype, target.dtype]), accumulate)
+    if op.kernel and target.dtype in HALVES and wide == torch.float32 and accumulate != "native":
+        result = op.kernel(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
     args, kwargs = map_call(lambda tensor: tensor.to(wide), args, kwargs)
+    if wide != target.dtype and asked_type((), kwargs) == target.dtype:
+        kwargs = {**kwargs, "dtype": wide}
     result = stock(op, args, kwargs, in_place=True)
     return result if args[0] is target else target.copy_(args[0])
 
@@ -59,23 +65,17 @@ def stock(op: Op, args: Args, kwargs: Kwargs, in_place: bool = False) -> Any:
         if not halves or "not implemented for '" not in str(error) or "out" in kwargs:
             raise
     if in_place:
-        return compute_in_place(op, args, kwargs, torch.float32, "float32")
+        target, (args, kwargs) = args[0], map_call(Tensor.float, args, kwargs)
+        op.func(*args, **kwargs)
+        return target.copy_(args[0])
     return widened(op.func, args, kwargs, result=halves[0].dtype)
 
 
-def kind_of(op: Op, args: Args, kwargs: Kwargs) -> Kind:
-    """Return the op's kind, which for a few depends on an argument."""
-    if op.kind is Kind.MOVE and op.name in ("index_put", "put", "scatter"):
-        sums = argument(op.name, op.func, args, kwargs, "accumulate") or kwargs.get("reduce")
-        return Kind.SUM if sums else Kind.MOVE
-    return op.kind
-
-
-def working_type(
+def _working_type(
     op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], dtype: torch.dtype, accumulate: str
 ) -> torch.dtype:
     """Return the type to compute in, for a result of type `dtype`."""
-    kind = kind_of(op, args, kwargs)
+    kind = kind_of(op, args, kwargs, floats)
     if dtype not in HALVES:
         return torch.float64 if accumulate == "float64" and kind in _SUMMING else dtype
     if kind is Kind.UNSOUND or any(tensor.dtype != dtype for tensor in floats):

@@ -4,24 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from halfwise import _torch
-from halfwise.ops import _gather, _losses, _products
+from halfwise.ops import _gather, _indexing, _losses, _products
 from halfwise.policy._names import canonical, catalogue, is_in_place
 from halfwise.policy._table import Kind, default_entry
 
 # Our own code for half inputs. Each has its function's signature, and may return NotImplemented.
-_KERNELS: dict[Any, Callable[..., Any]] = {
-    F.cross_entropy: _losses.cross_entropy,
-    F.embedding: _gather.embedding,
-    _gather.take: _gather.take_half,
-    F.linear: _products.linear,
-    **dict.fromkeys([torch.matmul, Tensor.matmul], _products.matmul),
-    **dict.fromkeys([torch.mm, Tensor.mm], _products.mm),
-    **dict.fromkeys([torch.addmm, Tensor.addmm], _products.addmm),
+_KERNELS: dict[Any, Any] = {
+    func: kernel
+    for family in (_gather, _indexing, _losses, _products)
+    for func, kernel in family.KERNELS.items()
 }
 
 

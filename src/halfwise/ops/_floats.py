@@ -53,6 +53,11 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
     return map_floats(lambda tensor: tensor.to(dtype), value)
 
 
+def asked_type(args: Args, kwargs: Kwargs) -> torch.dtype | None:
+    """Return the `dtype` that a call asks for, by name or by position."""
+    return kwargs.get("dtype") or next((a for a in args if isinstance(a, torch.dtype)), None)
+
+
 def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """Return the narrowest type that holds all of these."""
     return functools.reduce(torch.promote_types, dtypes)

@@ -10,15 +10,15 @@ from torch.overrides import handle_torch_function, has_torch_function
 from halfwise import _torch, kernels
 
 
-def as_index(index: Any, device: torch.device) -> Tensor:
+def as_index(index: Any, device: torch.device, name: str = "index") -> Tensor:
     """Return integer indices, from integers or from floats that are whole numbers."""
     index = torch.as_tensor(index, device=device).detach()
     if index.dtype == torch.bool or index.is_complex():
-        raise TypeError(f"An index must hold integers, not {index.dtype}.")
+        raise TypeError(f"{name} must hold integers, not {index.dtype}.")
     if index.is_floating_point():
         is_whole = (index == index.round()) & (index.float().abs() < 2.0**63)
         if not index.is_meta and not is_whole.all():
-            raise ValueError(f"An index must hold whole numbers, not {index[~is_whole][0].item()}.")
+            raise ValueError(f"{name} must hold whole numbers, not {index[~is_whole][0].item()}.")
     return index if index.dtype == torch.int32 else index.long()
 
 
@@ -31,7 +31,7 @@ def take(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
 
 def take_half(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
     """`take`, with a gradient that sums in float32."""
-    return _select(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
+    return select(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
 
 
 def embedding(
@@ -44,8 +44,7 @@ def embedding(
     sparse: bool = False,
 ) -> Any:
     """`F.embedding` of a half table, or `NotImplemented`."""
-    if sparse or not (weight.requires_grad and torch.is_grad_enabled()):
-        # No dense sum is coming, so the stock kernel is exact.
+    if sparse:  # Its repeated rows are summed later, by the optimizer.
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         return F.embedding(input, weight, *options)
     if scale_grad_by_freq or not _torch.is_ordinary(input, weight):
@@ -53,7 +52,8 @@ def embedding(
     return _Embedding.apply(weight, input, padding_idx, max_norm, norm_type)
 
 
-def _select(input: Tensor, index: Tensor, dim: int) -> Tensor:
+def select(input: Tensor, index: Tensor, dim: int) -> Tensor:
+    """`index_select` with an index of any shape, and a gradient that sums in float32."""
     if _torch.is_ordinary(input, index):
         return _Select.apply(input, index, dim)
     return _select_stock(input.float(), index, dim).to(input.dtype)
@@ -80,7 +80,7 @@ class _Select(torch.autograd.Function):
         (index,) = ctx.saved_tensors
         shape, dim = ctx.shape, ctx.dim
         grad = grad.reshape(*shape[:dim], index.numel(), *shape[dim + 1 :])
-        total = _sum(grad, index.reshape(-1), shape[dim], dim, ctx.padding_idx)
+        total = sum_slices(grad, index.reshape(-1), shape[dim], dim, ctx.padding_idx)
         return total, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
@@ -103,7 +103,10 @@ class _Embedding(_Select):
         return output.detach()
 
 
-def _sum(slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None) -> Tensor:
+def sum_slices(
+    slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None = None
+) -> Tensor:
+    """Sum slices by index, in float32, into `size` of them."""
     if _torch.is_ordinary(slices):
         return _Sum.apply(slices, index, size, dim, padding_idx)
     shape = (*slices.shape[:dim], size, *slices.shape[dim + 1 :])
@@ -123,7 +126,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (index,) = ctx.saved_tensors
-        slices = _select(grad, index, ctx.dim)
+        slices = select(grad, index, ctx.dim)
         return _without_padding(slices, index, ctx.dim, ctx.padding_idx), None, None, None, None
 
 
@@ -131,3 +134,6 @@ def _without_padding(slices: Tensor, index: Tensor, dim: int, padding_idx: int |
     if padding_idx is None:
         return slices
     return slices.masked_fill((index == padding_idx).view(-1, *[1] * (slices.dim() - dim - 1)), 0)
+
+
+KERNELS = {F.embedding: embedding, take: take_half}

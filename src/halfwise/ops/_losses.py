@@ -81,3 +81,6 @@ class _CrossEntropy(torch.autograd.Function):
             )
         (result,) = torch.autograd.grad(losses, wide, grad, create_graph=create_graph)
         return result.to(logits.dtype), None, None, None, None
+
+
+KERNELS = {F.cross_entropy: cross_entropy}

@@ -139,3 +139,11 @@ def _even_slices(size: int, most: int) -> list[slice]:
     count = -(-size // most)
     step = -(-size // (count * 16)) * 16
     return [slice(start, start + step) for start in range(0, size, step)]
+
+
+KERNELS = {
+    torch.nn.functional.linear: linear,
+    **dict.fromkeys([torch.matmul, Tensor.matmul], matmul),
+    **dict.fromkeys([torch.mm, Tensor.mm], mm),
+    **dict.fromkeys([torch.addmm, Tensor.addmm], addmm),
+}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.ops._floats import cast, map_call
+from halfwise.ops._floats import asked_type, cast, map_call
 from halfwise.policy._arguments import Args, Kwargs
 
 
@@ -33,10 +33,11 @@ def widened(
         return copies[-1][1]
 
     args, kwargs = map_call(widen, args, kwargs)
-    asked = kwargs.get("dtype")
+    asked = asked_type(args, kwargs)
     if asked in (torch.float16, torch.bfloat16, torch.float32) and asked != wide:
         # An output type says how to round the result, not how to sum it.
-        kwargs, result = {**kwargs, "dtype": wide}, asked
+        args, result = tuple(wide if arg is asked else arg for arg in args), asked
+        kwargs = {key: wide if value is asked else value for key, value in kwargs.items()}
     elif asked is not None:
         result = None
     updated = [pair for pair in copies if any(pair[0] is tensor for tensor in written)]

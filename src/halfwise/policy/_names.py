@@ -25,13 +25,21 @@ _SPELLINGS = """
     linalg_cholesky cholesky | linalg_qr qr | linalg_svd svd | linalg_matrix_exp matrix_exp
     linalg_matrix_power matrix_power | linalg_householder_product orgqr | diagonal linalg_diagonal
     layer_norm native_layer_norm | group_norm native_group_norm | batch_norm native_batch_norm
-    interpolate upsample upsample_bilinear upsample_nearest | nll_loss nll_loss_nd
+    batch_norm native_batch_norm_legit native_batch_norm_legit_no_training | rms_norm fused_rms_norm
+    interpolate upsample | nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward
+    getitem index unsafe_index | softmax safe_softmax | weight_norm weight_norm_interface
+    cdist cdist_forward euclidean_dist | pdist pdist_forward
 """
 _ALIASES = {
     other: name
     for group in re.split(r"[|\n]", _SPELLINGS.strip())
     for name, *others in [group.split()]
     for other in others
+}
+# ATen has an op for each mode and rank of these.
+_FAMILIES = {
+    "pad": re.compile(r"(reflection|replication)_pad\dd|pad_circular"),
+    "interpolate": re.compile(r"upsample_(?!.*backward).*"),
 }
 _IN_PLACE_OPERATORS = {
     f"__i{name}__": name
@@ -44,7 +52,8 @@ def canonical(spelling: str) -> str:
     name = _PREFIX.sub("", spelling.strip().lower())
     name = re.sub(r"^(linalg|fft|special)\.", r"\1_", name).removeprefix("special_")
     name = _IN_PLACE_OPERATORS.get(name, name).strip("_").removesuffix("_with_indices")
-    return _ALIASES.get(name, name)
+    family = next((op for op, members in _FAMILIES.items() if members.fullmatch(name)), name)
+    return _ALIASES.get(name, family)
 
 
 def is_in_place(spelling: str) -> bool:

@@ -16,6 +16,7 @@ class Kind(enum.Enum):
     STOCK = enum.auto()  # the stock kernel rounds once
     PROMOTING = enum.auto()  # the same, and it takes mixed types as they are
     MOVE = enum.auto()  # copies values into its first argument, and computes nothing
+    COPY = enum.auto()  # picks values, which is exact, but its gradient sums in half
     PRODUCT = enum.auto()  # sums in float32 already, but is slow without hardware for the type
     SUM = enum.auto()  # the stock kernel, or a derivative of it, sums or rounds in half
     NORM = enum.auto()  # a SUM whose result has the type of its input, not of its parameters
@@ -72,8 +73,13 @@ _LINES = [
     ("follow", Kind.UNSOUND, "grid_sample grid_sampler_* avg_pool3d lp_pool3d rrelu"),
     ("follow", Kind.NORM, "batch_norm instance_norm layer_norm group_norm rms_norm"),
     ("follow", Kind.SUM, """
-        embedding embedding_bag take normalize weight_norm local_response_norm index_add
-        index_reduce scatter_add scatter_reduce segment_reduce
+        softmax log_softmax softmin gumbel_softmax normalize weight_norm local_response_norm
+        embedding_bag index_add index_reduce scatter_add scatter_reduce segment_reduce fold
+        avg_pool?d adaptive_avg_pool?d lp_pool?d interpolate sum_to_size diff gradient
+    """),
+    ("follow", Kind.COPY, """
+        embedding take getitem index_select gather take_along_dim repeat repeat_interleave tile
+        unfold pad *max_pool?d amax amin aminmax max min median nanmedian cummax cummin
     """),
     ("follow", Kind.MOVE, """
         setitem index_put index_copy index_fill put scatter masked_scatter masked_fill fill

@@ -10,6 +10,7 @@ from halfwise import _torch
 from halfwise.ops._compute import compute, compute_in_place, stock
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import FLOATS, HALVES, float_tensors, map_call, widest
+from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
 from halfwise.runtime._constants import WRITE_CONSTANTS, finite_mask, with_finite_constants
@@ -22,6 +23,8 @@ _FACTORIES = ("full", "full_like", "new_full")
 
 def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
     """Run an op under the scope's policy."""
+    if op.name == "getitem" and _is_view(args[1]):
+        return op.func(*args, **kwargs)
     floats = float_tensors((*args, *kwargs.values()) if kwargs else args)
     if op.name in _FACTORIES:
         return _filled(op, args, kwargs, floats)
@@ -43,7 +46,9 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
         if rule == "half" and (half is None or torch.float64 in dtypes):
             rule = "follow" if half else "float32"
         if rule != "half" and accumulate != "float64" and dtypes.isdisjoint(HALVES):
-            return op.func(*args, **kwargs)
+            result = op.func(*args, **kwargs)
+            is_fused = half and op.name in FUSED
+            return twice_differentiable(op, args, kwargs, result) if is_fused else result
         if kwargs.get("out") is not None:
             return _into(kwargs["out"], op, args, kwargs, rule, half, accumulate)
         return _run(op, args, kwargs, floats, rule, half, accumulate)
@@ -62,8 +67,6 @@ def chosen_rule(
     policy = scope.rules.policy
     if not (policy.ops or policy.modules or scope.rule) or not _governs(scope, half):
         return None
-    if op.name == "getitem" and _is_view(args[1]):
-        return None
     by_module = (scope.located() if policy.modules else scope).rule
     return by_module or scope.rules.for_op(op, args, kwargs)
 
@@ -80,7 +83,7 @@ def _flagged_as(device: str) -> str:
 
 def _is_view(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
-    return not any(isinstance(p, list) or (isinstance(p, Tensor) and p.dim()) for p in parts)
+    return not any(isinstance(p, list | tuple | range) or getattr(p, "ndim", 0) for p in parts)
 
 
 def _default_rule(op: Op, args: Args) -> str:
@@ -145,7 +148,8 @@ def _run(
     stored = args[0].dtype if in_place else dtype
     if op.name in WRITE_CONSTANTS and stored in HALVES:
         args, kwargs = with_finite_constants(op.name, args, kwargs, stored)
-    return (compute_in_place if in_place else compute)(op, args, kwargs, dtype, accumulate)
+    result = (compute_in_place if in_place else compute)(op, args, kwargs, dtype, accumulate)
+    return twice_differentiable(op, args, kwargs, result) if op.name in FUSED else result
 
 
 def _narrowed(

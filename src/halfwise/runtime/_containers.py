@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply `change` inside tuples, lists, dicts and dataclasses. What is unchanged is not copied."""
+    """Apply `change` inside tuples, lists, dicts and dataclasses, copying only what changes."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, list | tuple):

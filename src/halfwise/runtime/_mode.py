@@ -86,7 +86,7 @@ def _current_mode() -> _Mode | None:
 def current_scope() -> Scope | None:
     """Return the scope that this thread is in, if any."""
     mode = _current_mode()
-    return mode and mode.scope
+    return mode.scope if mode else None
 
 
 class entered:
@@ -101,7 +101,7 @@ class entered:
         if self._dtype is not None and self._scope.rules.policy.accumulate == "native":
             warn_native()
         mode = _current_mode()
-        self._outer = mode and mode.scope
+        self._outer = mode.scope if mode else None
         self._mode = mode or _Mode(self._scope)
         self._mode.replays.bind(self._outer)
         self._mode.scope = self._scope

@@ -64,7 +64,7 @@ class Rules:
 class Scope(NamedTuple):
     rules: Rules
     strict: bool
-    # Inside a prepared model: its rules, which identify it. Its modules then keep the next two true.
+    # Inside a prepared model: its rules, which identify it. Its modules keep the next two true.
     owner: Rules | None = None
     path: str = ""
     rule: str | None = None

@@ -30,6 +30,7 @@ def mixed_types(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> PrecisionEr
             for dtype in dtypes
             for label, tensor in [examples[dtype]]
         ),
-        f'Cast one of them (halfwise.Cast), or allow it with Policy(ops={{"{op.name}": "follow"}}).',
+        "Cast one of them (halfwise.Cast), or allow it with "
+        f'Policy(ops={{"{op.name}": "follow"}}).',
     ]
     return PrecisionError("\n".join(lines))

@@ -50,7 +50,7 @@ class Backward:
         self._has_checkpoint = False
 
     def run(self, loss: Tensor, weights: list[Tensor], halves: list[Tensor], **kwargs: Any) -> None:
-        """Call `backward`. `weights` may be reached unseen; `halves` are the half ones among them."""
+        """Call `backward`. `weights` may be reached unseen; `halves` are the half ones."""
         with self._undo:
             root = scaled(loss, self._scale)
             self._visit([root])

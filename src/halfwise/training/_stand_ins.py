@@ -61,7 +61,7 @@ class StandIns:
         self._masters = {weight: master_of(weight) for weight in weights if weight.dtype in HALVES}
         self.copies: dict[Tensor, Tensor] = {}
         for weight, master in self._masters.items():
-            value = weight.detach().float() if master is None else master.expand()
+            value = weight.detach().float() if master is None else master.lend()
             self.copies[weight] = value.detach().requires_grad_(weight.requires_grad)
             state = optimizer.state.get(weight, {})
             for key, item in state.items():

@@ -67,10 +67,12 @@ class Master:
             rounded, self._data = value, value
         self.weight.copy_(rounded)
 
-    def expand(self) -> Tensor:
-        """Return the value for an optimizer to update, and keep it whole from now on."""
-        self._data, self._is_compact = self.read(), False
-        return self._data
+    def lend(self) -> Tensor:
+        """Return the value for an optimizer to update and `write` back."""
+        value = self.read()
+        if not self._is_compact:
+            self._data = value  # One copy is enough.
+        return value
 
     def is_current(self) -> bool:
         """Tell whether the weight still has its type; `model.float()` ends a master's use."""

@@ -1,0 +1,146 @@
+"""PyTorch's indexing ops on the embedding kernel. Each may return `NotImplemented`."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfwise import _torch, kernels
+from halfwise.ops._gather import select, sum_slices
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+def index_select(input: Tensor, dim: Any, index: Tensor) -> Any:
+    """`torch.index_select`."""
+    if not _is_plain(input, dim, index):
+        return NotImplemented
+    return select(input, index.reshape(-1), dim % input.dim())
+
+
+def getitem(input: Tensor, key: Any) -> Any:
+    """`input[key]`, where the integer tensors in `key` stand side by side."""
+    parts = [_as_tensor(part) for part in (key if isinstance(key, tuple) else (key,))]
+    places = [place for place, part in enumerate(parts) if isinstance(part, Tensor)]
+    indices = [parts[place] for place in places]
+    if not (
+        places
+        and places[-1] - places[0] == len(places) - 1
+        and all(index.dtype in _INDEX_TYPES and index.dim() for index in indices)
+        and all(index.is_cpu or index.device == input.device for index in indices)
+        and all(isinstance(part, Tensor) or _is_basic(part) for part in parts)
+        and _torch.is_ordinary(input, *indices)
+        and input.numel()
+    ):
+        return NotImplemented
+    before, after = parts[: places[0]], parts[places[-1] + 1 :]
+    view = input[(*before, *[slice(None)] * len(indices), *after)]
+    if any(part is ... for part in before):
+        dim = view.dim() - len(indices) - sum(type(part) is not int for part in after)
+    else:
+        dim = sum(type(part) is not int for part in before)
+    sizes = view.shape[dim : dim + len(indices)]
+    if not view.numel() or not _can_broadcast(indices):
+        return NotImplemented
+    flat = kernels.resolve_index(indices[0], sizes[0], "raise")
+    for index, size in zip(indices[1:], sizes[1:], strict=True):
+        if not index.is_cpu:
+            return NotImplemented  # A bad index there cannot be seen, and would spill into a row.
+        flat = flat.long() * size + kernels.resolve_index(index, size, "raise").to(flat.device)
+    return select(view.flatten(dim, dim + len(indices) - 1), flat.to(input.device), dim)
+
+
+def index_add(input: Tensor, dim: Any, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
+    """`torch.index_add`."""
+    if not _can_add(input, dim, index, source):
+        return NotImplemented
+    return input.index_copy(dim, *_totals(input, dim % input.dim(), index, source, alpha))
+
+
+def index_add_(input: Tensor, dim: Any, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
+    """`Tensor.index_add_`. It touches only the slices that are named."""
+    if not _can_add(input, dim, index, source):
+        return NotImplemented
+    return input.index_copy_(dim, *_totals(input, dim % input.dim(), index, source, alpha))
+
+
+def _totals(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any
+) -> tuple[Tensor, Tensor]:
+    """Return the slices that change, and their new values. The old value is one of the terms."""
+    rows, position = index.long().unique(return_inverse=True)
+    terms = [input.index_select(dim, rows), source if alpha == 1 else source.float() * alpha]
+    position = torch.cat([torch.arange(len(rows), device=rows.device), position])
+    return rows, sum_slices(torch.cat(terms, dim), position, len(rows), dim).to(input.dtype)
+
+
+def _can_add(input: Tensor, dim: Any, index: Tensor, source: Tensor) -> bool:
+    if not (_is_plain(input, dim, index) and input.is_cpu):  # `unique` would wait for a GPU.
+        return False
+    shape = list(input.shape)
+    shape[dim] = index.numel()
+    return (
+        _torch.is_ordinary(source)
+        and source.is_floating_point()
+        and list(source.shape) == shape
+        and index.dim() == 1
+        and source.numel() > 0
+    )
+
+
+def _is_plain(input: Tensor, dim: Any, index: Tensor) -> bool:
+    return (
+        _torch.is_ordinary(input, index)
+        and isinstance(dim, int)
+        and -input.dim() <= dim < input.dim()
+        and index.dtype in _INDEX_TYPES
+        and index.dim() <= 1
+    )
+
+
+def _as_tensor(part: Any) -> Any:
+    is_numbers = isinstance(part, list) and part and all(type(item) is int for item in part)
+    if is_numbers or (isinstance(part, np.ndarray) and part.dtype.kind == "i"):
+        return torch.from_numpy(np.array(part, dtype=np.int64))
+    return part
+
+
+def _is_basic(part: Any) -> bool:
+    return part is None or part is ... or type(part) in (int, slice)
+
+
+def _can_broadcast(indices: list[Tensor]) -> bool:
+    columns = itertools.zip_longest(*(index.shape[::-1] for index in indices), fillvalue=1)
+    return all(len({*sizes} - {1}) <= 1 for sizes in columns)
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
+    """`Tensor.unfold`. It stays a view, so overlapping windows cost no memory."""
+    if step >= size:
+        return input.unfold(dimension, size, step)
+    if not _torch.is_ordinary(input):
+        return NotImplemented
+    return _Windows.apply(input, dimension, size, step)
+
+
+class _Windows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, *windows: int) -> Tensor:
+        ctx.shape, ctx.windows = input.shape, windows
+        return input.unfold(*windows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        total = torch.ops.aten.unfold_backward(grad.float(), ctx.shape, *ctx.windows)
+        return total.to(grad.dtype), None, None, None
+
+
+KERNELS = {
+    **dict.fromkeys([torch.index_select, Tensor.index_select], index_select),
+    **dict.fromkeys([torch.index_add, Tensor.index_add], index_add),
+    Tensor.index_add_: index_add_,
+    Tensor.__getitem__: getitem,
+    Tensor.unfold: unfold,
+}

@@ -1,0 +1,64 @@
+"""What one call of an op needs, which for some ops depends on the arguments."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise import _torch
+from halfwise.ops._describe import Op
+from halfwise.policy._arguments import Args, Kwargs, argument
+from halfwise.policy._table import Kind
+
+
+def kind_of(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Kind:
+    """Return the kind of this call. It is never `COPY`."""
+    if op.kind is Kind.COPY:
+        has_sum = wants_gradient(floats) and _reads_twice(op, args, kwargs)
+        return Kind.SUM if has_sum else Kind.STOCK
+    if op.kind is Kind.MOVE and op.name in ("index_put", "put", "scatter"):
+        sums = argument(op.name, op.func, args, kwargs, "accumulate") or kwargs.get("reduce")
+        return Kind.SUM if sums else Kind.MOVE
+    return op.kind
+
+
+def wants_gradient(floats: list[Tensor]) -> bool:
+    """Tell whether a gradient may flow back to these tensors."""
+    # Under `vmap` inside `grad`, `requires_grad` is false although one will.
+    return torch.is_grad_enabled() and (
+        any(tensor.requires_grad for tensor in floats) or _torch.is_transforming()
+    )
+
+
+def _reads_twice(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether an element may reach the result more than once. If not, nothing is summed."""
+    find = functools.partial(argument, op.name, op.func, args, kwargs)
+    if op.name == "getitem":
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return not all(map(_is_unique, parts))
+    if op.name == "pad":
+        return find("mode") != "constant"
+    if op.name in ("max", "min", "median", "nanmedian"):
+        return len(args) + len(kwargs) == 1  # Only the whole-tensor form shares among ties.
+    if op.name in ("gather", "take_along_dim"):
+        source = args[0] if args else kwargs.get("input")
+        index, dim = find("index" if op.name == "gather" else "indices"), find("dim")
+        if isinstance(source, Tensor) and isinstance(index, Tensor) and isinstance(dim, int):
+            is_one = -index.dim() <= dim < index.dim() and index.shape[dim] == 1
+            return not (is_one and all(map(int.__le__, index.shape, source.shape)))
+    if op.name.startswith("max_pool"):
+        size, stride, dilation = map(_numbers, map(find, ("kernel_size", "stride", "dilation")))
+        return bool(stride) and min(stride) <= (max(size) - 1) * max(dilation, default=1)
+    return True
+
+
+def _is_unique(part: Any) -> bool:
+    if isinstance(part, Tensor):
+        return part.dtype == torch.bool or not part.dim()
+    return part is None or part is ... or isinstance(part, int | slice)
+
+
+def _numbers(value: Any) -> Sequence[int]:
+    return () if value is None else value if isinstance(value, Sequence) else (value,)
