@@ -1,0 +1,6 @@
+"""`python -m halfwise`."""
+
+from halfwise.cli import main
+
+if __name__ == "__main__":
+    main()

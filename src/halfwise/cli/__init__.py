@@ -1,0 +1,5 @@
+"""The `halfwise` command."""
+
+from halfwise.cli._app import main
+
+__all__ = ["main"]

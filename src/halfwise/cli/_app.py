@@ -1,0 +1,137 @@
+"""The commands, their options, and how they fail."""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import torch
+import typer
+
+import halfwise
+from halfwise import kernels
+from halfwise.cli import _corpus, _demo, _info
+from halfwise.cli._terminal import InputError, complain
+from halfwise.cli._training import Recipe
+from halfwise.ops._products import cpu_multiplies
+
+app = typer.Typer(
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for file names that it cannot encode
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
+        app(arguments, prog_name="halfwise")
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """Mixed precision for PyTorch."""
+    if version or context.invoked_subcommand is None:
+        print(f"halfwise {halfwise.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+@app.command()
+def demo(
+    text: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help=f"Plain text to learn, up to {_corpus.MOST_MEGABYTES} MB. "
+            "By default, Python's documentation.",
+        ),
+    ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The text's encoding, if it is not UTF-8, -16 or -32."),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="bfloat16 (the default) or float16."),
+    ] = None,
+    weights: Annotated[
+        str, typer.Option(metavar="MODE", help="halfwise's weights: float32, master or stochastic.")
+    ] = "master",
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=_demo.FEWEST_STEPS,
+            metavar="N",
+            help=f"Train this many steps, however long they take. By default each run stops "
+            f"after {Recipe.steps} steps or {_demo.SECONDS:g} seconds.",
+        ),
+    ] = None,
+    width: Annotated[
+        int, typer.Option(min=32, max=1024, metavar="N", help="Model width, a multiple of 32.")
+    ] = Recipe.width,
+    batch_size: Annotated[
+        int,
+        typer.Option(
+            min=1, max=256, metavar="N", help=f"Passages of {_corpus.CONTEXT} tokens in a step."
+        ),
+    ] = Recipe.batch_size,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. By default, cuda if there is one."),
+    ] = None,
+) -> None:
+    """Compare float32, torch.autocast and halfwise.
+
+    Trains one small word-level transformer in all three ways, for about a minute in all.
+    """
+    with _command():
+        with _user_values():
+            chosen = _demo.choose_device(device)
+            policy = _demo.choose_policy(dtype, weights, chosen)
+            recipe = Recipe(steps or Recipe.steps, width, batch_size, chosen)
+        if text is None and encoding is not None:
+            raise InputError("--encoding describes a file. Name one with --text.")
+        corpus = _corpus.python_documentation() if text is None else _corpus.read(text, encoding)
+        _demo.run(corpus, recipe, policy, _demo.SECONDS if steps is None else None)
+
+
+@app.command()
+def info() -> None:
+    """Show versions, kernels and half-precision support."""
+    with _command():
+        _info.show()
+
+
+@contextlib.contextmanager
+def _command() -> Iterator[None]:
+    """Check the HALFWISE_* variables, and end an expected failure with one line."""
+    try:
+        with _user_values():
+            kernels.active()
+            halfwise.Policy()
+            cpu_multiplies(torch.bfloat16)
+        yield
+    except (InputError, halfwise.PrecisionError) as error:
+        complain(error)
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        complain("interrupted.")
+        raise typer.Exit(130) from None
+
+
+@contextlib.contextmanager
+def _user_values() -> Iterator[None]:
+    """Blame a ValueError on the user's input. Anywhere else it is a bug, and keeps its trace."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(error) from None

@@ -1,0 +1,32 @@
+"""What the machine is, and which half types it can multiply."""
+
+import platform
+from pathlib import Path
+
+import torch
+
+from halfwise import _torch
+
+# The first CUDA compute capability with tensor cores for each type.
+_TENSOR_CORES = {torch.float16: (7, 0), torch.bfloat16: (8, 0)}
+
+
+def device_name(device: torch.device) -> str:
+    """Return the processor's model name."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    try:
+        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, "") or platform.processor() or platform.machine()
+
+
+def has_arithmetic(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tell whether PyTorch multiplies matrices of `dtype` on instructions made for it."""
+    if device.type == "cpu":
+        return _torch.cpu_multiplies(dtype)
+    if torch.version.hip:  # AMD numbers its capabilities differently.
+        return dtype == torch.float16 or torch.cuda.is_bf16_supported()
+    return torch.cuda.get_device_capability(device) >= _TENSOR_CORES[dtype]

@@ -1,0 +1,43 @@
+"""Printing that leaves the user's text as text."""
+
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from rich.console import Console
+
+
+class InputError(Exception):
+    """Something that the user can mend. It is shown as one line, with no traceback."""
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Return a console that reads no markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: object) -> str:
+    """Return `text` on one line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def print_wrapped(text: str, label: str = "") -> None:
+    """Print a paragraph beside a label. In a pipe it stays one line, for grep."""
+    text = printable(text)
+    if sys.stdout.isatty():
+        width = max(console().width - len(label), 20)
+        lines = textwrap.wrap(text, width, break_on_hyphens=False)
+        text = ("\n" + " " * len(label)).join(lines)
+    print((label + text).rstrip(), flush=True)
+
+
+def print_rows(rows: Sequence[tuple[str, str]]) -> None:
+    """Print labels and their values in two columns."""
+    width = max(len(label) for label, _ in rows) + 2
+    for label, value in rows:
+        print_wrapped(value, label.ljust(width))
+
+
+def complain(message: object) -> None:
+    """Write one line to standard error."""
+    print(f"halfwise: {printable(message)}", file=sys.stderr)
