@@ -23,6 +23,8 @@ SAVED = {
     "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
     "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
+    "stray zero": lambda text: text.replace("\n", "\0\n\0", 1).encode(),
+    "colours": lambda text: f"\x1b[1;31m{text}\x1b[0m".encode(),
     "ctrl-z": lambda text: text.encode() + b"\x1a",
 }
 OTHER_SCRIPTS = "Кот видит мышь.\n猫が魚を食べる。\nबिल्ली दूध पीती है।\n" * 100
@@ -42,7 +44,7 @@ def test_every_form_gives_the_clean_result(form, prose, text_file):
 
 
 def test_an_old_encoding_must_be_named(prose, text_file, refusal):
-    text_file.write_bytes(prose.encode("cp1252"))
+    text_file.write_bytes(prose.encode("cp1252") + b"\0\n\0")
     assert "--encoding" in refusal("demo", "--text", text_file)
     assert_same(_corpus.read(str(text_file), "cp1252"), _corpus.from_text("clean", prose))
     for name in ("klingon", "hex"):

@@ -25,8 +25,8 @@ app = typer.Typer(
 )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the command line, and exit with its status."""
+def run(arguments: Sequence[str] | None) -> None:
+    """Run the command that `arguments` name, or else the process's own."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for file names that it cannot encode
     with warnings.catch_warnings():

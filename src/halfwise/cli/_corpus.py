@@ -17,6 +17,7 @@ MOST_MEGABYTES = 20
 FEWEST_TOKENS = 1000
 _LARGEST_VOCABULARY = 4096
 _MOST_HELD_OUT = 128 * CONTEXT + 1
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 # Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words, so a character is a token.
 _UNSPACED = (
@@ -69,7 +70,7 @@ def from_text(name: str, text: str) -> Corpus:
 
 def tokenize(text: str) -> list[str]:
     """Split text into lower-case words and punctuation marks. A run of one mark counts once."""
-    text = unicodedata.normalize("NFKC", text).lower()
+    text = unicodedata.normalize("NFKC", _TERMINAL_CODE.sub("", text)).lower()
     kinds = {character: unicodedata.category(character) for character in set(text)}
     invisible = "".join(c for c, kind in kinds.items() if kind in ("Cc", "Cf") and not c.isspace())
     if invisible:

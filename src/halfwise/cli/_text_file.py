@@ -14,7 +14,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+_UNMARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _SAMPLE = 1 << 16
 
@@ -59,19 +59,21 @@ def _read_bytes(path: str, most_megabytes: int) -> bytes:
 
 
 def _unmarked_encoding(data: bytes) -> str:
-    """UTF-8 text has no zero bytes. UTF-16 and -32 show spaces only in the right byte order."""
+    """UTF-16 and -32 have zero bytes, and show spaces only when read in the right byte order."""
     sample = data[:_SAMPLE]
     if b"\0" not in sample:
         return "utf-8"
-    spaces = {"utf-8": 0}
-    for name in _WIDE:
+    spaces = {}
+    for name in _UNMARKED:
         try:
             text = codecs.getincrementaldecoder(name)().decode(sample)
         except UnicodeError:
             continue
-        if not _is_binary(text):
-            spaces[name] = text.count(" ") + text.count("\n")
-    return max(spaces, key=spaces.__getitem__)
+        count = text.count(" ") + text.count("\n")
+        # A stray zero byte in 8-bit text can pass for one wide space, but not for many.
+        if count > 1 + len(text) // 1000 and not _is_binary(text):
+            spaces[name] = count
+    return max(spaces, key=spaces.__getitem__, default="utf-8")
 
 
 def _is_binary(text: str) -> bool:
