@@ -1,6 +1,7 @@
 """Measuring error against float64, in units of one rounding."""
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def roundings(actual, exact, dtype=None):
@@ -58,9 +59,8 @@ def worst_roundings(fn, inputs, half, context=None, mixed=()):
             for i, t in enumerate(inputs)
         ]
 
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        with torch.backends.cudnn.flags(enabled=False):
-            exact = derivatives(fn, held(lambda _: torch.float64), half)
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        exact = derivatives(fn, held(lambda _: torch.float64), half)
     actual = derivatives(fn, held(lambda i: torch.float32 if i in mixed else half), half, context)
     return [
         max(

@@ -51,4 +51,4 @@ def snapshot(model, optimizer):
 
 
 def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 
@@ -70,6 +71,21 @@ def without_vendor_kernels() -> Iterator[None]:
         _C._set_cudnn_enabled(before[1])
 
 
+def pack_cudnn_weights(
+    op: str, weights: list[Tensor], sizes: tuple[int, int, int], layers: int, both_ways: bool
+) -> None:
+    """Do what `flatten_parameters` does. The sizes are of the input, state and projection."""
+    if not (torch.cudnn_is_acceptable(weights[0]) and torch._use_cudnn_rnn_flatten_weight()):
+        return
+    from torch.backends.cudnn import rnn
+
+    each, mode = len(weights) // (layers * (1 + both_ways)), rnn.get_cudnn_mode(op.upper())
+    with torch.no_grad(), torch.cuda.device_of(weights[0]):
+        torch._cudnn_rnn_flatten_weight(
+            weights, each, sizes[0], mode, *sizes[1:], layers, False, both_ways
+        )
+
+
 # Operators
 
 
@@ -95,6 +111,20 @@ def body_of(func: Any) -> Callable[..., Any]:
     body = types.FunctionType(func.__code__, names, func.__name__, func.__defaults__)
     body.__kwdefaults__ = func.__kwdefaults__
     return body
+
+
+_SOLVERS = ("torch._lowrank", "torch._lobpcg", "torch._linalg_utils")
+
+
+def is_called_by_solver() -> bool:
+    """Tell whether this op is a step of `svd_lowrank` or its kin, which no mode sees whole."""
+    frame: types.FrameType | None = None if torch.compiler.is_compiling() else sys._getframe()
+    while frame and (
+        (module := frame.f_globals.get("__name__", "")).startswith("halfwise.")
+        or frame.f_code.co_name == "__torch_function__"
+    ):
+        frame = frame.f_back
+    return frame is not None and module in _SOLVERS
 
 
 def function_modes() -> list[Any]:
@@ -265,3 +295,7 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     """Tell whether a learning-rate scheduler was ever built on this optimizer."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+# Sees every ATen call, below autograd and during backward too.
+DispatchMode = _python_dispatch.TorchDispatchMode

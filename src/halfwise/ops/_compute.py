@@ -10,7 +10,7 @@ from halfwise._errors import warn
 from halfwise.ops import _products
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import HALVES, asked_type, cast, float_tensors, map_call, widest
-from halfwise.ops._kinds import kind_of
+from halfwise.ops._kinds import kind_of, needs_float64
 from halfwise.ops._widen import widened
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
@@ -76,6 +76,9 @@ def _working_type(
 ) -> torch.dtype:
     """Return the type to compute in, for a result of type `dtype`."""
     kind = kind_of(op, args, kwargs, floats)
+    is_half = floats[0].dtype in HALVES and accumulate != "native"
+    if is_half and kind is Kind.SUM and needs_float64(op, args, kwargs, floats[0]):
+        return torch.float64
     if dtype not in HALVES:
         return torch.float64 if accumulate == "float64" and kind in _SUMMING else dtype
     if kind is Kind.UNSOUND or any(tensor.dtype != dtype for tensor in floats):

@@ -28,7 +28,7 @@ def getitem(input: Tensor, key: Any) -> Any:
     if not (
         places
         and places[-1] - places[0] == len(places) - 1
-        and all(index.dtype in _INDEX_TYPES and index.dim() for index in indices)
+        and all(index.dtype in _INDEX_TYPES and index.dim() and index.numel() for index in indices)
         and all(index.is_cpu or index.device == input.device for index in indices)
         and all(isinstance(part, Tensor) or _is_basic(part) for part in parts)
         and _torch.is_ordinary(input, *indices)

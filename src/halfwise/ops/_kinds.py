@@ -1,6 +1,7 @@
 """What one call of an op needs, which for some ops depends on the arguments."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,10 @@ from halfwise.ops._describe import Op
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
 
+# On the CPU these add one term after another: the norm of 1e8 numbers is 1% short.
+_ADD_IN_ORDER = ("norm", "frobenius_norm", "dist", "dot", "vdot", "normalize", "cosine_similarity")
+_LONGEST_IN_ORDER = 1 << 20
+
 
 def kind_of(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Kind:
     """Return the kind of this call. It is never `COPY`."""
@@ -22,6 +27,17 @@ def kind_of(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Kind:
         sums = argument(op.name, op.func, args, kwargs, "accumulate") or kwargs.get("reduce")
         return Kind.SUM if sums else Kind.MOVE
     return op.kind
+
+
+def needs_float64(op: Op, args: Args, kwargs: Kwargs, source: Tensor) -> bool:
+    """Tell whether the stock float32 kernel's own error would show in a half result."""
+    if op.name == "logcumsumexp":  # Its derivatives subtract large logarithms.
+        return source.is_cpu or source.is_cuda
+    if op.name not in _ADD_IN_ORDER or not source.is_cpu or source.numel() <= _LONGEST_IN_ORDER:
+        return False
+    dims = _numbers(argument(op.name, op.func, args, kwargs, "dim"))
+    sizes = [source.shape[dim] for dim in dims if -source.dim() <= dim < source.dim()]
+    return not sizes or math.prod(sizes) > _LONGEST_IN_ORDER
 
 
 def wants_gradient(floats: list[Tensor]) -> bool:

@@ -1,7 +1,6 @@
 """Double backward for attention and recurrent layers, whose fused kernels have none."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +10,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from halfwise import _torch
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import float_tensors, map_call, widest
+from halfwise.ops._recurrent import GATES, layers_of
 from halfwise.policy._arguments import Args, Kwargs
 
-FUSED = frozenset({"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"})
+FUSED = frozenset({"scaled_dot_product_attention", *GATES})
 
 
-def twice_differentiable(op: Op, args: Args, kwargs: Kwargs, result: Any) -> Any:
-    """Return `result`, whose backward now reruns the op unfused if a graph of it is wanted."""
-    outputs = float_tensors([result])
+def twice_differentiable(
+    op: Op, args: Args, kwargs: Kwargs, run: Callable[[Args, Kwargs], Any]
+) -> Any:
+    """Return `run(args, kwargs)`. If a graph of its backward is wanted, the op reruns unfused."""
     inputs = list({id(t): t for t in float_tensors((*args, *kwargs.values()))}.values())
-    if not (outputs[0].requires_grad and _torch.is_ordinary(*inputs)) or _drops(op, args, kwargs):
-        return result
+    live = [tensor for tensor in inputs if tensor.requires_grad]
+    if not (live and torch.is_grad_enabled() and _torch.is_ordinary(*inputs)):
+        return run(args, kwargs)
+    if _drops(op, args, kwargs):
+        return run(args, kwargs)
+    gated = dict(zip(map(id, live), _Gate.apply(*live), strict=True))
+    result = run(*map_call(lambda tensor: gated.get(id(tensor), tensor), args, kwargs))
     # The node must hold its inputs only through `save_for_backward`, which checkpointing can see.
     blanks = {id(tensor): torch.empty(0, device="meta") for tensor in inputs}
     args, kwargs = map_call(lambda tensor: blanks[id(tensor)], args, kwargs)
@@ -29,9 +35,10 @@ def twice_differentiable(op: Op, args: Args, kwargs: Kwargs, result: Any) -> Any
     def rerun(values: list[Tensor]) -> list[Tensor]:
         value_of = dict(zip(map(id, blanks.values()), values, strict=True))
         filled_args, filled_kwargs = map_call(lambda blank: value_of[id(blank)], args, kwargs)
-        with _unfused():
+        with sdpa_kernel(SDPBackend.MATH), _torch.without_vendor_kernels():
             return float_tensors([op.func(*filled_args, **filled_kwargs)])
 
+    outputs = float_tensors([result])
     outputs = _Detour.apply(rerun, len(outputs), *outputs, *inputs)
     return outputs[0] if isinstance(result, Tensor) else outputs
 
@@ -40,22 +47,28 @@ def _drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether the op drops at random, which a rerun on another kernel could not repeat."""
     if op.name == "scaled_dot_product_attention":
         return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
-    if kwargs:
-        return True
-    # Both overloads go on with: has_biases, num_layers, dropout, train.
-    start = next(place for place, arg in enumerate(args) if isinstance(arg, bool))
-    _, layers, dropout, train = args[start : start + 4]
-    return bool(layers > 1 and dropout and train)
+    layers = layers_of(args)
+    return not layers or bool(layers.depth > 1 and layers.dropout and layers.is_training)
 
 
-@contextlib.contextmanager
-def _unfused() -> Iterator[None]:
-    with sdpa_kernel(SDPBackend.MATH), _torch.without_vendor_kernels():
-        yield
+class _Gate(torch.autograd.Function):
+    """Passes inputs through, and drops the fused gradients when `_Detour` has made its own.
+
+    The fused node cannot be starved instead: cuDNN's runs even without a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(grads) if torch.is_grad_enabled() else grads
 
 
 class _Detour(torch.autograd.Function):
-    """Passes outputs through. Backward goes to the fused node, or around it to the inputs."""
+    """Passes outputs through. When a graph is wanted, backward goes straight to the inputs."""
 
     @staticmethod
     def forward(
@@ -86,4 +99,4 @@ class _Detour(torch.autograd.Function):
             found = iter(
                 torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True)
             )
-        return None, None, *[None] * len(grads), *(next(found) if need else None for need in needs)
+        return None, None, *grads, *(next(found) if need else None for need in needs)

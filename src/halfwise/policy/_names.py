@@ -20,15 +20,16 @@ _SPELLINGS = """
     matmul rmatmul linalg_matmul | outer ger | vstack row_stack | sigmoid expit | digamma psi
     lgamma gammaln | igamma gammainc | igammac gammaincc | mvlgamma multigammaln
     logsigmoid log_sigmoid | grid_sample grid_sampler | cross_entropy cross_entropy_loss
-    unfold im2col | fold col2im | cross linalg_cross | norm linalg_norm linalg_vector_norm
+    unfold im2col unfold_copy | fold col2im | cross linalg_cross | norm linalg_norm linalg_vector_norm
     linalg_det det | linalg_slogdet slogdet | linalg_inv inverse | linalg_pinv pinverse
     linalg_cholesky cholesky | linalg_qr qr | linalg_svd svd | linalg_matrix_exp matrix_exp
     linalg_matrix_power matrix_power | linalg_householder_product orgqr | diagonal linalg_diagonal
     layer_norm native_layer_norm | group_norm native_group_norm | batch_norm native_batch_norm
-    batch_norm native_batch_norm_legit native_batch_norm_legit_no_training | rms_norm fused_rms_norm
+    batch_norm native_batch_norm_legit native_batch_norm_legit_no_training
+    batch_norm batch_norm_with_update batch_norm_no_update | norm native_norm
     interpolate upsample | nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward
     getitem index unsafe_index | softmax safe_softmax | weight_norm weight_norm_interface
-    cdist cdist_forward euclidean_dist | pdist pdist_forward
+    cdist cdist_forward euclidean_dist | pdist pdist_forward | rms_norm fused_rms_norm
 """
 _ALIASES = {
     other: name
@@ -36,6 +37,12 @@ _ALIASES = {
     for name, *others in [group.split()]
     for other in others
 }
+# Ops whose functions have private names.
+_UNLISTED = """
+    getitem setitem weight_norm sparse_mm sparse_addmm sparse_sampled_addmm sparse_sum
+    sparse_softmax sparse_log_softmax masked_softmax softmax_backward_data
+    log_softmax_backward_data chunk_cat unsafe_masked_index unsafe_masked_index_put_accumulate
+"""
 # ATen has an op for each mode and rank of these.
 _FAMILIES = {
     "pad": re.compile(r"(reflection|replication)_pad\dd|pad_circular"),
@@ -67,9 +74,7 @@ def is_in_place(spelling: str) -> bool:
 def catalogue() -> dict[str, list[Callable[..., Any]]]:
     """Return the name of every public op, with the functions that spell it."""
     places = [("", torch), ("", torch.Tensor), ("", torch.nn.functional), *_SUBPACKAGES.items()]
-    ops: dict[str, list[Callable[..., Any]]] = {
-        name: [] for name in ("getitem", "setitem", "weight_norm", "sparse_mm", "sparse_addmm")
-    }
+    ops: dict[str, list[Callable[..., Any]]] = {name: [] for name in _UNLISTED.split()}
     for prefix, place in places:
         # `vars`, because looking up some names in `torch` imports whole packages.
         spaces = place.__mro__ if isinstance(place, type) else [place]

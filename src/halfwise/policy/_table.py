@@ -38,7 +38,7 @@ _LINES = [
         view view_as view_as_real reshape reshape_as flatten unflatten ravel squeeze unsqueeze
         t transpose permute movedim moveaxis swapaxes swapdims adjoint narrow select diagonal
         expand expand_as broadcast_to broadcast_tensors atleast_* as_strided real imag conj
-        split split_with_sizes chunk unbind tensor_split hsplit vsplit dsplit unsafe_*
+        split split_with_sizes chunk unbind *split unsafe_chunk unsafe_split_*
         resize resize_as empty* zeros* ones* rand rand_like randn* randint* new new_empty*
         new_zeros new_ones new_tensor zero uniform random size dim ndimension numel nelement
         stride storage* untyped_storage data_ptr element_size get_device item tolist numpy is_*
@@ -57,7 +57,7 @@ _LINES = [
         sum nansum mean nanmean prod cumsum cumprod logsumexp logcumsumexp var std var_mean
         std_mean norm frobenius_norm dist dot vdot linalg_vecdot trace trapz trapezoid
         cumulative_trapezoid cov corrcoef renorm cosine_similarity pairwise_distance
-        *_loss cross_entropy binary_cross_entropy* kl_div
+        norm_except_dim *_loss cross_entropy binary_cross_entropy* kl_div
     """),
     ("float32", Kind.STOCK, """
         exp exp2 expm1 log log2 log10 log1p logit pow square reciprocal rsqrt sinh cosh tan
@@ -67,15 +67,16 @@ _LINES = [
         linalg_* fft_* stft istft cdist pdist cholesky_* lu lu_* geqrf ormqr logdet
         triangular_solve nuclear_norm svd_lowrank pca_lowrank lobpcg quantile nanquantile
         histc histogram* bincount complex polar view_as_complex vander affine_grid*
-        sparse_*mm smm hspmm sspaddmm zeta erfcx ndtr ndtri log_ndtr airy_ai *bessel_*
-        *_polynomial_* binomial multinomial
+        sparse_*mm sparse_sum smm hspmm sspaddmm i1 i1e zeta erfcx ndtr ndtri log_ndtr airy_ai
+        *bessel_* *_polynomial_* binomial multinomial
     """),
     ("follow", Kind.UNSOUND, "grid_sample grid_sampler_* avg_pool3d lp_pool3d rrelu"),
     ("follow", Kind.NORM, "batch_norm instance_norm layer_norm group_norm rms_norm"),
     ("follow", Kind.SUM, """
-        softmax log_softmax softmin gumbel_softmax normalize weight_norm local_response_norm
+        *softmax *softmax_backward_data softmin normalize weight_norm local_response_norm
         embedding_bag index_add index_reduce scatter_add scatter_reduce segment_reduce fold
         avg_pool?d adaptive_avg_pool?d lp_pool?d interpolate sum_to_size diff gradient
+        unsafe_masked_*
     """),
     ("follow", Kind.COPY, """
         embedding take getitem index_select gather take_along_dim repeat repeat_interleave tile

@@ -10,6 +10,7 @@ from halfwise import _torch
 from halfwise.ops._compute import compute, compute_in_place, stock
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import FLOATS, HALVES, float_tensors, map_call, widest
+from halfwise.ops._recurrent import GATES, with_packed_weights
 from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
@@ -46,9 +47,9 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
         if rule == "half" and (half is None or torch.float64 in dtypes):
             rule = "follow" if half else "float32"
         if rule != "half" and accumulate != "float64" and dtypes.isdisjoint(HALVES):
-            result = op.func(*args, **kwargs)
-            is_fused = half and op.name in FUSED
-            return twice_differentiable(op, args, kwargs, result) if is_fused else result
+            if half and op.name in FUSED:
+                return twice_differentiable(op, args, kwargs, lambda a, k: op.func(*a, **k))
+            return op.func(*args, **kwargs)
         if kwargs.get("out") is not None:
             return _into(kwargs["out"], op, args, kwargs, rule, half, accumulate)
         return _run(op, args, kwargs, floats, rule, half, accumulate)
@@ -90,6 +91,8 @@ def _default_rule(op: Op, args: Args) -> str:
     """An outer product sums nothing, so half would only cost it digits: positions need them all."""
     if op.rule != "half" or len(args) < 2:
         return op.rule
+    if _torch.is_called_by_solver():
+        return "float32"
     if op.name in ("matmul", "mm", "bmm") and isinstance(args[0], Tensor):
         depth = args[1 if op.func is Tensor.__rmatmul__ else 0].shape[-1:] if _dense(args) else ()
         return "follow" if depth == (1,) else "half"
@@ -148,8 +151,10 @@ def _run(
     stored = args[0].dtype if in_place else dtype
     if op.name in WRITE_CONSTANTS and stored in HALVES:
         args, kwargs = with_finite_constants(op.name, args, kwargs, stored)
-    result = (compute_in_place if in_place else compute)(op, args, kwargs, dtype, accumulate)
-    return twice_differentiable(op, args, kwargs, result) if op.name in FUSED else result
+    if op.name in FUSED:
+        run = functools.partial(compute, op, dtype=dtype, accumulate=accumulate)
+        return twice_differentiable(op, args, kwargs, run)
+    return (compute_in_place if in_place else compute)(op, args, kwargs, dtype, accumulate)
 
 
 def _narrowed(
@@ -174,7 +179,10 @@ def _narrowed(
         is_mask = tensor is mask or (op.name in WRITE_CONSTANTS and not tensor.dim())
         return finite_mask(tensor, half) if is_mask else tensor.to(half)
 
-    return map_call(narrow, args, kwargs)
+    narrow_args, kwargs = map_call(narrow, args, kwargs)
+    if op.name in GATES:
+        narrow_args = with_packed_weights(op.name, args, narrow_args)
+    return narrow_args, kwargs
 
 
 def _into(

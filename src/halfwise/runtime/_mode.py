@@ -65,6 +65,8 @@ class _Mode(TorchFunctionMode):
         floats = float_tensors((*args, *kwargs.values()))
         half = half_type(floats[0]) if floats else None
         rule = chosen_rule(op, args, kwargs, self.scope, half)
+        if kwargs.get("options") is not None:
+            rule = "float32"  # Chunked `linear_cross_entropy` is one opaque op, with its own sums.
         if half == torch.float16 and rule != "float32" and floats[0].dtype != torch.float64:
             for name in {"attn_mask", "key_padding_mask"} & kwargs.keys():
                 kwargs[name] = finite_mask(kwargs[name], half)

@@ -65,7 +65,8 @@ class Guard:
         if self.scaler.is_used:
             known = list(dict.fromkeys([*known, *self.tracker.model.parameters()]))
         halves = [weight for weight in known if is_trained_half(weight)]
-        scale = self.scaler.on(loss.device) if self.scaler.is_used else None
+        value = self.scaler.on(loss.device)  # Even unused, it is logged from the device.
+        scale = value if self.scaler.is_used else None
         reached = [self]
         if scale is None and not halves and len(guards) == 1 and not self.on_leaf:
             loss.backward(**kwargs)

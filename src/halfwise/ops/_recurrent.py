@@ -1,0 +1,45 @@
+"""The arguments of `torch.lstm` and its kin, which have a padded and a packed overload."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from halfwise import _torch
+from halfwise.policy._arguments import Args
+
+GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+class Layers(NamedTuple):
+    weights: list[Tensor]
+    has_biases: bool
+    depth: int
+    dropout: float
+    is_training: bool
+    is_bidirectional: bool
+
+
+def layers_of(args: Args) -> Layers | None:
+    """Return the arguments that both overloads share, if they were passed by position."""
+    start = next((place - 1 for place, arg in enumerate(args) if isinstance(arg, bool)), len(args))
+    shared = args[start : start + len(Layers._fields)]
+    return Layers(*shared) if len(shared) == len(Layers._fields) else None
+
+
+def with_packed_weights(op: str, originals: Args, args: Args) -> Args:
+    """Put the weights in one block. Otherwise cuDNN does so itself, and warns on every call."""
+    before, layers = layers_of(originals), layers_of(args)
+    if not (before and layers and layers.weights[0].is_cuda):
+        return args
+    if not _torch.is_ordinary(*layers.weights):
+        return args
+    if len({weight.untyped_storage().data_ptr() for weight in layers.weights}) == 1:
+        return args
+    # Casts are ours to move, but the user's own tensors are not.
+    pairs = zip(before.weights, layers.weights, strict=True)
+    weights = [new.clone() if new is old else new for old, new in pairs]
+    inputs, recurrent = weights[:2]
+    hidden = inputs.shape[0] // GATES[op]
+    sizes = inputs.shape[1], hidden, 0 if recurrent.shape[1] == hidden else recurrent.shape[1]
+    _torch.pack_cudnn_weights(op, weights, sizes, layers.depth, layers.is_bidirectional)
+    return tuple(weights if arg is layers.weights else arg for arg in args)

@@ -1,0 +1,59 @@
+"""Products on a CPU without arithmetic for the half type."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rounding import worst_roundings
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import halfwise as hw
+
+
+class Products(TorchDispatchMode):
+    """Collects the types that reach product kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.types = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(word in func.__name__ for word in ("mm", "conv", "attention", "rnn")):
+            self.types.add(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(40, 40),
+    "convolution": lambda: nn.Conv1d(4, 4, 3),
+    "transformer": lambda: nn.TransformerEncoderLayer(40, 2, 64, dropout=0),
+    "lstm": lambda: nn.LSTM(40, 8),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_only_float32_kernels_run(layer, half, monkeypatch):
+    monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "widened")
+    with Products() as products:
+        with hw.autocast(half):
+            output = layer()(torch.randn(3, 4, 40))
+        output[0].sum().backward()
+    assert products.types == {torch.float32}
+
+
+def test_the_stock_kernel_can_be_chosen(half, monkeypatch):
+    monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")
+    with Products() as products, hw.autocast(half):
+        nn.Linear(40, 40)(torch.randn(3, 40))
+    assert products.types == {half}
+
+
+@pytest.mark.parametrize("sizes", [(1030, 9, 17), (9, 2100, 17), (17, 9, 1030), (1, 1100, 33)])
+@pytest.mark.parametrize("product", [F.linear, lambda x, w, b: torch.addmm(b, x, w.T.contiguous())])
+def test_tiles_round_once(product, sizes, half, monkeypatch):
+    monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "widened")
+    rows, depth, columns = sizes
+    inputs = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
+    forward, backward, second = worst_roundings(product, inputs, half, hw.autocast(half))
+    assert max(forward, backward) < 1.5
+    assert second < 2.5
