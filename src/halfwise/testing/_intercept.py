@@ -1,0 +1,176 @@
+"""Stepping into every op of a run: to make it float64, to fix its random draws, or to watch it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from halfwise import _torch
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.runtime import autocast
+from halfwise.testing._isolation import Surroundings
+from halfwise.testing._tensors import is_dense, map_arguments, tensors_in
+
+Call = Callable[[Any, Args, Kwargs], Any]
+# Given the next step to call, and an ATen op with its arguments.
+Step = Callable[[Call, Any, Args, Kwargs], Any]
+
+_WIDER = {
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
+    **dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
+}
+_DRAWS = {
+    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
+    *("poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random"),
+    *("randperm", "uniform"),
+}
+
+
+def op_name(func: Any) -> str:
+    """Return `add` for `aten.add_.Tensor`."""
+    return func.__name__.partition(".")[0].removesuffix("_")
+
+
+class Intercept(_torch.DispatchMode):
+    """Passes each ATen call through `steps`, the first outermost."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        super().__init__()
+        self._call: Call = lambda func, args, kwargs: func(*args, **kwargs)
+        for step in reversed(steps):
+            self._call = functools.partial(step, self._call)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        with _torch.without_modes(), _torch.without_autocast():
+            return self._call(func, args, kwargs or {})
+
+
+def widen(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op in float64, whatever its inputs are and whatever type it is asked for."""
+    if func.is_view:
+        return call(func, args, kwargs)
+    originals: dict[int, Tensor] = {}
+
+    def wide(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return _WIDER.get(value, value)
+        if isinstance(value, Tensor) and value.dtype in _WIDER:
+            dtype = _WIDER[value.dtype]
+            is_lazy_zero = value.layout == torch.strided and not value.data_ptr()
+            copy = torch.zeros_like(value, dtype=dtype) if is_lazy_zero else value.to(dtype)
+            originals[id(copy)] = value
+            return copy
+        return value
+
+    args, kwargs = map_arguments(wide, (args, kwargs))
+    result = call(func, args, kwargs)
+    if id(result) in originals:  # It was in place.
+        return originals[id(result)].copy_(result)
+    return map_arguments(wide, result)
+
+
+class _WidenArguments(TorchFunctionMode):
+    """Widens closed-over tensors before a composite op can object to mixed types."""
+
+    def __init__(self, surroundings: Surroundings | None) -> None:
+        self._surroundings = surroundings
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if self._surroundings:
+            self._surroundings.note_modules(_torch.running_modules())
+        args, kwargs = map_arguments(self._wide, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _wide(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.dtype not in _WIDER:
+            return value
+        if id(value) not in self._copies:
+            with torch.enable_grad():
+                self._copies[id(value)] = value, value.to(_WIDER[value.dtype])
+        return self._copies[id(value)][1]
+
+
+@contextlib.contextmanager
+def float64_calls(surroundings: Surroundings | None) -> Iterator[None]:
+    """The part of a float64 run that sits above autograd; `widen` is the rest."""
+    # A policy entered later reuses this one's mode, so ours stays first in line.
+    with autocast("float32"), _WidenArguments(surroundings):
+        yield
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Avoid the fused kernels that hide their random draws and have no second derivative."""
+    has_gpu = torch.cuda.is_initialized()
+    no_cudnn = torch.backends.cudnn.flags(enabled=False) if has_gpu else contextlib.nullcontext()
+    with no_cudnn, sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+def same_draws(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Draw the same random numbers for every dtype and device, which PyTorch does not."""
+    name = op_name(func)
+    if name == "native_dropout" and args[2] is not False and args[1] < 1:
+        source, kept = args[0], 1 - args[1]
+        mask = torch.empty(source.shape, dtype=torch.float32, device="cpu").bernoulli_(kept)
+        mask = mask.to(source.device, torch.bool)
+        return source * mask / kept, mask
+    if name not in _DRAWS or "out" in kwargs:
+        return call(func, args, kwargs)
+
+    def on_cpu(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            dtype = torch.float32 if value.is_floating_point() else value.dtype
+            return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(value, torch.dtype) and value.is_floating_point:
+            return torch.float32
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    without_generator = {k: None if k == "generator" else v for k, v in kwargs.items()}
+    drawn = func(*map_arguments(on_cpu, args), **map_arguments(on_cpu, without_generator))
+    if drawn.dtype == torch.float32:
+        drawn.view(torch.int32).bitwise_and_(-(2**16))  # Now exact in both half types.
+    like = next(iter(tensors_in(args)), drawn)
+    if func.__name__.partition(".")[0].endswith("_"):
+        return like.copy_(drawn)
+    dtype = kwargs.get("dtype") or (like if drawn.is_floating_point() else drawn).dtype
+    return drawn.to(kwargs.get("device") or like.device, dtype)
+
+
+class Survey:
+    """Finds out whether a run draws random numbers, and which tensors it takes from outside."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.is_random = False
+        self._surroundings = surroundings
+        self._own: set[int] = set()
+
+    def own(self, value: Any) -> None:
+        """Note tensors that belong to the run."""
+        self._own.update(map(_address, tensors_in(value)))
+
+    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = op_name(func)
+        self.is_random |= name in _DRAWS or name == "native_dropout"
+        if name != "lift_fresh":  # `torch.tensor(...)`
+            for tensor in tensors_in((args, kwargs)):
+                if _address(tensor) and _address(tensor) not in self._own:
+                    self._surroundings.note_tensor(tensor)
+        result = call(func, args, kwargs)
+        if not func.is_view or name == "lift_fresh":
+            self.own(result)
+        return result
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0

@@ -1,0 +1,112 @@
+"""Small tensor utilities that the checks share."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise.ops._floats import FLOATS
+from halfwise.runtime._containers import map_tensors
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors inside tuples, lists, dicts and dataclasses, in order."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to everything in an op's arguments or results, tensor or not."""
+    if type(value) in (list, tuple):
+        return type(value)(map_arguments(change, item) for item in value)
+    if type(value) is dict:
+        return {key: map_arguments(change, item) for key, item in value.items()}
+    return change(value)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Tell whether the tensor's values are in its memory. Autograd's lazy zeros have none."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        return False
+    try:
+        return not tensor.numel() or tensor.data_ptr() != 0
+    except RuntimeError:  # a wrapper
+        return False
+
+
+def is_dense_float(tensor: Tensor) -> bool:
+    return tensor.dtype in FLOATS and is_dense(tensor)
+
+
+def overlaps(tensor: Tensor) -> bool:
+    """Tell whether two elements may share memory, as in an expanded tensor."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < reach:
+                return True
+            reach += stride * (size - 1)
+    return False
+
+
+def copy_like(value: Tensor, layout: Tensor) -> Tensor:
+    """Return a differentiable copy of `value` with the strides of `layout`, which kernels see."""
+    if not is_dense(layout) or layout.is_contiguous() or overlaps(layout):
+        return value.clone()
+    return value.new_empty_strided(layout.shape, layout.stride()).copy_(value)
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Change a tensor's values, unseen by autograd. One that cannot be written is left alone."""
+    with contextlib.suppress(RuntimeError):
+        target.data.copy_(source)
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """Return the tensor with zeros in place of NaN and inf."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def norm(tensor: Tensor, dim: int | None = None) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dim=dim)
+
+
+def rms(tensor: Tensor) -> float:
+    return float(norm(tensor)) / max(tensor.numel(), 1) ** 0.5
+
+
+def peak(tensor: Tensor) -> float:
+    return float(finite(tensor).abs().max()) if tensor.numel() else 0.0
+
+
+def unit(dtype: torch.dtype) -> float:
+    """Return the largest relative error of one rounding."""
+    return torch.finfo(dtype).eps / 2
+
+
+class Directions:
+    """Seeded random directions. No element is near zero, so an error in any one of them shows."""
+
+    def __init__(self, seed: int) -> None:
+        # Offset, because inputs drawn from the same seed would be parallel to the directions.
+        self._generator = torch.Generator("cpu").manual_seed((seed + 0x9E3779B9) % 2**63)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+    def like(self, tensor: Tensor, *leading: int) -> Tensor:
+        """Return float64 values of either sign, from 0.5 to 1.5 in size."""
+        values = self.uniform(*leading, *tensor.shape) * 2 - 1
+        return (values + torch.full_like(values, 0.5).copysign(values)).to(tensor.device).double()
+
+    def incoming(self, output: Tensor, *leading: int) -> Tensor:
+        """Return a gradient for `output`: exact in every float type, and zero at a mask's -inf."""
+        return self.like(output, *leading).bfloat16().double().masked_fill_(output.isinf(), 0)

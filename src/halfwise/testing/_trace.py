@@ -1,0 +1,147 @@
+"""Telling rounding from error.
+
+A half run differentiates at the values that its forward pass rounded to. A ReLU there may be on
+where float64's is off, and `1 - tanh**2` may have lost every digit: a right gradient can be far
+more than 5% from the exact one. So a float64 run can `Follow` the `Record` of the half run, taking
+over its forward values wherever they are within rounding of its own. What rounding can still do to
+the result is measured by float64 runs that `Round` after every op.
+"""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise.ops._floats import FLOATS
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.testing._intercept import Call, op_name
+from halfwise.testing._tensors import (
+    finite,
+    is_dense,
+    is_dense_float,
+    norm,
+    overwrite,
+    tensors_in,
+    unit,
+)
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_MOVES = ("_to_copy", "copy", "clone", "_unsafe_view", "fill", "zero")
+# How many roundings apart two runs' tensors may be and still count as the same one.
+_NEAR = 6
+# The runs make different calls in places, so a call may be this far ahead in the record.
+_LOOK_AHEAD = 8
+# An op that repeats more often than this is a sum in a loop, which should not be done in half.
+_REPEATS = 32
+
+
+class Phase:
+    """Counts the backward passes of a run. It is zero during the forward pass."""
+
+    def __init__(self) -> None:
+        self.backward_passes = 0
+
+
+def _key(func: Any, args: Args, inputs: list[Tensor]) -> tuple[Any, ...]:
+    numbers = tuple(arg for arg in args if isinstance(arg, int | float))
+    return func, numbers, tuple(tensor.shape for tensor in inputs)
+
+
+def _dense(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value) if is_dense(tensor)]
+
+
+def _is_followed(func: Any, phase: Phase) -> bool:
+    """Backward is what is being judged: only its masks and a checkpoint's rerun are followed."""
+    name = op_name(func)
+    if func.is_view or name in _MOVES or "empty" in name:
+        return False
+    return not phase.backward_passes or torch.is_grad_enabled() or name in _COMPARISONS
+
+
+class Record:
+    """Keeps the inputs and results of a run's forward ops, and notes its narrowest type."""
+
+    def __init__(self, phase: Phase) -> None:
+        self.calls: dict[tuple[Any, ...], list[tuple[list[Tensor], list[Tensor]]]]
+        self.calls = defaultdict(list)
+        self.dtypes: set[torch.dtype] = set()
+        self._phase = phase
+
+    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        is_followed = _is_followed(func, self._phase)
+        inputs = [tensor.clone() for tensor in _dense(args)] if is_followed else []
+        result = call(func, args, kwargs)
+        outputs = _dense(result)
+        self.dtypes.update(tensor.dtype for tensor in outputs if tensor.dtype in FLOATS)
+        if inputs:
+            self.calls[_key(func, args, inputs)].append((inputs, [t.clone() for t in outputs]))
+        return result
+
+
+class Follow:
+    """Gives each forward op the inputs and results that it had in the record, if they are near."""
+
+    def __init__(self, record: Record, dtype: torch.dtype, phase: Phase) -> None:
+        self._calls, self._dtype, self._phase = record.calls, dtype, phase
+        self._used: Counter[tuple[Any, ...]] = Counter()
+
+    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not _is_followed(func, self._phase):
+            return call(func, args, kwargs)
+        inputs = _dense(args)
+        key = _key(func, args, inputs)
+        start = self._used[key]
+        candidates = self._calls.get(key, [])[start : start + _LOOK_AHEAD]
+        for position, (their_inputs, their_outputs) in enumerate(candidates, start):
+            pairs = [p for p in zip(inputs, their_inputs, strict=True) if p[0].is_floating_point()]
+            if not all(self._is_near(*pair) for pair in pairs):
+                continue
+            self._used[key] = position + 1
+            if not self._phase.backward_passes or torch.is_grad_enabled():
+                for pair in pairs:
+                    overwrite(*pair)
+            result = call(func, args, kwargs)
+            for ours, theirs in zip(_dense(result), their_outputs, strict=False):
+                is_choice = pairs and not ours.is_floating_point() and not ours.is_complex()
+                if ours.shape == theirs.shape and (is_choice or self._is_near(ours, theirs)):
+                    overwrite(ours, theirs)
+            return result
+        return call(func, args, kwargs)
+
+    def _is_near(self, ours: Tensor, theirs: Tensor) -> bool:
+        if not (is_dense_float(ours) and is_dense_float(theirs)):
+            return False
+        theirs = theirs.to(ours.device, torch.float64)
+        gap = norm((ours - theirs).masked_fill_(ours == theirs, 0))
+        return bool(gap <= _NEAR * unit(self._dtype) * norm(finite(theirs)))
+
+
+def rounded(tensor: Tensor, dtype: torch.dtype, stretch: float) -> Tensor:
+    """Round to the values of `dtype` over `stretch`.
+
+    Each stretch gives other errors. Unlike added noise, it gives equal values equal errors, which
+    then add up as they do in a real run.
+    """
+    result = (tensor * stretch).to(dtype).to(tensor.dtype) / stretch
+    return torch.where(result.isfinite(), result, tensor)
+
+
+class Round:
+    """Rounds the result of every op."""
+
+    def __init__(self, dtype: torch.dtype, stretch: float, phase: Phase) -> None:
+        self._dtype, self._stretch, self._phase = dtype, stretch, phase
+        self._repeats: Counter[tuple[Any, ...]] = Counter()
+
+    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = call(func, args, kwargs)
+        if func.is_view or op_name(func) == "_unsafe_view":
+            return result
+        for tensor in filter(is_dense_float, tensors_in(result)):
+            key = func, tensor.shape, self._phase.backward_passes
+            self._repeats[key] += 1
+            if self._repeats[key] <= _REPEATS:
+                overwrite(tensor, rounded(tensor, self._dtype, self._stretch))
+        return result
