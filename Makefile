@@ -37,7 +37,7 @@ lint: $(HAS_DEV) ## check style, types and import layers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 bench: $(HAS_BENCH) ## measure speed and memory against stock PyTorch

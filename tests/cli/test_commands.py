@@ -42,7 +42,8 @@ def test_demo_compares_three_runs(dtype, weights, text_file, run):
 def test_a_slow_run_stops_early_and_stays_comparable(text_file, run, monkeypatch):
     """On a made-up clock, an autocast step takes a fifth of the allowance."""
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    costs = {None: 1 / 64, torch.bfloat16: _demo.SECONDS / 5, "halfwise": _demo.SECONDS / 20}
+    monkeypatch.setattr(_demo, "SECONDS", 20)
+    costs = {None: 1 / 64, torch.bfloat16: 4, "halfwise": 1}
     step = _training.Run.step
 
     def slow_step(self):

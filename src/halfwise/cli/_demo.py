@@ -20,8 +20,8 @@ from halfwise.cli._training import HalfwiseRun, Recipe, Run, StockRun
 from halfwise.ops._products import cpu_multiplies
 from halfwise.policy._choices import choose
 
-# Each run's time, since stock half products can be a hundred times slower than float32.
-SECONDS = 20.0
+# Each run's time, since stock half products can be dozens of times slower than float32.
+SECONDS = 25.0
 FEWEST_STEPS = UNTIMED_STEPS + 1
 
 
@@ -152,5 +152,7 @@ def _notes(results: list[Result], recipe: Recipe, policy: Policy) -> Iterator[st
     elif recipe.device.type == "cuda" and recipe.width < 1024:
         yield (
             "A model this small leaves a GPU waiting for Python, which hides what half precision "
-            "gains. Try --width 1024 --batch-size 256."
+            "gains. Try --width 1024 --batch-size 256, with a long --text."
         )
+    elif recipe.width < 512 and ours.tokens_per_second < float32.tokens_per_second:
+        yield "In a model this small, casts can cost more than half products save. Try --width 512."
