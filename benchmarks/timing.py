@@ -2,7 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+
+# The work, the peer, their cost over ours, and the least that this should be.
+Row = tuple[str, str, float, float | None]
 
 
 def race(
@@ -24,3 +27,20 @@ def race(
 def speed_up(ours: list[float], theirs: list[float]) -> float:
     """Return the median, over rounds, of their time over ours."""
     return statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+
+
+def compare(ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 15) -> float:
+    """Return how many times faster `ours` is."""
+    return speed_up(*race({"ours": ours, "theirs": theirs}, rounds).values())
+
+
+def show(rows: Iterable[Row]) -> None:
+    """Print a Markdown table as its rows arrive, and exit with 1 if a target is missed."""
+    print("| work | against | ratio | target |\n|---|---|---|---|", flush=True)
+    has_missed = False
+    for work, against, ratio, target in rows:
+        is_short = target is not None and ratio < target
+        goal = "" if target is None else f"{target:g}x" + " MISSED" * is_short
+        print(f"| {work} | {against} | {ratio:.2f}x | {goal} |", flush=True)
+        has_missed |= is_short
+    raise SystemExit(int(has_missed))

@@ -1,6 +1,6 @@
 """Mixed precision for PyTorch: faster than torch.autocast, as right as float32."""
 
-from halfwise import functional
+from halfwise import functional, testing
 from halfwise._errors import PrecisionError, PrecisionWarning
 from halfwise.policy import Policy
 from halfwise.runtime import Cast, autocast
@@ -15,4 +15,5 @@ __all__ = [
     "autocast",
     "functional",
     "prepare",
+    "testing",
 ]

@@ -259,6 +259,21 @@ def running_modules() -> list[nn.Module]:
     return modules
 
 
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    """Tell whether anything runs before the module's `forward`, or once did under a policy."""
+    return bool(module._forward_pre_hooks) or "_call_impl" in vars(module)
+
+
+def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
+    """Return what calling the module runs: its hooks and its `forward`."""
+    return types.MethodType(type(module)._call_impl, module)
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Make calling this one module run `call`."""
+    vars(module)["_call_impl"] = call
+
+
 def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the buffers that a module itself puts in its `state_dict`."""
     for name, buffer in module._buffers.items():

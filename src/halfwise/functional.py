@@ -18,6 +18,7 @@ from halfwise.ops._compute import warn_native
 from halfwise.policy import Policy
 from halfwise.policy._choices import choose
 from halfwise.policy._policy import accumulator
+from halfwise.runtime._eager import eager
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
 
@@ -270,6 +271,7 @@ def _holding_both(input: Tensor, dtype: torch.dtype | None) -> torch.dtype | Non
     return torch.promote_types(input.dtype, dtype)
 
 
+@eager
 def _call(
     accumulate: str | None,
     func: Callable[..., Tensor],

@@ -181,3 +181,18 @@ def test_a_float32_attention_mask_stays_finite(half, device):
     assert output.isfinite().all()
     exact = F.scaled_dot_product_attention(*[q.double()] * 3, attn_mask=mask.double())
     assert roundings(output[:, :, 1:], exact[:, :, 1:]) < 6
+
+
+def test_distributions_take_half_parameters(half, device):
+    shape = torch.ones(3, dtype=half, requires_grad=True)
+    with hw.autocast(half):
+        kinds = torch.distributions
+        draws = kinds.Gamma(shape, shape).rsample() + kinds.Dirichlet(shape).rsample()
+    draws.sum().backward()
+    assert shape.grad.isfinite().all()
+
+
+def test_half_times_a_complex_number_is_complex64(half, device):
+    with hw.autocast(half):
+        for unit in 1j, torch.tensor(1j):
+            assert (torch.ones(2, dtype=half) * unit).dtype == torch.complex64

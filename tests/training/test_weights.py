@@ -160,3 +160,12 @@ def test_a_model_can_move_after_prepare(policy):
     optimizer.backward(model(torch.ones(512, device="cuda")).mean())
     optimizer.step()
     assert optimizer.last_step.applied
+
+
+def test_half_weights_let_go_of_a_mapped_checkpoint(tmp_path):
+    torch.save(network().state_dict(), tmp_path / "weights.pt")
+    state, model = torch.load(tmp_path / "weights.pt", mmap=True), network()
+    model.load_state_dict(state, assign=True)
+    mapped = {tensor.data_ptr() for tensor in state.values()}
+    hw.prepare(model, policy=hw.Policy(weights="master"))
+    assert mapped.isdisjoint(tensor.data_ptr() for tensor in model.state_dict().values())

@@ -20,13 +20,14 @@ _SPELLINGS = """
     matmul rmatmul linalg_matmul | outer ger | vstack row_stack | sigmoid expit | digamma psi
     lgamma gammaln | igamma gammainc | igammac gammaincc | mvlgamma multigammaln
     logsigmoid log_sigmoid | grid_sample grid_sampler | cross_entropy cross_entropy_loss
-    unfold im2col unfold_copy | fold col2im | cross linalg_cross | norm linalg_norm linalg_vector_norm
+    unfold im2col unfold_copy | fold col2im | cross linalg_cross
     linalg_det det | linalg_slogdet slogdet | linalg_inv inverse | linalg_pinv pinverse
     linalg_cholesky cholesky | linalg_qr qr | linalg_svd svd | linalg_matrix_exp matrix_exp
     linalg_matrix_power matrix_power | linalg_householder_product orgqr | diagonal linalg_diagonal
     layer_norm native_layer_norm | group_norm native_group_norm | batch_norm native_batch_norm
     batch_norm native_batch_norm_legit native_batch_norm_legit_no_training
-    batch_norm batch_norm_with_update batch_norm_no_update | norm native_norm
+    batch_norm batch_norm_with_update batch_norm_no_update
+    norm linalg_norm linalg_vector_norm native_norm
     interpolate upsample | nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward
     getitem index unsafe_index | softmax safe_softmax | weight_norm weight_norm_interface
     cdist cdist_forward euclidean_dist | pdist pdist_forward | rms_norm fused_rms_norm
@@ -42,6 +43,7 @@ _UNLISTED = """
     getitem setitem weight_norm sparse_mm sparse_addmm sparse_sampled_addmm sparse_sum
     sparse_softmax sparse_log_softmax masked_softmax softmax_backward_data
     log_softmax_backward_data chunk_cat unsafe_masked_index unsafe_masked_index_put_accumulate
+    standard_gamma sample_dirichlet dirichlet_grad
 """
 # ATen has an op for each mode and rank of these.
 _FAMILIES = {

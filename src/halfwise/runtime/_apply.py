@@ -89,6 +89,8 @@ def _is_view(index: Any) -> bool:
 
 def _default_rule(op: Op, args: Args) -> str:
     """An outer product sums nothing, so half would only cost it digits: positions need them all."""
+    if op.kind is Kind.PROMOTING and len(args) == 2 and _is_complex(args[0], args[1]):
+        return "float32"  # Few ops take the complex32 that float16 would give.
     if op.rule != "half" or len(args) < 2:
         return op.rule
     if _torch.is_called_by_solver():
@@ -102,6 +104,12 @@ def _default_rule(op: Op, args: Args) -> str:
         sums = set(letters) - set(output) if arrow else len(set(letters)) < len(letters)
         return "half" if sums else "follow"
     return "half"
+
+
+def _is_complex(left: Any, right: Any) -> bool:
+    if isinstance(right, Tensor):
+        return right.dtype.is_complex or (isinstance(left, Tensor) and left.dtype.is_complex)
+    return isinstance(right, complex)
 
 
 def _dense(args: Args) -> bool:

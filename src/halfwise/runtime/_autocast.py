@@ -7,6 +7,7 @@ from typing import Any, final
 
 from halfwise._errors import warn
 from halfwise.policy._policy import PolicyLike, as_policy
+from halfwise.runtime._eager import eager
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
 
@@ -32,6 +33,7 @@ class autocast(contextlib.ContextDecorator):
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return autocast, (self.policy,)
 
+    @eager
     def __enter__(self) -> "autocast":
         rules = Rules(self.policy)
         scope = Scope(rules, self.policy.strict)
@@ -43,6 +45,7 @@ class autocast(contextlib.ContextDecorator):
         vars(self._threads).setdefault("blocks", []).append((block, rules))
         return self
 
+    @eager
     def __exit__(self, *exception: Any) -> None:
         block, rules = self._threads.blocks.pop()
         block.__exit__(*exception)

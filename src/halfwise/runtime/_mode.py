@@ -20,6 +20,7 @@ from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._table import Kind
 from halfwise.runtime._apply import apply, chosen_rule, half_type
 from halfwise.runtime._constants import finite_mask
+from halfwise.runtime._eager import eager
 from halfwise.runtime._flags import current_flags, restore_flags, set_flags
 from halfwise.runtime._replay import Replays
 from halfwise.runtime._scope import Scope
@@ -34,6 +35,7 @@ class _Mode(TorchFunctionMode):
         self.scope = scope
         self.replays = Replays(entered)
 
+    @eager
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -99,6 +101,7 @@ class entered:
     def __init__(self, scope: Scope, dtype: torch.dtype | None) -> None:
         self._scope, self._dtype = scope, dtype
 
+    @eager
     def __enter__(self) -> None:
         if self._dtype is not None and self._scope.rules.policy.accumulate == "native":
             warn_native()
@@ -111,6 +114,7 @@ class entered:
         if mode is None:
             self._mode.__enter__()
 
+    @eager
     def __exit__(self, *exception: Any) -> None:
         try:
             self._mode.replays.bind(self._scope)

@@ -8,11 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from halfwise import _torch
 from halfwise._errors import warn
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.policy._rules import unmatched_modules
 from halfwise.runtime._containers import map_tensors
+from halfwise.runtime._eager import eager
+from halfwise.runtime._fusions import fused_forward
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
 
@@ -43,6 +46,7 @@ class Forward:
     def __init__(self, module: nn.Module, rules: ModelRules, path: str, rule: str | None) -> None:
         earlier = vars(module).get("forward")
         self.custom: Any = earlier.custom if isinstance(earlier, Forward) else earlier
+        self.fused = fused_forward(module, rules.policy)
         self.module = module
         self.rules = rules
         self.scope = Scope(rules, rules.policy.strict, rules, path, rule)
@@ -50,13 +54,14 @@ class Forward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The real `forward`. `inspect.signature` follows this name."""
-        return self.custom or types.MethodType(type(self.module).forward, self.module)
+        return self.custom or self.fused or types.MethodType(type(self.module).forward, self.module)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__", "__globals__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
+    @eager
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outer, scope = current_scope(), self.scope
         if outer is not None and outer.owner is self.rules:
@@ -77,6 +82,17 @@ class Forward:
         if dtype != torch.float32 and (outer is None or outer.rules.policy.dtype == torch.float32):
             return map_tensors(_at_least_float32, output)
         return output
+
+
+class HookedCall(Forward):
+    """Stands as a module's whole call, so that its hooks run under the policy too.
+
+    The older `spectral_norm` and `weight_norm` compute a weight in a hook.
+    """
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return _torch.call_with_hooks(self.module)
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -105,6 +121,8 @@ def attach(model: nn.Module, policy: Policy) -> dict[nn.Module, str | None]:
         chosen[module] = "float32" if "float32" in found else rules.for_module(names[0])
         if not isinstance(module, torch.jit.ScriptModule):
             module.forward = Forward(module, rules, names[0], chosen[module])
+            if _torch.has_forward_pre_hooks(module):
+                _torch.replace_call(module, HookedCall(module, rules, names[0], chosen[module]))
     return chosen
 
 

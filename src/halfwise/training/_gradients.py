@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from halfwise import _torch
+from halfwise import _torch, kernels
 from halfwise.ops._floats import HALVES
 from halfwise.runtime._containers import map_tensors
 
@@ -32,7 +32,11 @@ def scaled(output: Tensor, scale: Tensor | None) -> Tensor:
 def unscaled(grad: Tensor, scale: Tensor) -> Tensor:
     """Return `grad / scale`, in the gradient's own type."""
     scale = scale.to(grad.device)
-    return (grad.float() / scale).to(grad.dtype) if grad.dtype in HALVES else grad / scale
+    if grad.dtype in HALVES:
+        return (grad.float() / scale).to(grad.dtype)
+    if grad.is_cpu and not grad.requires_grad and _torch.is_ordinary(grad) and grad.is_contiguous():
+        return torch.div(grad, scale, out=kernels.empty(grad.shape, grad.dtype))
+    return grad / scale
 
 
 class Backward:

@@ -29,14 +29,14 @@ class Master:
     The weight has the last word: where someone has edited it, the value follows it.
     """
 
-    def __init__(self, weight: Tensor, value: Tensor) -> None:
+    def __init__(self, weight: Tensor, value: Tensor, is_spare: bool = True) -> None:
         self.weight = weight
         self._dtype = weight.dtype
         is_large = weight.is_cpu and weight.numel() >= _COMPACT_SIZE
         self._is_compact = (
             is_large and weight.dtype == torch.bfloat16 and _torch.is_ordinary(weight)
         )
-        self.write(value)
+        self.write(value if is_spare or self._is_compact else value.clone())
         if not weight.requires_grad and not weight.is_meta:
             self._data: Tensor = self._data.cpu()  # A frozen one is needed only for export.
         _BY_WEIGHT[id(weight)] = self
@@ -103,10 +103,14 @@ def store_weights(rules: Mapping[nn.Module, str | None], policy: Policy) -> None
                 masters += _narrow(weight, half, keep_master=policy.weights == "master")
             elif master_of(weight) or (policy.dtype in HALVES and _must_widen(weight, wide)):
                 _retype(weight, exact_value(weight))
+            elif half:
+                _leave_checkpoint(weight)
         _keep_masters(module, masters)
         for buffer in module.buffers(recurse=False):
             if buffer.dtype in HALVES and policy.dtype in HALVES:
                 buffer.data = buffer.data.float()
+            elif half:
+                _leave_checkpoint(buffer)
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
 
@@ -150,6 +154,12 @@ def _must_widen(weight: Tensor, wide: set[int]) -> bool:
     return weight.dtype in HALVES and (weight.requires_grad or id(weight) in wide)
 
 
+def _leave_checkpoint(tensor: Tensor) -> None:
+    """Copy a tensor out of a mapped file, or it would keep all the float32 weights in memory."""
+    if tensor.is_cpu and _torch.is_ordinary(tensor) and not tensor.untyped_storage().resizable():
+        tensor.data = tensor.data.clone()
+
+
 def _narrow(weight: Tensor, half: torch.dtype, keep_master: bool) -> list[Master]:
     master = master_of(weight)
     if weight.dtype == half:
@@ -158,7 +168,7 @@ def _narrow(weight: Tensor, half: torch.dtype, keep_master: bool) -> list[Master
         return [master] if master and keep_master else []
     value = exact_value(weight)
     _retype(weight, value.to(half))
-    return [Master(weight, value.clone())] if keep_master else []
+    return [Master(weight, value, is_spare=False)] if keep_master else []
 
 
 def _retype(weight: Tensor, data: Tensor) -> None:

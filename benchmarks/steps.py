@@ -1,0 +1,129 @@
+"""Whole training steps, against `torch.autocast` with clipping and fused AdamW."""
+
+import copy
+import multiprocessing
+import os
+import resource
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from timing import Row, compare, race, show, speed_up
+from torch import nn
+
+import halfwise as hw
+
+Loss = Callable[[nn.Module], torch.Tensor]
+
+
+def stock_step(model: nn.Module, loss_of: Loss, dtype: torch.dtype) -> Callable[[], None]:
+    device = next(model.parameters()).device.type
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    scaler = torch.amp.GradScaler(device, 1024.0, enabled=dtype == torch.float16)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            loss = loss_of(model)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step
+
+
+def our_step(model: nn.Module, loss_of: Loss, policy: hw.Policy) -> Callable[[], None]:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    scale = hw.training.LossScale(initial=1024) if policy.dtype == torch.float16 else None
+    model, optimizer = hw.prepare(
+        model, optimizer, policy=policy, max_grad_norm=1.0, loss_scale=scale
+    )
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with hw.autocast(policy):
+            loss = loss_of(model)
+        optimizer.backward(loss)
+        optimizer.step()
+        assert not loss.is_cpu or optimizer.last_step.applied, "A skipped step would look fast."
+
+    return step
+
+
+def distilgpt2(contender: str) -> Callable[[], None]:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    tokens = torch.randint(50_257, (4, 129), generator=torch.Generator().manual_seed(0))
+
+    def loss_of(model: nn.Module) -> torch.Tensor:
+        logits = model(tokens[:, :-1], use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+    if contender in ("autocast", "no autocast"):
+        return stock_step(
+            model, loss_of, torch.bfloat16 if contender == "autocast" else torch.float
+        )
+    return our_step(model, loss_of, hw.Policy("bfloat16", weights=contender))
+
+
+def peak_memory(contender: str) -> int:
+    """Return the peak resident size of this whole process, after three steps."""
+    step = distilgpt2(contender)
+    for _ in range(3):
+        step()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def memory() -> Iterator[Row]:
+    # The processes come from a small server, because a child inherits its parent's peak.
+    context = multiprocessing.get_context("forkserver")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        ours, theirs = pool.map(peak_memory, ["master", "autocast"])
+    yield "distilgpt2, master weights: peak memory", "autocast", theirs / ours, 1 / 0.8
+
+
+def language_model() -> Iterator[Row]:
+    steps = {name: distilgpt2(name) for name in ("master", "float32", "autocast", "no autocast")}
+    # On a CPU without bfloat16 arithmetic, this shows the gain apart from faster products.
+    stock_products = mock.patch.dict(os.environ, HALFWISE_CPU_PRODUCTS="stock")
+    steps["stock products"] = stock_products(lambda: steps["master"]())
+    seconds = race(steps, rounds=5, warm_up=1)
+    for ours, work, theirs, target in [
+        ("master", "master weights", "autocast", 1.4),
+        ("float32", "default weights", "autocast", 1.2),
+        ("stock products", "master weights, stock products", "autocast", None),
+        ("master", "master weights", "no autocast", None),
+    ]:
+        against = theirs if theirs == "autocast" else "float32"
+        yield f"distilgpt2 step, {work}", against, speed_up(seconds[ours], seconds[theirs]), target
+
+
+def mlp() -> Iterator[Row]:
+    model = nn.Sequential(
+        nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    )
+    x, y = torch.randn(256, 784), torch.randint(10, (256,))
+
+    def loss_of(model: nn.Module) -> torch.Tensor:
+        return F.cross_entropy(model(x), y)
+
+    theirs = stock_step(copy.deepcopy(model), loss_of, torch.float16)
+    ratio = compare(our_step(model, loss_of, hw.Policy("float16")), theirs, rounds=5)
+    has_arithmetic = torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    yield "float16 MLP step", "float16 autocast", ratio, None if has_arithmetic else 8.0
+
+
+def rows() -> Iterator[Row]:
+    torch.manual_seed(0)
+    for benchmark in memory, language_model, mlp:
+        yield from benchmark()
+
+
+if __name__ == "__main__":
+    show(rows())
