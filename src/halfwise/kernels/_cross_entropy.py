@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from halfwise._errors import type_name
+from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty
 from halfwise.kernels._reference import cross_entropy as reference
@@ -21,14 +22,17 @@ def cross_entropy_forward(
 ) -> tuple[Tensor, Tensor]:
     """Return each row's float32 loss (float64 from float64), and the statistics for backward."""
     _check(logits, target, weight, label_smoothing)
+    inputs = logits, target, weight, ignore_index, label_smoothing
+    gpu = _gpu_kernels(logits, target, weight)
+    if gpu and (results := gpu.cross_entropy_forward(*inputs)):
+        return results
     if kernels := _kernels(logits, target, weight):
         rows = logits.shape[0]
         losses, stats = empty((rows,), torch.float32), empty((rows, 3), torch.float32)
         if addressable(losses):  # Under a fake tensor mode it is not.
-            inputs = logits, target, weight, ignore_index, label_smoothing
             _call(kernels.cross_entropy_forward, *inputs, stats, losses)
             return losses, stats
-    return reference.forward(logits, target, weight, ignore_index, label_smoothing)
+    return reference.forward(*inputs)
 
 
 def cross_entropy_backward(
@@ -46,6 +50,9 @@ def cross_entropy_backward(
     _check_shape("grad_losses", grad_losses, (rows,))
     _check_shape("stats", stats, (rows, 3))
     inputs = logits, target, weight, ignore_index, label_smoothing
+    gpu = _gpu_kernels(logits, target, weight, grad_losses, stats)
+    if gpu and (result := gpu.cross_entropy_backward(grad_losses, stats, *inputs)) is not None:
+        return result
     if kernels := _kernels(logits, target, weight, grad_losses, stats):
         out = empty(logits.shape, logits.dtype)
         if addressable(out):
@@ -79,6 +86,10 @@ def _kernels(logits: Tensor, *others: Tensor | None) -> Any:
     if logits.dtype not in TYPE_CODES:
         return None
     return kernels_for(logits, *(tensor for tensor in others if tensor is not None))
+
+
+def _gpu_kernels(logits: Tensor, *others: Tensor | None) -> Any:
+    return _triton.kernels_for(logits, *others) if logits.dtype in TYPE_CODES else None
 
 
 def _floats(tensor: Tensor) -> Tensor:

@@ -48,6 +48,11 @@ def active() -> str:
     return _choice() or next(iter(_usable), "reference")
 
 
+def reference_chosen() -> bool:
+    """Return whether the reference was asked for, which turns off the GPU's kernels too."""
+    return _choice() == "reference"
+
+
 @contextlib.contextmanager
 def use(name: str) -> Iterator[None]:
     """Run the named kernels, in every thread, until the block ends."""

@@ -1,11 +1,12 @@
 """Gradient norms, which also tell whether a gradient is finite."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from halfwise._errors import type_name
+from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import native_kernels
 from halfwise.kernels._reference import norms as reference
 from halfwise.kernels._tensors import TYPE_CODES, address, dense, tracing, widest_float
@@ -19,17 +20,14 @@ def grad_norms(tensors: Sequence[Tensor]) -> Tensor:
     if not tensors:
         return torch.zeros(0, dtype=torch.float64, device="cpu")
     reals = [t if t.dtype in TYPE_CODES else _as_real(t) for t in tensors]
-    norms = _native_norms(reals)
-    if len(norms) == len(reals):
-        return torch.tensor(list(norms.values()), dtype=torch.float64, device="cpu")
+    known: dict[int, Tensor] = {}
+    for positions, norms in _kernel_norms(reals):
+        if len(positions) == len(reals):
+            return norms
+        known.update(zip(positions, norms.unbind(), strict=True))
     device = reals[0].device
     dtype = widest_float(device)
-    parts = [
-        torch.full((), norms[i], dtype=torch.float64, device="cpu")
-        if i in norms
-        else reference.norm(tensor)
-        for i, tensor in enumerate(reals)
-    ]
+    parts = [known[i] if i in known else reference.norm(tensor) for i, tensor in enumerate(reals)]
     return torch.stack([reference.narrow(part, dtype).to(device) for part in parts])
 
 
@@ -43,16 +41,23 @@ def _as_real(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _native_norms(tensors: Sequence[Tensor]) -> dict[int, float]:
-    """Return, by position, the norms of the tensors that native code can read."""
+def _kernel_norms(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
+    """Yield, for each device, the positions and norms of the tensors that a kernel can read."""
     if tracing():
-        return {}
-    spans = {
-        i: (TYPE_CODES[tensor.dtype], start, tensor.numel())
-        for i, tensor in enumerate(tensors)
-        if tensor.dtype in TYPE_CODES and (start := address(tensor)) and dense(tensor)
-    }
-    if not spans or not (kernels := native_kernels()):
-        return {}
-    norms = kernels.norms(list(spans.values()), torch.get_num_threads())
-    return dict(zip(spans, norms, strict=True))
+        return
+    for device in dict.fromkeys(tensor.device for tensor in tensors):
+        gpu = _triton.kernels_on(device)
+        if not gpu and device.type != "cpu":
+            continue
+        locate = _triton.locator(device) if gpu else address
+        spans = {
+            i: (TYPE_CODES[tensor.dtype], start, tensor.numel())
+            for i, tensor in enumerate(tensors)
+            if tensor.dtype in TYPE_CODES and (start := locate(tensor)) and dense(tensor)
+        }
+        if spans and gpu:
+            if (norms := gpu.norms(list(spans.values()), device)) is not None:
+                yield list(spans), norms
+        elif spans and (kernels := native_kernels()):
+            values = kernels.norms(list(spans.values()), torch.get_num_threads())
+            yield list(spans), torch.tensor(values, dtype=torch.float64, device="cpu")

@@ -35,6 +35,9 @@ class Gate(NamedTuple):
     """Int64, different on each step, for stochastic rounding."""
 
 
+# A slot's addresses and sizes: `SlotRow` in csrc/module.cpp.
+Row = tuple[int, ...]
+
 # (weight, master, state) -> `Storage` in csrc/kernels.h.
 STORAGE_CODES = {
     (torch.float32, None, torch.float32): 0,

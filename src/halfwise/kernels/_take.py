@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from halfwise._errors import type_name
+from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._index import MODES, check_index
 from halfwise.kernels._memory import empty
@@ -41,6 +42,10 @@ def take_backward(
         padding_idx %= size
 
     grad = grad.detach()
+    problem = grad, index, size, dim, mode, padding_idx
+    gpu = grad.dtype in TYPE_CODES and _triton.kernels_for(grad, index)
+    if gpu and (result := gpu.take_backward(*problem)) is not None:
+        return result
     if grad.dtype in TYPE_CODES and (kernels := kernels_for(grad, index)):
         before, after = grad.shape[:dim], grad.shape[dim + 1 :]
         outer, inner = math.prod(before), math.prod(after)
@@ -66,4 +71,4 @@ def take_backward(
                 threads=torch.get_num_threads(),
             )
             return out
-    return reference.take_backward(grad, index, size, dim, mode, padding_idx)
+    return reference.take_backward(*problem)

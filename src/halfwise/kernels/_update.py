@@ -1,17 +1,17 @@
 """Optimizer steps that clip, update and write the half copy in one pass."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import native_kernels
 from halfwise.kernels._reference import update as reference
-from halfwise.kernels._slot import Gate, Slot, check_slot
+from halfwise.kernels._slot import Gate, Row, Slot, check_slot
 from halfwise.kernels._tensors import address, dense, tracing
-
-_Row = tuple[int, ...]
 
 
 def adam_step(
@@ -30,7 +30,7 @@ def adam_step(
     if not (0.0 <= beta1 < 1.0 and 0.0 <= beta2 < 1.0):
         raise ValueError(f"betas must be at least 0 and below 1, not {beta1} and {beta2}")
     options = (lr, beta1, beta2, eps, weight_decay, bool(decoupled), bool(maximize))
-    for slot in _run_native("adam", slots, gate, options, states=2, counted=True):
+    for slot in _run_kernels("adam", slots, gate, options, states=2, counted=True):
         reference.adam(slot, gate, *options)
 
 
@@ -49,11 +49,28 @@ def sgd_step(
         # As in torch.optim, a buffer is left alone while a schedule holds momentum at zero.
         slots = [slot._replace(state=()) if slot.state else slot for slot in slots]
     options = (lr, momentum, weight_decay, bool(nesterov), bool(maximize))
-    for slot in _run_native("sgd", slots, gate, options, states=int(momentum != 0), counted=False):
+    for slot in _run_kernels("sgd", slots, gate, options, states=int(momentum != 0), counted=False):
         reference.sgd(slot, gate, *options)
 
 
-def _run_native(
+@dataclasses.dataclass
+class _Work:
+    """The slots that one device's kernel is to update."""
+
+    gpu: Any
+    """The Triton kernels, or None for the native ones."""
+    locate: Callable[[Tensor], int]
+    rows: dict[int, Row] = dataclasses.field(default_factory=dict)
+    slots: list[Slot] = dataclasses.field(default_factory=list)
+    written: list[Tensor] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def on(cls, device: torch.device) -> "_Work":
+        gpu = _triton.kernels_on(device)
+        return cls(gpu, _triton.locator(device) if gpu else address)
+
+
+def _run_kernels(
     name: str,
     slots: Sequence[Slot],
     gate: Gate,
@@ -62,51 +79,75 @@ def _run_native(
     states: int,
     counted: bool,
 ) -> Sequence[Slot]:
-    """Check every slot, then update those that native code can. Return the others."""
+    """Check every slot, then update those that a kernel can. Return the others."""
     if any(tensor.ndim for tensor in gate):
         raise ValueError("a gate's tensors must have no dimensions")
     eager = not tracing()
-    rows: dict[int, _Row] = {}
-    written: list[Tensor] = []
+    works: dict[torch.device, _Work] = {}
     others = []
     for slot in slots:
         storage = check_slot(slot, states, counted)
         outputs = [slot.weight, *slot.state]
         if slot.master is not None:
             outputs.append(slot.master)
-        row = _describe(slot, storage, outputs, counted) if eager else None
-        # A weight listed twice would have two threads write to it at once.
-        if row is not None and row[0] not in rows:
-            rows[row[0]] = row
-            written += outputs
-            if counted and slot.step is not None:
-                written.append(slot.step)
-        elif any(map(_expanded, outputs)):
+        if eager and storage is not None:
+            device = slot.weight.device
+            work = works.get(device) or works.setdefault(device, _Work.on(device))
+            row = _describe(slot, storage, outputs, counted, work.locate)
+            # A weight listed twice would have two threads write to it at once.
+            if row is not None and row[0] not in work.rows:
+                work.rows[row[0]] = row
+                work.slots.append(slot)
+                work.written += outputs
+                if counted and slot.step is not None:
+                    work.written.append(slot.step)
+                continue
+        if any(map(_expanded, outputs)):
             raise ValueError("an expanded tensor cannot be updated in place. Clone it first.")
-        else:
-            others.append(slot)
+        others.append(slot)
 
-    if not rows or not (kernels := native_kernels()):
-        return slots
-    if gate.apply.item():
+    declined = []
+    for device, work in works.items():
+        if work.rows and not _run(name, work, device, gate, options):
+            declined += work.slots
+    return declined + others
+
+
+def _run(
+    name: str, work: _Work, device: torch.device, gate: Gate, options: tuple[Any, ...]
+) -> bool:
+    """Update one device's slots, or return False having changed nothing."""
+    rows = list(work.rows.values())
+    if work.gpu:
+        types = torch.bool, torch.float32, torch.int64
+        gate = Gate(*(tensor.to(device, dtype) for tensor, dtype in zip(gate, types, strict=True)))
+        if not (all(map(work.locate, gate)) and getattr(work.gpu, name)(rows, gate, *options)):
+            return False
+    elif not (kernels := native_kernels()):
+        return False
+    elif gate.apply.item():
         shared = gate.clip.item(), gate.seed.item(), torch.get_num_threads()
-        getattr(kernels, name)(list(rows.values()), *options, *shared)
-        torch.autograd.graph.increment_version(written)
-    return others
+        getattr(kernels, name)(rows, *options, *shared)
+    else:
+        return True
+    torch.autograd.graph.increment_version(work.written)
+    return True
 
 
-def _describe(slot: Slot, storage: int | None, outputs: list[Tensor], counted: bool) -> _Row | None:
-    """Return the slot as `SlotRow` in csrc/module.cpp, or None if it needs the reference."""
+def _describe(
+    slot: Slot, storage: int, outputs: list[Tensor], counted: bool, locate: Callable[[Tensor], int]
+) -> Row | None:
+    """Return the slot as a kernel takes it, or None if it needs the reference."""
     weight, grad, master, state, step, stream = slot
-    starts = list(map(address, outputs))
-    grad_start = address(grad)
-    if storage is None or not grad_start or 0 in starts:
+    starts = list(map(locate, outputs))
+    grad_start = locate(grad)
+    if not grad_start or 0 in starts:
         return None
     if not _same_dense_layout(weight, (grad, *outputs)):
         return None
     step_start = 0
     if counted and (
-        step is None or step.dtype != torch.float32 or not (step_start := address(step))
+        step is None or step.dtype != torch.float32 or not (step_start := locate(step))
     ):
         return None
     return (

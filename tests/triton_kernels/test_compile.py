@@ -1,0 +1,81 @@
+"""Compiles what each call would launch, for real GPUs, without one."""
+
+import types
+
+import pytest
+import torch
+from cpu_cases.test_update import KINDS, RULES, make_slot, step
+
+from halfwise import kernels
+from halfwise.kernels._triton import support
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def assembly(request, monkeypatch):
+    """Compile each launch instead of running it, and return the PTX by kernel name."""
+    from triton.backends.compiler import GPUTarget
+
+    from halfwise.kernels._triton import launch
+
+    if launch.INTERPRETED:
+        pytest.skip("TRITON_INTERPRET is set")
+
+    def load(each):
+        compiled = each.kernel.warmup(*each.arguments, grid=(1,), **each.options)
+        assert compiled.asm["cubin"]
+        assert f".target sm_{request.param}" in compiled.asm["ptx"]
+        found[each.kernel.__name__] = compiled.asm["ptx"]
+        return lambda: None
+
+    found = {}
+    driver = types.SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+        get_current_device=lambda: f"sm_{request.param}",  # A key in Triton's caches.
+        get_current_stream=lambda _: 0,
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(launch, "_load", load)
+    monkeypatch.setattr(support, "DEVICE_TYPE", "cpu")
+    monkeypatch.delenv("HALFWISE_KERNELS", raising=False)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    list(zip(KINDS, ["sgd", "adam", "nesterov", "adamw", "adamw", "momentum"], strict=True)),
+)
+def test_update(assembly, kind, rule):
+    step([make_slot(kind, torch.ones(8), RULES[rule], KINDS[kind][0])], RULES[rule])
+    ptx = assembly["_update"]
+    assert "ld.global.v" in ptx
+    assert "st.global.v" in ptx
+    for inexact in ("fma.rn.f32", ".approx", ".ftz", "div.full"):
+        assert inexact not in ptx
+
+
+def test_norms(assembly):
+    kernels.grad_norms([torch.ones(8)])
+    assert list(assembly) == ["_sum_chunks", "_sum_tensors"]
+    assert "ld.global.v4" in assembly["_sum_chunks"]
+
+
+@pytest.mark.parametrize(
+    ("classes", "weighted", "smoothing"), [(50_257, False, 0.0), (100, True, 0.1)]
+)
+def test_cross_entropy(assembly, classes, weighted, smoothing):
+    logits, weight = torch.ones(2, classes).bfloat16(), torch.ones(classes) if weighted else None
+    options = torch.zeros(2).long(), weight, -100, smoothing
+    losses, stats = kernels.cross_entropy_forward(logits, *options)
+    kernels.cross_entropy_backward(losses, logits, stats, *options)
+    for name in ("_forward", "_backward"):
+        assert "__assertfail" in assembly[name]
+        assert "ld.global.v4" in assembly[name]
+    assert "st.global.v4" in assembly["_backward"]
+
+
+def test_take(assembly):
+    kernels.take_backward(torch.ones(200, 64).half(), torch.zeros(200).long(), 9, 0)
+    assert "__assertfail" in assembly["_resolve"]
+    assert "atom." not in assembly["_sum_segments"]
