@@ -22,6 +22,7 @@ NormBase = nn.modules.batchnorm._NormBase
 FunctionNode = torch.autograd.function.BackwardCFunction
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
+weight_norm = torch._weight_norm
 without_autocast = _C._DisableAutocast
 without_modes = _C.DisableTorchFunction
 # Off inside `autograd.Function.forward` and in inference mode, and nowhere else.
@@ -118,13 +119,22 @@ _SOLVERS = ("torch._lowrank", "torch._lobpcg", "torch._linalg_utils")
 
 def is_called_by_solver() -> bool:
     """Tell whether this op is a step of `svd_lowrank` or its kin, which no mode sees whole."""
-    frame: types.FrameType | None = None if torch.compiler.is_compiling() else sys._getframe()
-    while frame and (
-        (module := frame.f_globals.get("__name__", "")).startswith("halfwise.")
-        or frame.f_code.co_name == "__torch_function__"
-    ):
+    return _calling_module() in _SOLVERS
+
+
+def is_called_by_weight_norm() -> bool:
+    """Tell whether this op was called by either of PyTorch's weight-normalised layers."""
+    return _calling_module() in ("torch.nn.utils.weight_norm", "torch.nn.utils.parametrizations")
+
+
+def _calling_module() -> str:
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("halfwise.") and frame.f_code.co_name != "__torch_function__":
+            return module
         frame = frame.f_back
-    return frame is not None and module in _SOLVERS
+    return ""
 
 
 def function_modes() -> list[Any]:

@@ -201,6 +201,37 @@ def test_a_norm_of_millions_of_numbers(device):
         assert roundings(x.norm(), x.double().norm(), torch.float16) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("mixed", [(), (0, 1)], ids=["half", "float32"])
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_weight_normalised_layers_have_a_true_second_derivative(wrap, mixed, half, device):
+    class Holder(nn.Linear):
+        def forward(self):
+            return self.weight
+
+    layer = wrap(Holder(300, 24, bias=False))
+    names = [name for name, _ in layer.named_parameters()]
+
+    def weight(g, v):
+        if v.dtype == torch.float64:  # Stock's second derivative is wrong there too.
+            return v * g / v.norm(dim=1, keepdim=True)
+        return torch.func.functional_call(layer, dict(zip(names, (g, v), strict=True)), ())
+
+    inputs = rand(24, 1), randn(24, 300) / 1000
+    assert max(worst_roundings(weight, inputs, half, hw.autocast(half), mixed)) < 2
+    assert worst_roundings(weight, inputs, half, mixed=(0, 1))[2] > 10
+
+
+def test_channels_last_group_norm_of_an_input_without_gradient():
+    # The stock kernel crashes the process in backward.
+    x, weight = last(randn(4, 16, 12, 12)), torch.ones(16, requires_grad=True)
+    for policy in "bfloat16", hw.Policy("float32", accumulate="float64"):
+        with hw.autocast(policy):
+            y = F.group_norm(x, 4, weight, torch.zeros(16))
+        assert y.stride() == x.stride()
+        torch.testing.assert_close(torch.autograd.grad(y, weight, y)[0], y.square().sum((0, 2, 3)))
+
+
 def test_a_zero_row_normalises_to_zero(half, device):
     with hw.autocast(half):
         assert F.normalize(torch.zeros(2, 8, dtype=half)).eq(0).all()

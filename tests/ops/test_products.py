@@ -48,6 +48,19 @@ def test_the_stock_kernel_can_be_chosen(half, monkeypatch):
     assert products.types == {half}
 
 
+@pytest.mark.parametrize("products", ["stock", "widened"])
+def test_a_large_tied_table(products, monkeypatch):
+    monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", products)
+    ids = torch.tensor([5, 5, 9])
+
+    def logits(table, bias):
+        return F.linear(F.embedding(ids, table), table, bias)
+
+    inputs = torch.randn(1 << 16, 64), torch.randn(1 << 16)
+    errors = worst_roundings(logits, inputs, torch.bfloat16, hw.autocast(), mixed=(0, 1))
+    assert max(errors) < 3
+
+
 @pytest.mark.parametrize("sizes", [(1030, 9, 17), (9, 2100, 17), (17, 9, 1030), (1, 1100, 33)])
 @pytest.mark.parametrize("product", [F.linear, lambda x, w, b: torch.addmm(b, x, w.T.contiguous())])
 def test_tiles_round_once(product, sizes, half, monkeypatch):

@@ -4,13 +4,17 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise._errors import warn
-from halfwise.ops import _products
+from halfwise.ops import _gather, _products
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import HALVES, asked_type, cast, float_tensors, map_call, widest
-from halfwise.ops._kinds import kind_of, needs_float64
+from halfwise.ops._kinds import kind_of, needs_float64, wants_gradient
+from halfwise.ops._large import is_large
+from halfwise.ops._second_order import FUSED, twice_differentiable
+from halfwise.ops._sound import SOUND
 from halfwise.ops._widen import widened
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
@@ -22,17 +26,39 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
     """Return the op's result in `dtype`, rounded once. Inputs are never narrowed here."""
     floats = float_tensors((*args, *kwargs.values()))
     wide = _working_type(op, args, kwargs, floats, dtype, accumulate)
-    # Cross-entropy alone gives a float32 result from half inputs.
-    is_served = wide != dtype if dtype in HALVES else op.name == "cross_entropy"
-    if op.kernel and is_served and wide == torch.float32 and floats[0].dtype in HALVES:
-        may_use = accumulate != "native" or op.kind is Kind.PRODUCT
-        result = op.kernel(*args, **kwargs) if may_use else NotImplemented
+    if op.kernel and _suits_kernel(op, floats[0], dtype, wide, accumulate):
+        result = op.kernel(*args, **kwargs)
         if result is not NotImplemented:
             return result if asked_type(args, kwargs) else cast(result, dtype)
     if wide == dtype and all(tensor.dtype == wide for tensor in floats):
         return stock(op, args, kwargs)
     result_type = None if wide == dtype else dtype
-    return widened(op.func, args, kwargs, wide, result_type, _written(op, args, kwargs))
+    func = op.func if accumulate == "native" else SOUND.get(op.func, op.func)
+    return widened(func, args, kwargs, wide, result_type, _written(op, args, kwargs))
+
+
+def _suits_kernel(
+    op: Op, source: Tensor, dtype: torch.dtype, wide: torch.dtype, accumulate: str
+) -> bool:
+    if source.dtype not in HALVES:
+        return False
+    if op.kind is Kind.PRODUCT:
+        return dtype in HALVES and source.is_cpu
+    # Cross-entropy alone gives a float32 result from half inputs.
+    gives_type = dtype in HALVES or op.name == "cross_entropy"
+    return gives_type and wide == torch.float32 and accumulate != "native"
+
+
+def compute_wide(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op that has no half input, in a program that does use a half type."""
+    if op.name in FUSED:
+        return twice_differentiable(op, args, kwargs, lambda a, k: op.func(*a, **k))
+    # A large table's gradient is mostly zeros, which our kernel writes faster.
+    if op.func is F.embedding and is_large(args[1]) and wants_gradient([args[1]]):
+        result = _gather.embedding(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    return SOUND.get(op.func, op.func)(*args, **kwargs)
 
 
 def compute_in_place(

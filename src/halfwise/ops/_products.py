@@ -1,8 +1,10 @@
-"""Matrix products on a CPU that has no arithmetic for the half type.
+"""Matrix products on the CPU.
 
-Widening, using the float32 kernel and rounding once is what a tensor core does.
+Without arithmetic for the half type, they widen, use the float32 kernel and round once, which is
+what a tensor core does. With it, only large ones come here, for the sake of huge pages.
 """
 
+import functools
 import os
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch, kernels
+from halfwise.ops._large import LARGE
 from halfwise.policy._choices import choose
 
 # Operands are widened a tile at a time, so that a large weight never has a float32 copy.
@@ -32,30 +35,36 @@ def widens(op: str, tensor: Tensor) -> bool:
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Tell whether products in `dtype` go to the CPU's stock half kernels."""
-    setting = os.environ.get("HALFWISE_CPU_PRODUCTS") or "auto"
-    setting = choose("HALFWISE_CPU_PRODUCTS", setting, ("auto", "stock", "widened"))
+    setting = _setting(os.environ.get("HALFWISE_CPU_PRODUCTS") or "auto")
     if setting != "auto":
         return setting == "stock"
     return _torch.cpu_multiplies(dtype) and bool(torch.backends.mkldnn.enabled)
 
 
+@functools.cache
+def _setting(text: str) -> str:
+    return choose("HALFWISE_CPU_PRODUCTS", text, ("auto", "stock", "widened"))
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """`F.linear` in tiles, or `NotImplemented`."""
-    return _tiled(input, weight.t(), bias) if weight.dim() == 2 else NotImplemented
+    """`F.linear`, or `NotImplemented`."""
+    if weight.dim() != 2 or not _is_served(input, weight.t(), bias):
+        return NotImplemented
+    return _Product.apply(input, weight, bias, True)
 
 
 def matmul(*args: Any, **kwargs: Any) -> Any:
-    """`torch.matmul` in tiles, or `NotImplemented`."""
+    """`torch.matmul`, or `NotImplemented`."""
     return _tiled(*args, None) if len(args) == 2 and not kwargs else NotImplemented
 
 
 def mm(*args: Any, **kwargs: Any) -> Any:
-    """`torch.mm` in tiles, or `NotImplemented`."""
+    """`torch.mm`, or `NotImplemented`."""
     return matmul(*args, **kwargs) if args and args[0].dim() == 2 else NotImplemented
 
 
 def addmm(*args: Any, **kwargs: Any) -> Any:
-    """`torch.addmm` in tiles, or `NotImplemented`."""
+    """`torch.addmm`, or `NotImplemented`."""
     if len(args) != 3 or kwargs or not all(isinstance(arg, Tensor) for arg in args):
         return NotImplemented
     bias, left, right = args
@@ -63,8 +72,15 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
 
 
 def _tiled(left: Tensor, right: Tensor, bias: Tensor | None) -> Any:
+    if not _is_served(left, right, bias):
+        return NotImplemented
+    return _Product.apply(left, right, bias, False)
+
+
+def _is_served(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
     if not (
-        _torch.is_ordinary(left, right, bias)
+        left.is_cpu
+        and _torch.is_ordinary(left, right, bias)
         and left.dim() >= 2
         and right.dim() == 2
         and left.shape[-1] == right.shape[0]
@@ -74,17 +90,19 @@ def _tiled(left: Tensor, right: Tensor, bias: Tensor | None) -> Any:
         and (right.dtype, right.device) == (left.dtype, left.device)
         and (bias is None or (bias.shape, bias.dtype) == (right.shape[1:], left.dtype))
     ):
-        return NotImplemented
-    return _Product.apply(left, right, bias)
+        return False
+    rows = left.numel() // left.shape[-1]
+    return max(right.numel(), rows * right.shape[1]) >= LARGE or not cpu_multiplies(left.dtype)
 
 
 class _Product(torch.autograd.Function):
-    """left (..., K) @ right (K, N) + bias (N)."""
+    """left (..., K) @ right (K, N) + bias (N). If `flips`, `right` is given as (N, K)."""
 
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-        needs_left, needs_right, _ = ctx.needs_input_grad
+    def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor | None, flips: bool) -> Tensor:
+        needs_left, needs_right, *_ = ctx.needs_input_grad
         ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
+        ctx.flips, right = flips, right.t() if flips else right
         ctx.right_is_transposed = right.stride(0) == 1 and right.stride(1) != 1
         output = kernels.empty((*left.shape[:-1], right.shape[1]), left.dtype)
         _multiply(left.flatten(0, -2), right, bias, output.flatten(0, -2))
@@ -97,26 +115,35 @@ class _Product(torch.autograd.Function):
         grad_left = grad_right = grad_bias = None
         with _torch.without_autocast():
             if right is not None:
-                grad_left = _product(grad, right.t())
+                grad_left = _product(grad, right if ctx.flips else right.t())
             if left is not None:
                 left = left.flatten(0, -2)
-                # In the weight's own layout, autograd keeps the gradient without copying it.
+                # Autograd keeps a gradient without a copy only in its weight's layout, and adds
+                # a tied weight's other gradient to it in place only if it is not a view.
                 transposed = ctx.right_is_transposed
-                grad_right = (
-                    _product(rows.t(), left).t() if transposed else _product(left.t(), rows)
-                )
+                grad_right = _product(rows.t(), left) if transposed else _product(left.t(), rows)
+                grad_right = grad_right if transposed == ctx.flips else grad_right.t()
             if ctx.needs_input_grad[2]:
                 grad_bias = rows.sum(0, dtype=torch.float32).to(grad.dtype)
-        return grad_left, grad_right, grad_bias
+        return grad_left, grad_right, grad_bias, None
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     if _torch.is_ordinary(left, right):
-        return _Product.apply(left, right, None)
+        return _Product.apply(left, right, None, False)
     return (left.float() @ right.float()).to(left.dtype)
 
 
 def _multiply(left: Tensor, right: Tensor, bias: Tensor | None, output: Tensor) -> None:
+    if not cpu_multiplies(left.dtype):
+        _multiply_widened(left, right, bias, output)
+    elif bias is None:
+        torch.mm(left, right, out=output)
+    else:
+        torch.addmm(bias, left, right, out=output)
+
+
+def _multiply_widened(left: Tensor, right: Tensor, bias: Tensor | None, output: Tensor) -> None:
     rows, columns, depths = (
         _even_slices(size, tile)
         for size, tile in zip(

@@ -67,8 +67,8 @@ _LINES = [
         linalg_* fft_* stft istft cdist pdist cholesky_* lu lu_* geqrf ormqr logdet
         triangular_solve nuclear_norm svd_lowrank pca_lowrank lobpcg quantile nanquantile
         histc histogram* bincount complex polar view_as_complex vander affine_grid*
-        sparse_*mm sparse_sum smm hspmm sspaddmm i1 i1e zeta erfcx ndtr ndtri log_ndtr airy_ai
-        *bessel_* *_polynomial_* binomial multinomial poisson standard_gamma *dirichlet*
+        sparse_*mm sparse_sum smm hspmm sspaddmm i[01] i[01]e zeta erfcx ndtr ndtri log_ndtr
+        airy_ai *bessel_* *_polynomial_* binomial multinomial poisson standard_gamma *dirichlet*
     """),
     ("follow", Kind.UNSOUND, "grid_sample grid_sampler_* avg_pool3d lp_pool3d rrelu"),
     ("follow", Kind.NORM, "batch_norm instance_norm layer_norm group_norm rms_norm"),

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.ops._compute import compute, compute_in_place, stock
+from halfwise.ops._compute import compute, compute_in_place, compute_wide, stock
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import FLOATS, HALVES, float_tensors, map_call, widest
+from halfwise.ops._large import converted
 from halfwise.ops._recurrent import GATES, with_packed_weights
 from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.policy._arguments import Args, Kwargs, argument
@@ -47,9 +48,8 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
         if rule == "half" and (half is None or torch.float64 in dtypes):
             rule = "follow" if half else "float32"
         if rule != "half" and accumulate != "float64" and dtypes.isdisjoint(HALVES):
-            if half and op.name in FUSED:
-                return twice_differentiable(op, args, kwargs, lambda a, k: op.func(*a, **k))
-            return op.func(*args, **kwargs)
+            is_mixed = half and torch.float64 not in dtypes
+            return compute_wide(op, args, kwargs) if is_mixed else op.func(*args, **kwargs)
         if kwargs.get("out") is not None:
             return _into(kwargs["out"], op, args, kwargs, rule, half, accumulate)
         return _run(op, args, kwargs, floats, rule, half, accumulate)
@@ -185,7 +185,7 @@ def _narrowed(
         if tensor.dtype == half or any(tensor is other for other in kept):
             return tensor
         is_mask = tensor is mask or (op.name in WRITE_CONSTANTS and not tensor.dim())
-        return finite_mask(tensor, half) if is_mask else tensor.to(half)
+        return finite_mask(tensor, half) if is_mask else converted(tensor, half)
 
     narrow_args, kwargs = map_call(narrow, args, kwargs)
     if op.name in GATES:

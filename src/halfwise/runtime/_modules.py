@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from halfwise import _torch
 from halfwise._errors import warn
 from halfwise.ops._floats import HALVES
+from halfwise.ops._large import converted
 from halfwise.policy import Policy
 from halfwise.policy._rules import unmatched_modules
 from halfwise.runtime._containers import map_tensors
@@ -96,7 +97,7 @@ class HookedCall(Forward):
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALVES else tensor
+    return converted(tensor, torch.float32) if tensor.dtype in HALVES else tensor
 
 
 def forward_of(module: nn.Module) -> Forward | None:
