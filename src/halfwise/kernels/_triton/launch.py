@@ -81,6 +81,7 @@ def _load(launch: Launch) -> Callable[[], None]:
     kernel, programs, arguments, options = launch
     grid = (programs, 1, 1)
     if not INTERPRETED:
+        options = {"enable_fp_fusion": True, **options}  # Newer Tritons warn if it is left out.
         kernel = kernel.warmup(*arguments, grid=grid, **options)
     # Indexing a compiled kernel builds its launcher and loads it on the device.
     return functools.partial(kernel[grid], *arguments)

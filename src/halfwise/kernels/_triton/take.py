@@ -16,7 +16,7 @@ from halfwise.kernels._triton.launch import WITH_ASSERTS, Launch, ceil_div, powe
 TILE = 4096
 WIDEST = 32
 _TALLEST = 1024
-_OPTIONS = {"num_warps": 8}
+_OPTIONS = {"num_warps": 4}
 
 
 def take_backward(
