@@ -14,6 +14,7 @@ from timing import Row, compare, race, show, speed_up
 from torch import nn
 
 import halfwise as hw
+from halfwise.cli._memory import peak_bytes
 
 Loss = Callable[[nn.Module], torch.Tensor]
 
@@ -54,11 +55,12 @@ def our_step(model: nn.Module, loss_of: Loss, policy: hw.Policy) -> Callable[[],
     return step
 
 
-def distilgpt2(contender: str) -> Callable[[], None]:
+def distilgpt2(contender: str, is_copied: bool = False) -> Callable[[], None]:
     import transformers
 
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    model = copy.deepcopy(model) if is_copied else model
     tokens = torch.randint(50_257, (4, 129), generator=torch.Generator().manual_seed(0))
 
     def loss_of(model: nn.Module) -> torch.Tensor:
@@ -72,20 +74,32 @@ def distilgpt2(contender: str) -> Callable[[], None]:
     return our_step(model, loss_of, hw.Policy("bfloat16", weights=contender))
 
 
-def peak_memory(contender: str) -> int:
-    """Return the peak resident size of this whole process, after three steps."""
-    step = distilgpt2(contender)
+def train(contender: str, is_copied: bool = False) -> None:
+    step = distilgpt2(contender, is_copied)
     for _ in range(3):
         step()
+
+
+def peak_resident(contender: str) -> int:
+    train(contender)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def peak_tensors(contender: str) -> int:
+    # Loaded weights are a mapped file, which the allocator would not count.
+    return peak_bytes(lambda: train(contender, is_copied=True), torch.device("cpu"))
 
 
 def memory() -> Iterator[Row]:
     # The processes come from a small server, because a child inherits its parent's peak.
     context = multiprocessing.get_context("forkserver")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        ours, theirs = pool.map(peak_memory, ["master", "autocast"])
-    yield "distilgpt2, master weights: peak memory", "autocast", theirs / ours, 1 / 0.8
+    for measure, what, target in [
+        (peak_tensors, "peak tensor memory", 1 / 0.8),
+        (peak_resident, "peak resident size, with libraries", None),
+    ]:
+        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+            ours, theirs = pool.map(measure, ["master", "autocast"])
+        yield f"distilgpt2, master weights: {what}", "autocast", theirs / ours, target
 
 
 def language_model() -> Iterator[Row]:
@@ -93,7 +107,7 @@ def language_model() -> Iterator[Row]:
     # On a CPU without bfloat16 arithmetic, this shows the gain apart from faster products.
     stock_products = mock.patch.dict(os.environ, HALFWISE_CPU_PRODUCTS="stock")
     steps["stock products"] = stock_products(lambda: steps["master"]())
-    seconds = race(steps, rounds=5, warm_up=1)
+    seconds = race(steps, rounds=7, warm_up=1)
     for ours, work, theirs, target in [
         ("master", "master weights", "autocast", 1.4),
         ("float32", "default weights", "autocast", 1.2),

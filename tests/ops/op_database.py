@@ -1,6 +1,6 @@
 """Runs PyTorch's own op database under halfwise, and prints what fails as JSON.
 
-    python op_database.py DEVICE [SAMPLES_PER_OP [REGEX]]
+    python op_database.py DEVICE [SAMPLES_PER_OP [PART PARTS]]
 
 It needs a process of its own, because importing the database changes torch's global settings.
 """
@@ -8,7 +8,6 @@ It needs a process of its own, because importing the database changes torch's gl
 import contextlib
 import itertools
 import json
-import re
 import sys
 import warnings
 
@@ -87,11 +86,11 @@ def faults(op, sample, in_place):
             yield f"{half}, {layout}: {type(error).__name__}: {str(error)[:200]}"
 
 
-def main(device, count="4", pattern=""):
+def main(device, count="4", part="0", parts="1"):
     warnings.simplefilter("ignore")
     failures, ran = {}, 0
-    for op in op_db:
-        if torch.float32 not in op.supported_dtypes(device) or not re.search(pattern, op.name):
+    for op in op_db[int(part) :: int(parts)]:
+        if torch.float32 not in op.supported_dtypes(device):
             continue
         has_grad = op.supports_autograd and torch.float32 in op.supported_backward_dtypes(device)
         samples = list(op.sample_inputs(device, torch.float32, requires_grad=has_grad))

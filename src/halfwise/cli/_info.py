@@ -11,6 +11,7 @@ from halfwise import _torch, kernels
 from halfwise._errors import type_name
 from halfwise.cli._hardware import device_name, has_arithmetic
 from halfwise.cli._terminal import print_rows
+from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import binary
 from halfwise.ops._products import cpu_multiplies
 
@@ -69,6 +70,7 @@ def _gpus() -> _Rows:
         gpu = torch.cuda.get_device_properties(index)
         size = f"{gpu.total_memory / 2**30:.0f} GiB"
         yield f"GPU {index}", f"{gpu.name}, {size}, capability {gpu.major}.{gpu.minor}"
+        yield "  kernels", _triton.describe(index)
         for dtype in _HALVES:
             native = has_arithmetic(torch.device("cuda", index), dtype)
             support = "tensor cores" if native else "no tensor cores"

@@ -65,6 +65,8 @@ def _reads_twice(op: Op, args: Args, kwargs: Kwargs) -> bool:
             is_one = -index.dim() <= dim < index.dim() and index.shape[dim] == 1
             return not (is_one and all(map(int.__le__, index.shape, source.shape)))
     if op.name.startswith("max_pool"):
+        if op.name != "max_pool3d" and args and args[0].is_cuda:
+            return False  # That kernel sums in float32.
         size, stride, dilation = map(_numbers, map(find, ("kernel_size", "stride", "dilation")))
         return bool(stride) and min(stride) <= (max(size) - 1) * max(dilation, default=1)
     return True

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from halfwise.kernels._triton.launch import WITH_ASSERTS, Launch, ceil_div, power_of_two, run
 
-TILE = 4096
+TILE = 1024
 WIDEST = 32
-_TALLEST = 1024
-_OPTIONS = {"num_warps": 4}
+_TALLEST = 256
+# A scan across warps goes through shared memory, and takes twice as long.
+_OPTIONS = {"num_warps": 1}
 
 
 def take_backward(

@@ -1,0 +1,105 @@
+"""Kernels and whole steps on a CUDA device. It downloads nothing: the models start at random."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from steps import Loss, our_step, stock_step
+from timing import Row, compare, race, show, speed_up
+from torch import nn
+
+import halfwise as hw
+
+HALF = torch.bfloat16
+
+
+def queued(work: Callable[[], object], times: int = 4) -> Callable[[], None]:
+    """Repeat the work before waiting, so that the host runs ahead as it does in training."""
+
+    def run() -> None:
+        for _ in range(times):
+            work()
+        torch.cuda.synchronize()
+
+    return run
+
+
+def embedding() -> Iterator[Row]:
+    table = torch.randn(50_257, 768, dtype=HALF, device="cuda", requires_grad=True)
+    for count, skew in (16_384, 8), (1 << 20, 1), (1 << 20, 200):
+        index = (torch.rand(count, device="cuda") ** skew * 50_256).long()
+        ours, stock = hw.functional.embedding(index, table), F.embedding(index, table)
+
+        def backward(output: torch.Tensor) -> Callable[[], None]:
+            return queued(lambda: torch.autograd.grad(output, table, output, retain_graph=True))
+
+        share = (index == 0).float().mean()
+        work = f"embedding gradient, {count:,} indices, {share:.0%} to one row"
+        yield work, "stock half kernel", compare(backward(ours), backward(stock)), None
+
+
+def cross_entropy() -> Iterator[Row]:
+    logits = torch.randn(16_384, 50_257, dtype=HALF, device="cuda", requires_grad=True)
+    target = torch.randint(50_257, (16_384,), device="cuda")
+
+    def under(autocast: Callable) -> Callable[[], None]:
+        loss = autocast(F.cross_entropy)
+        return queued(lambda: torch.autograd.grad(loss(logits, target), logits))
+
+    ratio = compare(under(hw.autocast(HALF)), under(torch.autocast("cuda", HALF)))
+    yield "cross-entropy, 16,384 x 50,257", "autocast", ratio, None
+
+
+def gpt2(batch: int, length: int) -> tuple[nn.Module, Loss]:
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
+    ids = torch.randint(50_257, (batch, length), device="cuda")
+    return model, lambda model: F.cross_entropy(model(ids).logits.flatten(0, 1), ids.flatten())
+
+
+def resnet() -> tuple[nn.Module, Loss]:
+    import transformers
+
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
+    last = {"memory_format": torch.channels_last}
+    x = torch.randn(256, 3, 224, 224, device="cuda").contiguous(**last)
+    y = torch.randint(2, (256,), device="cuda")
+    return model.to(**last), lambda model: F.cross_entropy(model(x).logits, y)
+
+
+def lstm() -> tuple[nn.Module, Loss]:
+    x = torch.randn(200, 128, 512, device="cuda")
+    return nn.LSTM(512, 512, 2, bidirectional=True), lambda m: m(x)[0].float().square().mean()
+
+
+def whole_steps() -> Iterator[Row]:
+    for name, (model, loss_of) in {
+        "6-layer GPT-2, 16 x 1,024 tokens": gpt2(16, 1024),
+        "6-layer GPT-2, 4 x 128 tokens": gpt2(4, 128),
+        "ResNet-18, 256 images": resnet(),
+        "2-layer bidirectional LSTM, 128 x 200": lstm(),
+    }.items():
+        steps = {"autocast": stock_step(copy.deepcopy(model).cuda(), loss_of, HALF)}
+        for weights in "float32", "master":
+            policy = hw.Policy(HALF, weights=weights)
+            steps[weights] = our_step(copy.deepcopy(model).cuda(), loss_of, policy)
+        seconds = race({key: queued(step) for key, step in steps.items()}, rounds=5, warm_up=1)
+        for weights in "float32", "master":
+            ratio = speed_up(seconds[weights], seconds["autocast"])
+            yield f"{name}, {weights} weights", "autocast", ratio, None
+
+
+def rows() -> Iterator[Row]:
+    torch.manual_seed(0)
+    for benchmark in embedding, cross_entropy, whole_steps:
+        yield from benchmark()
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA device, and a PyTorch built for it.")
+    print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}\n")
+    show(rows())
