@@ -9,7 +9,6 @@ endif()
 # On macOS a second OpenMP runtime beside torch's aborts the process.
 include(CMakeDependentOption)
 cmake_dependent_option(HALFWISE_OPENMP "Use threads if OpenMP is found" ON "NOT APPLE" OFF)
-option(HALFWISE_EMULATE_AVX512 "Run the AVX-512 source on AVX2 hardware, for tests" OFF)
 option(HALFWISE_SAMPLE "Build the program in tests/kernels/sample.cpp, not the module" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -32,7 +31,7 @@ endif()
 
 # Compiles every kernel in the namespace `name`, with the flags that follow it.
 function(add_instruction_set name)
-  set(sources cross_entropy norms table take update)
+  set(sources channel_norm cross_entropy norms row_norm softmax table take update)
   list(TRANSFORM sources REPLACE ".+" "csrc/kernels/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_include_directories(${name} PRIVATE csrc)
@@ -58,16 +57,10 @@ if(HALFWISE_X86)
   target_compile_definitions(kernels PRIVATE HALFWISE_X86)
   set(avx2_flags -mavx2 -mf16c -mfma)
   add_instruction_set(avx2 ${avx2_flags})
-  if(HALFWISE_EMULATE_AVX512)
-    target_compile_definitions(kernels PRIVATE HALFWISE_EMULATE_AVX512)
-    add_instruction_set(avx512 ${avx2_flags} -Wno-psabi
-      -include ${PROJECT_SOURCE_DIR}/tests/kernels/emulated_avx512.h)
-  else()
-    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-    # GCC 12 warns about its own AVX-512 header.
-    target_compile_options(avx512 PRIVATE
-      "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
-  endif()
+  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  # GCC 12 warns about its own AVX-512 header.
+  target_compile_options(avx512 PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 endif()
 
 if(HALFWISE_SAMPLE)

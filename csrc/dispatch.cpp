@@ -36,12 +36,8 @@ Support detect() {
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
   Support support;
   support.avx2 = has_all(saved, 0x06) && has_all(b, bit_AVX2);
-#ifdef HALFWISE_EMULATE_AVX512
-  support.avx512 = support.avx2;
-#else
   support.avx512 = support.avx2 && has_all(saved, 0xe6) &&
                    has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
-#endif
   return support;
 }
 

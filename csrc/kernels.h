@@ -43,6 +43,51 @@ struct RowStats {
   float peak, total, others;
 };
 
+// The layers take half inputs. Their tensors are dense, and none is empty.
+
+// The input is (outer, size, inner), and the softmax runs along `size`.
+struct Softmax {
+  Type type;
+  const void* input;
+  int64_t outer, size, inner;
+  float scale;  // One over the temperature.
+  bool log;
+  bool float32_result;  // Its gradient is float32 too.
+};
+
+// What all norms have. Forward writes `mean` and `rstd`, and backward reads them.
+struct Norm {
+  Type type;
+  const void* input;
+  const float* weight;  // May be null, as may a bias.
+  float *mean, *rstd;
+};
+
+// Each is null unless it is wanted.
+struct NormGrads {
+  void* input;
+  float *weight, *bias;
+};
+
+// Layer norm, or RMS norm if `mean` is null. The input is (rows, width).
+struct RowNorm : Norm {
+  int64_t rows, width;
+};
+
+// The input is (batch, channels, plane), or (batch, plane, channels). The statistics are (batch,
+// groups), except that batch norm has 0 groups and one statistic for each channel.
+struct ChannelNorm : Norm {
+  int64_t batch, channels, plane, groups;
+  bool channels_last;
+  bool training;  // If not, a batch norm takes the running statistics as constants.
+};
+
+// One value for each channel, or both null.
+struct Running {
+  float *mean, *variance;
+  double momentum;
+};
+
 struct Span {
   Type type;
   const void* data;
@@ -93,6 +138,14 @@ struct Kernels {
   void (*cross_entropy_forward)(const CrossEntropy&, RowStats*, float* losses, int threads);
   void (*cross_entropy_backward)(const CrossEntropy&, const RowStats*, const float* grad_losses,
                                  void* out, int threads);
+  void (*softmax_forward)(const Softmax&, void* out, int threads);
+  void (*softmax_backward)(const Softmax&, const void* grad, void* out, int threads);
+  void (*row_norm_forward)(const RowNorm&, const float* bias, double eps, void* out, int threads);
+  void (*row_norm_backward)(const RowNorm&, const void* grad, const NormGrads&, int threads);
+  void (*channel_norm_forward)(const ChannelNorm&, const float* bias, double eps, const Running&,
+                               void* out, int threads);
+  void (*channel_norm_backward)(const ChannelNorm&, const void* grad, const NormGrads&,
+                                int threads);
   void (*norms)(const Span*, int64_t count, double* out, int threads);
   void (*adam)(const Update&, const Adam&, int threads);
   void (*sgd)(const Update&, const Sgd&, int threads);

@@ -20,6 +20,9 @@ using Address = uintptr_t;
 using SpanRow = std::tuple<int, Address, int64_t>;
 using ProblemRow =
     std::tuple<int, Address, int64_t, int64_t, int64_t, Address, Address, int64_t, double>;
+using SoftmaxRow = std::tuple<int, Address, int64_t, int64_t, int64_t, float, bool, bool>;
+using NormRow = std::tuple<int, Address, Address, Address, Address>;
+using ChannelsRow = std::tuple<int64_t, int64_t, int64_t, int64_t, bool, bool>;
 using SlotRow =
     std::tuple<Address, Address, Address, Address, Address, Address, int64_t, int, bool, uint64_t>;
 
@@ -40,6 +43,21 @@ CrossEntropy to_problem(const ProblemRow& row) {
   const auto [type, logits, rows, classes, stride, target, weight, ignore_index, smoothing] = row;
   return {Type(type),          at(logits),        rows,         classes,  stride,
           at<int64_t>(target), at<float>(weight), ignore_index, smoothing};
+}
+
+Softmax to_softmax(const SoftmaxRow& row) {
+  const auto [type, input, outer, size, inner, scale, log, float32_result] = row;
+  return {Type(type), at(input), outer, size, inner, scale, log, float32_result};
+}
+
+Norm to_norm(const NormRow& row) {
+  const auto [type, input, weight, mean, rstd] = row;
+  return {Type(type), at(input), at<float>(weight), at<float>(mean), at<float>(rstd)};
+}
+
+ChannelNorm to_channel_norm(const NormRow& norm, const ChannelsRow& row) {
+  const auto [batch, channels, plane, groups, channels_last, training] = row;
+  return {to_norm(norm), batch, channels, plane, groups, channels_last, training};
 }
 
 std::vector<Slot> to_slots(const std::vector<SlotRow>& rows) {
@@ -81,6 +99,50 @@ void cross_entropy_backward(const Kernels& kernels, const ProblemRow& problem, A
   Call call;
   kernels.cross_entropy_backward(to_problem(problem), at<RowStats>(stats), at<float>(grad_losses),
                                  at(out), threads);
+}
+
+void softmax_forward(const Kernels& kernels, const SoftmaxRow& problem, Address out, int threads) {
+  Call call;
+  kernels.softmax_forward(to_softmax(problem), at(out), threads);
+}
+
+void softmax_backward(const Kernels& kernels, const SoftmaxRow& problem, Address grad, Address out,
+                      int threads) {
+  Call call;
+  kernels.softmax_backward(to_softmax(problem), at(grad), at(out), threads);
+}
+
+void row_norm_forward(const Kernels& kernels, const NormRow& norm, int64_t rows, int64_t width,
+                      Address bias, double eps, Address out, int threads) {
+  Call call;
+  kernels.row_norm_forward({to_norm(norm), rows, width}, at<float>(bias), eps, at(out), threads);
+}
+
+void row_norm_backward(const Kernels& kernels, const NormRow& norm, int64_t rows, int64_t width,
+                       Address grad, Address grad_input, Address grad_weight, Address grad_bias,
+                       int threads) {
+  Call call;
+  kernels.row_norm_backward({to_norm(norm), rows, width}, at(grad),
+                            {at(grad_input), at<float>(grad_weight), at<float>(grad_bias)},
+                            threads);
+}
+
+void channel_norm_forward(const Kernels& kernels, const NormRow& norm, const ChannelsRow& shape,
+                          Address bias, double eps, Address running_mean, Address running_variance,
+                          double momentum, Address out, int threads) {
+  Call call;
+  kernels.channel_norm_forward(to_channel_norm(norm, shape), at<float>(bias), eps,
+                               {at<float>(running_mean), at<float>(running_variance), momentum},
+                               at(out), threads);
+}
+
+void channel_norm_backward(const Kernels& kernels, const NormRow& norm, const ChannelsRow& shape,
+                           Address grad, Address grad_input, Address grad_weight, Address grad_bias,
+                           int threads) {
+  Call call;
+  kernels.channel_norm_backward(to_channel_norm(norm, shape), at(grad),
+                                {at(grad_input), at<float>(grad_weight), at<float>(grad_bias)},
+                                threads);
 }
 
 std::vector<double> norms(const Kernels& kernels, const std::vector<SpanRow>& rows, int threads) {
@@ -130,6 +192,12 @@ NB_MODULE(_native, m) {
            "threads"_a)
       .def("cross_entropy_forward", cross_entropy_forward)
       .def("cross_entropy_backward", cross_entropy_backward)
+      .def("softmax_forward", softmax_forward)
+      .def("softmax_backward", softmax_backward)
+      .def("row_norm_forward", row_norm_forward)
+      .def("row_norm_backward", row_norm_backward)
+      .def("channel_norm_forward", channel_norm_forward)
+      .def("channel_norm_backward", channel_norm_backward)
       .def("norms", norms)
       .def("adam", adam)
       .def("sgd", sgd);

@@ -27,10 +27,34 @@ inline double sum_lanes(Doubles x) {
 inline Doubles fold_to_doubles(Floats x) { return low_doubles(x) + high_doubles(x); }
 
 inline float largest_lane(Floats x) {
-  float largest = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = x[lane] > largest ? x[lane] : largest;
-  return largest;
+  return fold_lanes(x, [](Floats a, Floats b) { return larger(a, b); });
 }
+
+inline float add_lanes(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) { return a + b; });
+}
+
+inline Floats vector_of(float x, int) { return splat(x); }
+
+template <int N>
+Floats vector_of(const Pack<N>& x, int k) {
+  return x[k];
+}
+
+// Each of `b` and `c` is a pack or a float.
+template <int N, class B, class C>
+Pack<N> multiply_add(const Pack<N>& a, const B& b, const C& c) {
+  return make_pack<N>([&](int k) { return multiply_add(a[k], vector_of(b, k), vector_of(c, k)); });
+}
+
+inline float reciprocal(float x) { return 1 / x; }
+
+template <int N>
+Pack<N> reciprocal(const Pack<N>& x) {
+  return make_pack<N>([&](int k) { return 1.f / x[k]; });
+}
+
+inline float square_root(float x) { return __builtin_sqrtf(x); }
 
 template <int N>
 Pack<N> square_root(const Pack<N>& x) {
@@ -66,5 +90,22 @@ Pack<N> exp_nonpositive(Pack<N> x) {
 }
 
 inline float exp_nonpositive(float x) { return exp_nonpositive(Pack<1>{splat(x)})[0][0]; }
+
+// log(x) for finite x >= 1, to a relative error of 3e-7. NaN stays NaN.
+template <int N>
+Pack<N> logarithm(const Pack<N>& x) {
+  return make_pack<N>([&](int k) {
+    // x = 2^n m, with m within a factor of sqrt(2) of 1, and log(m) = 2 atanh(s).
+    const Words n = (Words(x[k]) - 0x3f3504f3) >> 23;
+    const Floats m = Floats(Words(x[k]) - (n << 23)), s = (m - 1.f) / (m + 1.f);
+    Floats series = splat(2.f / 9);
+#pragma GCC unroll 4
+    for (int i = 7; i > 0; i -= 2) series = multiply_add(series, s * s, splat(2.f / i));
+    const Floats whole = __builtin_convertvector(Ints(n), Floats) * 0.6931471805599453f;
+    return x[k] == x[k] ? multiply_add(series, s, whole) : x[k];
+  });
+}
+
+inline float logarithm(float x) { return logarithm(Pack<1>{splat(x)})[0][0]; }
 
 }  // namespace halfwise::HALFWISE_TARGET

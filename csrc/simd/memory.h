@@ -22,6 +22,12 @@ void with_type(Type type, Body body) {
   }
 }
 
+// The same, for a type that is known not to be float32.
+template <class Body>
+void with_half(Type type, Body body) {
+  type == Type::kFloat16 ? body(Float16{}) : body(BFloat16{});
+}
+
 // Calls `body(i, n)` for each vector of begin..end-1. Only the last has n < kLanes.
 template <class Body>
 void for_each_vector(int64_t begin, int64_t end, Body body) {
@@ -32,14 +38,16 @@ void for_each_vector(int64_t begin, int64_t end, Body body) {
 // Lanes from n up are zero.
 template <class Vector>
 Vector load_bits(const void* from, int n) {
-  Vector x{};
-  __builtin_memcpy(&x, from, n * sizeof(x[0]));
+  if (n < kLanes) return load_part<Vector>(from, n);
+  Vector x;
+  __builtin_memcpy(&x, from, sizeof x);
   return x;
 }
 
 template <class Vector>
 void store_bits(void* to, Vector x, int n) {
-  __builtin_memcpy(to, &x, n * sizeof(x[0]));
+  if (n < kLanes) return store_part(to, x, n);
+  __builtin_memcpy(to, &x, sizeof x);
 }
 
 // Rounding could carry out of any other NaN, or leave it with the bits of infinity.
@@ -78,12 +86,12 @@ void store(T* array, Place<N> at, const Pack<N>& pack) {
   at.write(pack, [=](int64_t i, int n, Floats x) { store(array + i, x, n); });
 }
 
-// Fetches what a forward scan needs a little after `at`. The hardware would stop at each page's
-// end.
+// Fetches what a forward scan needs `ahead` elements after `at`. The hardware would stop at each
+// page's end.
 template <class T, int N>
-void prefetch(const T* array, Place<N> at) {
+void prefetch(const T* array, Place<N> at, int64_t ahead = 1024 / sizeof(T)) {
   // As an integer, since it may lie past the array, where a prefetch does no harm.
-  const uintptr_t later = reinterpret_cast<uintptr_t>(array + at.first) + 1024;
+  const uintptr_t later = reinterpret_cast<uintptr_t>(array + at.first) + ahead * sizeof(T);
   for (unsigned byte = 0; byte < N * kLanes * sizeof(T); byte += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(later + byte));
   }

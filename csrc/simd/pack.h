@@ -43,6 +43,9 @@ struct Place {
   int64_t first;
   int lanes = kLanes;
 
+  // For scratch memory, which has room past its end.
+  Place whole() const { return {first}; }
+
   // Returns the pack of `reader(i, lanes)`.
   template <class Reader>
   Pack<N> read(Reader reader) const {

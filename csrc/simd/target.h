@@ -37,7 +37,7 @@ inline Floats splat(float x) { return x - Floats{}; }
 inline Words splat_word(uint32_t x) { return x - Words{}; }
 
 // `narrow` needs words below 2^16. `multiply_add` may round once or twice. `larger(a, b)` is b
-// if either is NaN.
+// if either is NaN. `fold_lanes` combines all lanes in pairs, by a function of two vectors.
 
 #if defined(HALFWISE_TARGET_avx512)
 
@@ -51,6 +51,14 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+
+template <class Combine>
+float fold_lanes(Floats x, Combine combine) {
+  x = combine(x, _mm512_shuffle_f32x4(x, x, 0x4e));
+  x = combine(x, _mm512_shuffle_f32x4(x, x, 0xb1));
+  x = combine(x, _mm512_permute_ps(x, 0x4e));
+  return combine(x, _mm512_permute_ps(x, 0xb1))[0];
+}
 
 #elif defined(HALFWISE_TARGET_avx2)
 
@@ -68,6 +76,13 @@ inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fma
 inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 
+template <class Combine>
+float fold_lanes(Floats x, Combine combine) {
+  x = combine(x, _mm256_permute2f128_ps(x, x, 1));
+  x = combine(x, _mm256_permute_ps(x, 0x4e));
+  return combine(x, _mm256_permute_ps(x, 0xb1))[0];
+}
+
 #else
 
 inline Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
@@ -76,6 +91,12 @@ inline Doubles low_doubles(Floats x) { return Doubles{x[0], x[1]}; }
 inline Doubles high_doubles(Floats x) { return Doubles{x[2], x[3]}; }
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+template <class Combine>
+float fold_lanes(Floats x, Combine combine) {
+  x = combine(x, Floats{x[2], x[3], x[0], x[1]});
+  return combine(x, Floats{x[1], x[0], x[3], x[2]})[0];
+}
 
 #ifdef __aarch64__
 
@@ -116,6 +137,56 @@ inline Floats square_root(Floats x) {
 }
 
 #endif
+#endif
+
+// The first n < kLanes lanes of a vector of 2- or 4-byte values. A load leaves the others zero.
+
+#if defined(HALFWISE_TARGET_avx512)
+
+template <class Vector>
+Vector load_part(const void* from, int n) {
+  if constexpr (sizeof(Vector) == sizeof(Shorts)) {
+    return Vector(_mm256_maskz_loadu_epi16((1u << n) - 1, from));
+  } else {
+    return Vector(_mm512_maskz_loadu_epi32((1u << n) - 1, from));
+  }
+}
+
+template <class Vector>
+void store_part(void* to, Vector x, int n) {
+  if constexpr (sizeof(Vector) == sizeof(Shorts)) {
+    _mm256_mask_storeu_epi16(to, (1u << n) - 1, __m256i(x));
+  } else {
+    _mm512_mask_storeu_epi32(to, (1u << n) - 1, __m512i(x));
+  }
+}
+
+#else
+
+// Lane by lane, since a copy of unknown length is a call that spills every register.
+template <class Vector>
+Vector load_part(const void* from, int n) {
+  Vector x{};
+#pragma GCC unroll 8
+  for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane == n) break;
+    auto value = x[0];
+    __builtin_memcpy(&value, static_cast<const char*>(from) + lane * sizeof value, sizeof value);
+    x[lane] = value;
+  }
+  return x;
+}
+
+template <class Vector>
+void store_part(void* to, Vector x, int n) {
+#pragma GCC unroll 8
+  for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane == n) break;
+    const auto value = x[lane];
+    __builtin_memcpy(static_cast<char*>(to) + lane * sizeof value, &value, sizeof value);
+  }
+}
+
 #endif
 
 }  // namespace halfwise::HALFWISE_TARGET

@@ -84,6 +84,17 @@ def body_of(func: Any) -> Callable[..., Any]:
     return body
 
 
+def softmax_gradient(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tensor:
+    """Return the gradient of a softmax's or log-softmax's input, by the fused op."""
+    fused = torch._log_softmax_backward_data if log else torch._softmax_backward_data
+    return fused(grad, output, dim, output.dtype)
+
+
+def fused_rms_norm(backward: bool = False) -> Any:
+    """Return the ATen op behind `rms_norm`, which also gives rstd, or its backward for CUDA."""
+    return torch.ops.aten._fused_rms_norm_backward if backward else torch.ops.aten._fused_rms_norm
+
+
 def function_modes() -> list[Any]:
     """Return this thread's active `TorchFunctionMode`s, outermost first."""
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfwise.kernels import _dispatch
-from halfwise.kernels._tensors import readable
+from halfwise.kernels._tensors import addressable, readable
 
 # Two huge pages: a smaller block need not contain an aligned one.
 _LARGE_BYTES = 4 << 20
@@ -18,6 +18,16 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     Faulting in a fresh output 4 KiB at a time can cost more than computing it.
     """
     tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    if readable(tensor) and tensor.nbytes >= _LARGE_BYTES and _dispatch.binary is not None:
+    return _on_huge_pages(tensor) if readable(tensor) else tensor
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
+    """Return such a tensor with the strides of a dense one, or None under a fake tensor mode."""
+    out = torch.empty_like(tensor, dtype=dtype)
+    return _on_huge_pages(out) if addressable(out) else None
+
+
+def _on_huge_pages(tensor: Tensor) -> Tensor:
+    if tensor.nbytes >= _LARGE_BYTES and _dispatch.binary is not None:
         _dispatch.binary.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # The order is that of `Type` in csrc/kernels.h.
 TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+HALF_CODES = {dtype: code for dtype, code in TYPE_CODES.items() if dtype.itemsize == 2}
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 

@@ -1,0 +1,208 @@
+"""The normalisation layers, for half inputs. Each returns `NotImplemented` for an odd call.
+
+The stock op then serves it, or words the error.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfwise import _torch
+from halfwise.kernels import ChannelNorm, RowNorm
+from halfwise.ops._floats import HALVES
+from halfwise.ops._normalise import normalise
+
+_PARAMETER_TYPES = HALVES | {torch.float32}
+# PyTorch takes the epsilon of the type that it computes in.
+_RMS_EPS = torch.finfo(torch.float32).eps
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    """`F.layer_norm` and `torch.layer_norm`."""
+    if not _serves_rows(input, normalized_shape, eps, weight, bias):
+        return NotImplemented
+    return normalise(RowNorm(tuple(normalized_shape), True, eps), input.contiguous(), weight, bias)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Any:
+    """`F.rms_norm` and `torch.rms_norm`."""
+    eps = _RMS_EPS if eps is None else eps
+    if not _serves_rows(input, normalized_shape, eps, weight):
+        return NotImplemented
+    out = normalise(RowNorm(tuple(normalized_shape), False, eps), input.contiguous(), weight, None)
+    return out.contiguous(memory_format=_layout(input)) if input.is_cpu else out
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    """`F.group_norm` and `torch.group_norm`."""
+    if not (
+        _serves_channels(input, eps, weight, bias)
+        and type(num_groups) is int
+        and num_groups > 0
+        and input.shape[1] % num_groups == 0
+    ):
+        return NotImplemented
+    # Only on the CPU does the stock op keep channels-last.
+    input = input.contiguous(memory_format=_layout(input)) if input.is_cpu else input.contiguous()
+    return normalise(ChannelNorm(num_groups, True, eps), input, weight, bias)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """`F.instance_norm`."""
+    if not (
+        _serves_channels(input, eps, weight, bias, running_mean, running_var)
+        and _serves_running(running_mean, running_var, use_input_stats, momentum, eps)
+        and (not use_input_stats or input.numel() > input.shape[0] * input.shape[1])
+    ):
+        return NotImplemented
+    plan = ChannelNorm(input.shape[1] if use_input_stats else 0, use_input_stats, eps, momentum)
+    return normalise(plan, input.contiguous(), weight, bias, _pair(running_mean, running_var))
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """`F.batch_norm`."""
+    if not (
+        _serves_channels(input, eps, weight, bias, running_mean, running_var)
+        and _serves_running(running_mean, running_var, training, momentum, eps)
+        and (not training or input.numel() > input.shape[1])
+    ):
+        return NotImplemented
+    input = input.contiguous(memory_format=_layout(input))
+    plan = ChannelNorm(0, training, eps, momentum)
+    return normalise(plan, input, weight, bias, _pair(running_mean, running_var))
+
+
+def _torch_instance_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    options = use_input_stats, momentum, eps
+    return instance_norm(input, running_mean, running_var, weight, bias, *options)
+
+
+def _torch_batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+KERNELS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([F.layer_norm, torch.layer_norm], layer_norm),
+    **dict.fromkeys([F.rms_norm, torch.rms_norm], rms_norm),
+    **dict.fromkeys([F.group_norm, torch.group_norm], group_norm),
+    F.instance_norm: instance_norm,
+    torch.instance_norm: _torch_instance_norm,
+    F.batch_norm: batch_norm,
+    torch.batch_norm: _torch_batch_norm,
+}
+
+
+def _serves(input: Tensor, shape: Any, eps: Any, parameters: Sequence[Tensor | None]) -> bool:
+    if input.dtype not in HALVES or input.numel() < 2 or not isinstance(eps, float | int):
+        return False
+    device = input.device
+    for p in parameters:
+        if p is not None and not (
+            p.dtype in _PARAMETER_TYPES and p.shape == shape and p.device == device
+        ):
+            return False
+    return True
+
+
+def _serves_rows(input: Tensor, shape: Any, eps: Any, *parameters: Tensor | None) -> bool:
+    return (
+        _torch.is_ordinary(input, *parameters)
+        and isinstance(shape, tuple | list)
+        and {type(size) for size in shape} == {int}
+        and input.shape[-len(shape) :] == tuple(shape)
+        and _serves(input, tuple(shape), eps, parameters)
+    )
+
+
+def _serves_channels(input: Tensor, eps: Any, *parameters: Tensor | None) -> bool:
+    return (
+        _torch.is_ordinary(input, *parameters)
+        and input.dim() >= 2
+        and _serves(input, (input.shape[1],), eps, parameters)
+    )
+
+
+def _serves_running(
+    mean: Tensor | None, variance: Tensor | None, training: Any, momentum: Any, eps: float
+) -> bool:
+    if type(training) is not bool or not isinstance(momentum, float | int) or not eps > 0:
+        return False
+    if mean is None or variance is None:
+        return training and mean is variance
+    return not (mean.requires_grad or variance.requires_grad)
+
+
+def _pair(mean: Tensor | None, variance: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    return None if mean is None or variance is None else (mean, variance)
+
+
+def _layout(input: Tensor) -> torch.memory_format:
+    """Return channels-last for a tensor in that order, gaps or not; otherwise contiguous."""
+    if input.dim() not in (4, 5) or input.is_contiguous() or input.stride(1) == 0:
+        return torch.contiguous_format
+    sizes, strides, span = input.shape, input.stride(), 0
+    for dim in (1, *range(input.dim() - 1, 1, -1), 0):
+        if strides[dim] < span or (dim == 0 and span == strides[1]):
+            return torch.contiguous_format
+        span = strides[dim] * sizes[dim]
+    return torch.channels_last if input.dim() == 4 else torch.channels_last_3d
