@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 
@@ -57,6 +58,34 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     return bool(cpu_features() & {f"avx512_{short}", f"amx_{short}"})
 
 
+@contextlib.contextmanager
+def without_vendor_kernels() -> Iterator[None]:
+    """Turn oneDNN and cuDNN off. Their `flags` managers would reset other settings too."""
+    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+    _C._set_mkldnn_enabled(False)
+    _C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        _C._set_mkldnn_enabled(before[0])
+        _C._set_cudnn_enabled(before[1])
+
+
+def pack_cudnn_weights(
+    op: str, weights: list[Tensor], sizes: tuple[int, int, int], layers: int, both_ways: bool
+) -> None:
+    """Do what `flatten_parameters` does. The sizes are of the input, state and projection."""
+    if not (torch.cudnn_is_acceptable(weights[0]) and torch._use_cudnn_rnn_flatten_weight()):
+        return
+    from torch.backends.cudnn import rnn
+
+    each, mode = len(weights) // (layers * (1 + both_ways)), rnn.get_cudnn_mode(op.upper())
+    with torch.no_grad(), torch.cuda.device_of(weights[0]):
+        torch._cudnn_rnn_flatten_weight(
+            weights, each, sizes[0], mode, *sizes[1:], layers, False, both_ways
+        )
+
+
 # Operators
 
 
@@ -95,6 +124,20 @@ def fused_rms_norm(backward: bool = False) -> Any:
     return torch.ops.aten._fused_rms_norm_backward if backward else torch.ops.aten._fused_rms_norm
 
 
+_SOLVERS = ("torch._lowrank", "torch._lobpcg", "torch._linalg_utils")
+
+
+def is_called_by_solver() -> bool:
+    """Tell whether this op is a step of `svd_lowrank` or its kin, which no mode sees whole."""
+    frame: types.FrameType | None = None if torch.compiler.is_compiling() else sys._getframe()
+    while frame and (
+        (module := frame.f_globals.get("__name__", "")).startswith("halfwise.")
+        or frame.f_code.co_name == "__torch_function__"
+    ):
+        frame = frame.f_back
+    return frame is not None and module in _SOLVERS
+
+
 def function_modes() -> list[Any]:
     """Return this thread's active `TorchFunctionMode`s, outermost first."""
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
@@ -121,13 +164,18 @@ def _set_function_modes(modes: list[Any]) -> None:
 # Tensors
 
 
+def is_transforming() -> bool:
+    """Tell whether a `torch.func` transform is running."""
+    return _C._are_functorch_transforms_active()
+
+
 def is_ordinary(*tensors: Tensor | None) -> bool:
     """Tell whether these are dense tensors in eager mode, with no tracer or transform watching."""
     if (
         torch.compiler.is_compiling()
-        or _C._are_functorch_transforms_active()
+        or is_transforming()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+        or _C._is_tracing()
     ):
         return False
     return all(
@@ -258,3 +306,7 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     """Tell whether a learning-rate scheduler was ever built on this optimizer."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+# Sees every ATen call, below autograd and during backward too.
+DispatchMode = _python_dispatch.TorchDispatchMode

@@ -65,6 +65,8 @@ class _Mode(TorchFunctionMode):
         floats = float_tensors((*args, *kwargs.values()))
         half = half_type(floats[0]) if floats else None
         rule = chosen_rule(op, args, kwargs, self.scope, half)
+        if kwargs.get("options") is not None:
+            rule = "float32"  # Chunked `linear_cross_entropy` is one opaque op, with its own sums.
         if half == torch.float16 and rule != "float32" and floats[0].dtype != torch.float64:
             for name in {"attn_mask", "key_padding_mask"} & kwargs.keys():
                 kwargs[name] = finite_mask(kwargs[name], half)
@@ -86,7 +88,7 @@ def _current_mode() -> _Mode | None:
 def current_scope() -> Scope | None:
     """Return the scope that this thread is in, if any."""
     mode = _current_mode()
-    return mode and mode.scope
+    return mode.scope if mode else None
 
 
 class entered:
@@ -101,7 +103,7 @@ class entered:
         if self._dtype is not None and self._scope.rules.policy.accumulate == "native":
             warn_native()
         mode = _current_mode()
-        self._outer = mode and mode.scope
+        self._outer = mode.scope if mode else None
         self._mode = mode or _Mode(self._scope)
         self._mode.replays.bind(self._outer)
         self._mode.scope = self._scope

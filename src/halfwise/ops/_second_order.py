@@ -1,0 +1,102 @@
+"""Double backward for attention and recurrent layers, whose fused kernels have none."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from halfwise import _torch
+from halfwise.ops._describe import Op
+from halfwise.ops._floats import float_tensors, map_call, widest
+from halfwise.ops._recurrent import GATES, layers_of
+from halfwise.policy._arguments import Args, Kwargs
+
+FUSED = frozenset({"scaled_dot_product_attention", *GATES})
+
+
+def twice_differentiable(
+    op: Op, args: Args, kwargs: Kwargs, run: Callable[[Args, Kwargs], Any]
+) -> Any:
+    """Return `run(args, kwargs)`. If a graph of its backward is wanted, the op reruns unfused."""
+    inputs = list({id(t): t for t in float_tensors((*args, *kwargs.values()))}.values())
+    live = [tensor for tensor in inputs if tensor.requires_grad]
+    if not (live and torch.is_grad_enabled() and _torch.is_ordinary(*inputs)):
+        return run(args, kwargs)
+    if _drops(op, args, kwargs):
+        return run(args, kwargs)
+    gated = dict(zip(map(id, live), _Gate.apply(*live), strict=True))
+    result = run(*map_call(lambda tensor: gated.get(id(tensor), tensor), args, kwargs))
+    # The node must hold its inputs only through `save_for_backward`, which checkpointing can see.
+    blanks = {id(tensor): torch.empty(0, device="meta") for tensor in inputs}
+    args, kwargs = map_call(lambda tensor: blanks[id(tensor)], args, kwargs)
+
+    def rerun(values: list[Tensor]) -> list[Tensor]:
+        value_of = dict(zip(map(id, blanks.values()), values, strict=True))
+        filled_args, filled_kwargs = map_call(lambda blank: value_of[id(blank)], args, kwargs)
+        with sdpa_kernel(SDPBackend.MATH), _torch.without_vendor_kernels():
+            return float_tensors([op.func(*filled_args, **filled_kwargs)])
+
+    outputs = float_tensors([result])
+    outputs = _Detour.apply(rerun, len(outputs), *outputs, *inputs)
+    return outputs[0] if isinstance(result, Tensor) else outputs
+
+
+def _drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether the op drops at random, which a rerun on another kernel could not repeat."""
+    if op.name == "scaled_dot_product_attention":
+        return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
+    layers = layers_of(args)
+    return not layers or bool(layers.depth > 1 and layers.dropout and layers.is_training)
+
+
+class _Gate(torch.autograd.Function):
+    """Passes inputs through, and drops the fused gradients when `_Detour` has made its own.
+
+    The fused node cannot be starved instead: cuDNN's runs even without a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(grads) if torch.is_grad_enabled() else grads
+
+
+class _Detour(torch.autograd.Function):
+    """Passes outputs through. When a graph is wanted, backward goes straight to the inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rerun: Callable[[list[Tensor]], list[Tensor]], count: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.rerun = rerun
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors[count:])
+        # A view made in here could not be changed in place by the caller.
+        return tuple(output.detach() for output in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[2 + len(grads) :]
+        if not torch.is_grad_enabled() or all(grad is None for grad in grads):
+            return None, None, *grads, *[None] * len(needs)
+        inputs = ctx.saved_tensors
+        dtype = widest([torch.float32, *(tensor.dtype for tensor in inputs)])
+        with _torch.without_autocast():
+            wide = [tensor.to(dtype, copy=True) for tensor in inputs]
+            pairs = [
+                (output, grad.to(dtype))
+                for output, grad in zip(ctx.rerun(wide), grads, strict=True)
+                if grad is not None
+            ]
+            outputs, seeds = zip(*pairs, strict=True)
+            wanted = [tensor for tensor, need in zip(wide, needs, strict=True) if need]
+            found = iter(
+                torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True)
+            )
+        return None, None, *grads, *(next(found) if need else None for need in needs)
