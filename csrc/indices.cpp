@@ -57,8 +57,7 @@ int64_t sort_hits(const Take& take, Hit* hits) {
   const int passes = (row_bits + most_bits - 1) / most_bits;
   const int bits = (row_bits + passes - 1) / passes;
 
-  const std::unique_ptr<void, void (*)(void*)> spare(allocate(take.count, sizeof(Hit)),
-                                                     ::operator delete);
+  const std::unique_ptr<void, void (*)(void*)> spare(allocate(take.count, sizeof(Hit)), release);
   Hit *from = hits, *to = static_cast<Hit*>(spare.get());
   if (passes % 2) std::swap(from, to);  // So that the last pass writes to `hits`.
   int64_t count = 0;

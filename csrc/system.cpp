@@ -2,6 +2,10 @@
 
 #include <new>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -31,6 +35,14 @@ bool has_threads() {
 #endif
 }
 
+int thread_number() noexcept {
+#ifdef _OPENMP
+  return omp_get_thread_num();
+#else
+  return 0;
+#endif
+}
+
 void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) noexcept {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kPage = 2 << 20;
@@ -42,12 +54,16 @@ void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t byt
 #endif
 }
 
+constexpr std::align_val_t kCacheLine{64};
+
 void* allocate(int64_t count, size_t item_bytes) {
   size_t bytes;
   if (__builtin_mul_overflow(count, item_bytes, &bytes)) throw std::bad_alloc();
-  void* memory = ::operator new(bytes);
+  void* memory = ::operator new(bytes, kCacheLine);
   advise_huge_pages(memory, bytes);
   return memory;
 }
+
+void release(void* memory) noexcept { ::operator delete(memory, kCacheLine); }
 
 }  // namespace halfwise

@@ -3,6 +3,7 @@
 Usage: python scripts/compare_samples.py FILE FILE
 """
 
+import struct
 import sys
 from pathlib import Path
 
@@ -13,7 +14,15 @@ FORMATS = {
     "bfloat16": (0x7FFF, 0x7F80),
 }
 # These fuse multiplications and additions only where the hardware can. The others are exact.
-INEXACT = ("cross_entropy", "norm")
+INEXACT = ("cross_entropy", "norm", "layer")
+# A layer's terms are near 1, and leave their float32 errors behind where they cancel.
+LAYER_ERROR = 4e-6
+
+
+def value(dtype: str, bits: int) -> float:
+    if dtype == "float16":
+        return struct.unpack("<e", bits.to_bytes(2, "little"))[0]
+    return struct.unpack("<f", (bits << 16 * (dtype == "bfloat16")).to_bytes(4, "little"))[0]
 
 
 def agree(first: str, second: str) -> bool:
@@ -22,6 +31,8 @@ def agree(first: str, second: str) -> bool:
     if [kernel, dtype] != other:
         return False
     if min(int(a) & magnitude, int(b) & magnitude) > infinity:
+        return True
+    if kernel == "layer" and abs(value(dtype, int(a)) - value(dtype, int(b))) <= LAYER_ERROR:
         return True
     units = 0 if kernel not in INEXACT else 8 if dtype == "float32" else 1
     return abs(int(a) - int(b)) <= units

@@ -66,8 +66,7 @@ void forward(const Layout& layout, const ChannelNorm& norm, const float* bias, d
   const auto settle = [&](int64_t set, int64_t sample, int64_t first) {
     double mean, variance;
     if (norm.training) {
-      Two<double> total{};
-      for (int64_t i = 0; i < layout.group_size; ++i) total += layout.total(sample, first + i);
+      const Two<double> total = layout.moments(set, sample, first);
       mean = total.first / count;
       variance = total.second / count - mean * mean;
       if (variance < 0) variance = 0;

@@ -2,8 +2,8 @@
 //
 // A cell is one channel of one sample, and a set is the cells that share statistics. Batch norm
 // counts the whole batch as one sample. The tensor is cut into units, each holding whole sets, and
-// a unit into pieces. `add_*` sum a piece, `total` adds up a cell's sums, and `each` visits a
-// piece.
+// a unit into pieces. `add_moments` sums a piece, and `moments` adds those up for a set. In
+// backward, `add_grads` sums a piece, and `total` adds those up for a cell. `each` visits a piece.
 //
 // Float32 sums are short and taken about a value near the data, so that a large mean cancels
 // nothing. They are then moved to float64, as sums of x and x^2.
@@ -70,7 +70,13 @@ class Planes : public Cells {
       });
       total += about_zero(sums, pivot, planes * length);
     });
-    for (int64_t i = 0; i < p.cells; ++i) sums_[p.sum + i] = i ? Two<double>{} : total;
+    sums_[set * pieces_ + piece] = total;
+  }
+
+  Two<double> moments(int64_t set, int64_t, int64_t) const {
+    Two<double> total{};
+    for (int64_t i = 0; i < pieces_; ++i) total += sums_[set * pieces_ + i];
+    return total;
   }
 
   // Sums grad and grad * (x - mean).
@@ -202,6 +208,12 @@ class Columns : public Cells {
       sum_run(p, first, rows, summands,
               [&](int64_t j, Two<float> sums) { return about_zero(sums, pivots[j], rows); });
     });
+  }
+
+  Two<double> moments(int64_t, int64_t sample, int64_t first_channel) const {
+    Two<double> sums{};
+    for (int64_t i = 0; i < group_size; ++i) sums += total(sample, first_channel + i);
+    return sums;
   }
 
   template <class T>

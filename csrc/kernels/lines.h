@@ -19,6 +19,9 @@ constexpr int64_t kShortLine = kLanes + kLanes / 2;
 // Packs that are summed in float32, before they move to a float64 sum.
 constexpr int64_t kPacksInRun = 32;
 
+// Rounds up to whole vectors.
+inline int64_t padded(int64_t count) { return divide_up(count, kLanes) * kLanes; }
+
 template <class T>
 struct Two {
   T first, second;
@@ -54,8 +57,9 @@ struct Row {
 
   int64_t slots() const { return size; }
 
-  // How far ahead lies what will be needed after this row.
-  int64_t next() const { return max(size, 512); }
+  // How far ahead lies what will be needed soon, and what will be needed after this row.
+  int64_t soon() const { return 1024; }
+  int64_t next() const { return max(size, soon()); }
 
   template <class Body>
   void each(Body body) const {
@@ -94,7 +98,8 @@ struct Strip {
   int lanes = kLanes;
 
   int64_t slots() const { return size * N * kLanes; }
-  int64_t next() const { return N * kLanes; }
+  int64_t soon() const { return N * kLanes; }
+  int64_t next() const { return soon(); }
 
   template <class Body>
   void each(Body body) const {

@@ -116,13 +116,13 @@ class Rows {
     T* const out = static_cast<T*>(grads.input);
     // Each chunk of rows sums the parameters' gradients in float32, in arrays of its own.
     const int64_t step = rows_in_chunk(), chunks = divide_up(norm_.rows, step);
-    const int64_t padded = divide_up(width_, kLanes) * kLanes;
-    const Buffer<float> weights(grads.weight ? chunks * padded : 0);
-    const Buffer<float> biases(grads.bias ? chunks * padded : 0);
+    const int64_t stride = padded(width_);
+    const Buffer<float> weights(grads.weight ? chunks * stride : 0);
+    const Buffer<float> biases(grads.bias ? chunks * stride : 0);
     const auto cleared = [&](int64_t chunk, int64_t column, int64_t count) {
       const auto clear = [&](const Buffer<float>& sums) {
-        float* start = sums.data() + chunk * padded + column;
-        __builtin_memset(start, 0, divide_up(count, kLanes) * sizeof(Floats));
+        float* start = sums.data() + chunk * stride + column;
+        __builtin_memset(start, 0, padded(count) * sizeof(float));
         return start;
       };
       return Two{grads.weight ? clear(weights) : nullptr, grads.bias ? clear(biases) : nullptr};
@@ -150,8 +150,8 @@ class Rows {
         }
       });
     }
-    if (grads.weight) add_chunks(weights.data(), chunks, padded, grads.weight);
-    if (grads.bias) add_chunks(biases.data(), chunks, padded, grads.bias);
+    if (grads.weight) add_chunks(weights.data(), chunks, stride, grads.weight);
+    if (grads.bias) add_chunks(biases.data(), chunks, stride, grads.bias);
   }
 
  private:
@@ -177,13 +177,13 @@ class Rows {
     line_at(row, column, grad).finish(Row{count}, Row{width_}.next(), slopes, start, sums);
   }
 
-  void add_chunks(const float* sums, int64_t chunks, int64_t padded, float* out) const {
+  void add_chunks(const float* sums, int64_t chunks, int64_t stride, float* out) const {
     constexpr int64_t kColumns = 256;
     const int threads = threads_for(double(chunks) * width_, threads_);
     parallel_ranges(width_, kColumns, threads, [&](int64_t begin, int64_t end) {
       double totals[kColumns] = {};
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        for (int64_t j = begin; j < end; ++j) totals[j - begin] += sums[chunk * padded + j];
+        for (int64_t j = begin; j < end; ++j) totals[j - begin] += sums[chunk * stride + j];
       }
       for (int64_t j = begin; j < end; ++j) out[j] = float(totals[j - begin]);
     });

@@ -26,7 +26,7 @@ class Buffer {
   explicit Buffer(int64_t count) : data_(static_cast<T*>(allocate(count, sizeof(T)))) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(data_); }
+  ~Buffer() { release(data_); }
   T* data() const { return data_; }
   T& operator[](int64_t i) const { return data_[i]; }
 

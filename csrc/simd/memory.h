@@ -55,10 +55,13 @@ inline Words bits_to_round(Floats x) { return x == x ? Words(x) : splat_word(0x7
 
 inline Floats from_bfloat16(Shorts x) { return Floats(widen(x) << 16); }
 
-inline Shorts to_bfloat16(Floats x) {
-  const Words bits = bits_to_round(x);
-  return narrow((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+// The upper half of each word is the nearest bfloat16.
+inline Words round_upper_half(Floats x) {
+  const Words bits = Words(x);
+  return x == x ? bits + 0x7fff + (bits >> 16 & 1) : splat_word(0x7fc00000);
 }
+
+inline Shorts to_bfloat16(Floats x) { return narrow(round_upper_half(x) >> 16); }
 
 // Returns `x` as it would read after being stored in that type.
 inline Floats rounded(Floats x, Float16) { return from_float16(to_float16(x)); }
@@ -84,6 +87,15 @@ Pack<N> load(const T* array, Place<N> at) {
 template <class T, int N>
 void store(T* array, Place<N> at, const Pack<N>& pack) {
   at.write(pack, [=](int64_t i, int n, Floats x) { store(array + i, x, n); });
+}
+
+// Two vectors are narrowed for little more than the price of one.
+inline void store(BFloat16* array, Place<kPack> at, const Pack<kPack>& pack) {
+#pragma GCC unroll 4
+  for (int k = 0; k < kPack; k += 2) {
+    const Words both = upper_halves(round_upper_half(pack[k]), round_upper_half(pack[k + 1]));
+    store_bits(array + at.first + k * kLanes, both, kLanes);
+  }
 }
 
 // Fetches what a forward scan needs `ahead` elements after `at`. The hardware would stop at each

@@ -38,6 +38,7 @@ inline Words splat_word(uint32_t x) { return x - Words{}; }
 
 // `narrow` needs words below 2^16. `multiply_add` may round once or twice. `larger(a, b)` is b
 // if either is NaN. `fold_lanes` combines all lanes in pairs, by a function of two vectors.
+// `upper_halves` packs the top 16 bits of each lane of one vector, and then of another.
 
 #if defined(HALFWISE_TARGET_avx512)
 
@@ -51,6 +52,11 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+
+inline Words upper_halves(Words a, Words b) {
+  const Words odd = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
+  return Words(_mm512_permutex2var_epi16(__m512i(a), __m512i(odd), __m512i(b)));
+}
 
 template <class Combine>
 float fold_lanes(Floats x, Combine combine) {
@@ -76,6 +82,11 @@ inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fma
 inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 
+inline Words upper_halves(Words a, Words b) {
+  const __m256i packed = _mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16));
+  return Words(_mm256_permute4x64_epi64(packed, 0xd8));
+}
+
 template <class Combine>
 float fold_lanes(Floats x, Combine combine) {
   x = combine(x, _mm256_permute2f128_ps(x, x, 1));
@@ -91,6 +102,11 @@ inline Doubles low_doubles(Floats x) { return Doubles{x[0], x[1]}; }
 inline Doubles high_doubles(Floats x) { return Doubles{x[2], x[3]}; }
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+inline Words upper_halves(Words a, Words b) {
+  const Shorts both[] = {narrow(a >> 16), narrow(b >> 16)};
+  return __builtin_bit_cast(Words, both);
+}
 
 template <class Combine>
 float fold_lanes(Floats x, Combine combine) {

@@ -69,6 +69,65 @@ void cross_entropy(const Kernels& kernels, Type type, int64_t classes) {
   out.print("cross_entropy");
 }
 
+void softmax(const Kernels& kernels, Type type, int64_t size, int64_t inner, bool log) {
+  constexpr int64_t kOuter = 21;
+  const int64_t count = kOuter * size * inner;
+  Array input(type, count), grad(type, count), out(type, count);
+  const Softmax problem{type, input.data(), kOuter, size, inner, 0.5f, log, false};
+  kernels.softmax_forward(problem, out.data(), kThreads);
+  out.print("layer");
+  kernels.softmax_backward(problem, grad.data(), out.data(), kThreads);
+  out.print("layer");
+}
+
+// The tensors of any norm.
+struct Layer {
+  Array input, grad, out, grad_input, weight, bias, grad_weight, grad_bias, mean, rstd;
+
+  Layer(Type type, int64_t count, int64_t width, int64_t sets)
+      : input(type, count),
+        grad(type, count),
+        out(type, count),
+        grad_input(type, count),
+        weight(Type::kFloat32, width),
+        bias(Type::kFloat32, width),
+        grad_weight(Type::kFloat32, width),
+        grad_bias(Type::kFloat32, width),
+        mean(Type::kFloat32, sets),
+        rstd(Type::kFloat32, sets) {}
+
+  Norm norm() { return {input.type, input.data(), weight.floats(), mean.floats(), rstd.floats()}; }
+  NormGrads grads() { return {grad_input.data(), grad_weight.floats(), grad_bias.floats()}; }
+
+  void print() const {
+    for (const Array* array : {&out, &grad_input, &grad_weight, &grad_bias, &mean, &rstd})
+      array->print("layer");
+  }
+};
+
+void row_norm(const Kernels& kernels, Type type, int64_t rows, int64_t width, bool centred) {
+  Layer layer(type, rows * width, width, rows);
+  RowNorm norm{layer.norm(), rows, width};
+  if (!centred) norm.mean = nullptr;
+  kernels.row_norm_forward(norm, layer.bias.floats(), 1e-5, layer.out.data(), kThreads);
+  kernels.row_norm_backward(norm, layer.grad.data(), layer.grads(), kThreads);
+  layer.print();
+}
+
+void channel_norm(const Kernels& kernels, Type type, int64_t groups, bool channels_last) {
+  constexpr int64_t kBatch = 3, kChannels = 18, kPlane = 149;
+  Layer layer(type, kBatch * kChannels * kPlane, kChannels, groups ? kBatch * groups : kChannels);
+  Array mean(Type::kFloat32, kChannels), variance(Type::kFloat32, kChannels);
+  const Running running =
+      groups % kChannels ? Running{} : Running{mean.floats(), variance.floats(), 0.1};
+  const ChannelNorm norm{layer.norm(), kBatch, kChannels, kPlane, groups, channels_last, true};
+  kernels.channel_norm_forward(norm, layer.bias.floats(), 1e-5, running, layer.out.data(),
+                               kThreads);
+  kernels.channel_norm_backward(norm, layer.grad.data(), layer.grads(), kThreads);
+  layer.print();
+  for (const Array* array : {&mean, &variance}) array->print("layer");
+}
+
 void norm(const Kernels& kernels, Type type) {
   Array values(type, 70001), out(Type::kFloat32, 1);
   const Span span{type, values.data(), 70001};
@@ -112,6 +171,16 @@ int main() {
     take(portable, type, 60, 301, true);
     for (const int64_t classes : {3, 1031}) cross_entropy(portable, type, classes);
     norm(portable, type);
+  }
+  for (const Type type : {Type::kFloat16, Type::kBFloat16}) {
+    for (const bool option : {false, true}) {
+      for (const int64_t size : {3, 77}) {
+        for (const int64_t inner : {1, 23}) softmax(portable, type, size, inner, option);
+      }
+      for (const int64_t width : {5, 77, 8201})
+        row_norm(portable, type, width > 99 ? 2 : 37, width, option);
+      for (const int64_t groups : {0, 3, 18}) channel_norm(portable, type, groups, option);
+    }
   }
   update(portable, Storage::kFloat32, Type::kFloat32);
   update(portable, Storage::kFloat16Master, Type::kFloat16);

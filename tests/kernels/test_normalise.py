@@ -3,11 +3,11 @@ import math
 
 import pytest
 import torch
+from rounding import roundings
 from torch._subclasses import FakeTensorMode
 
 from halfwise import kernels
 from halfwise.kernels import ChannelNorm, RowNorm
-from rounding import roundings
 
 EPS = 1e-5
 ALL = (True, True, True)

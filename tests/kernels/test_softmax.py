@@ -31,8 +31,9 @@ def stock(x, grad, log, temperature=1.0, dtype=torch.float64):
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize(("wide", "temperature"), [(False, 1.0), (True, 1.0), (False, 0.7)])
 def test_one_rounding(backend, half, assert_rounded, log, wide, temperature):
-    units = 256 if backend == "reference" else 32  # Stock float32 sums a column in one run.
     for shape in SHAPES:
+        # Stock float32 sums a column in one run, where each term can add a rounding.
+        units = 32 + (shape[1] if backend == "reference" else 0)
         x = (2 * torch.randn(shape) + 50).to(half)
         grad = torch.randn(shape).to(torch.float32 if wide else half)
         y, dx = run(x, grad, log, temperature)

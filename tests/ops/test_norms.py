@@ -3,10 +3,10 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from rounding import derivatives, roundings, worst_roundings
 
 from halfwise import kernels
 from halfwise.ops._norms import KERNELS
-from rounding import derivatives, roundings, worst_roundings
 
 IMAGES, ROWS = (4, 16, 12, 12), (96, 64)
 
@@ -84,7 +84,7 @@ def test_many_rows_and_several_dimensions(device, half):
 
 
 def plain(name, x, w, b=0):
-    """The norm in elementary ops: the stock ones have a wrong third derivative."""
+    """The norm in elementary ops, whose derivatives hold to any order."""
     if name in ("layer", "rms"):
         x = x - x.mean(1, keepdim=True) if name == "layer" else x
         eps = 1e-5 if name == "layer" else 1e-6

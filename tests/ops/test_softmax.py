@@ -2,10 +2,10 @@ import functools
 
 import pytest
 import torch
+from rounding import roundings, worst_roundings
 
 from halfwise import kernels
 from halfwise.ops._softmax import softmax
-from rounding import roundings, worst_roundings
 
 
 def either(x, dim, log, temperature=1.0, dtype=None):
