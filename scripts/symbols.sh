@@ -9,9 +9,9 @@ cmake -S . -B build/symbols --log-level=WARNING -DHALFWISE_SAMPLE=ON -DCMAKE_CXX
 cmake --build build/symbols --target avx2 avx512 --parallel "$(getconf _NPROCESSORS_ONLN)"
 
 for target in avx2 avx512; do
-  symbols=$(nm --demangle --extern-only --defined-only \
-    build/symbols/CMakeFiles/$target.dir/csrc/kernels/*.o)
-  if grep -E ' [TW] ' <<<"$symbols" | grep -v "halfwise::$target::"; then
+  # Names stay mangled, since nm cannot decode those of deeply nested lambdas.
+  symbols=$(nm --extern-only --defined-only build/symbols/CMakeFiles/$target.dir/csrc/kernels/*.o)
+  if grep -E ' [TW] ' <<<"$symbols" | grep -v "8halfwise${#target}$target"; then
     echo "The functions above are built for $target but lie outside its namespace." >&2
     exit 1
   fi
