@@ -57,6 +57,12 @@ if(HALFWISE_X86)
   target_compile_definitions(kernels PRIVATE HALFWISE_X86)
   set(avx2_flags -mavx2 -mf16c -mfma)
   add_instruction_set(avx2 ${avx2_flags})
+  # Otherwise GCC copies a pack through the stack in half vectors, and stalls on reading it back.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mmove-max=256 HALFWISE_MOVE_MAX)
+  if(HALFWISE_MOVE_MAX)
+    target_compile_options(avx2 PRIVATE -mmove-max=256 -mstore-max=256)
+  endif()
   add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   # GCC 12 warns about its own AVX-512 header.
   target_compile_options(avx512 PRIVATE
