@@ -66,7 +66,7 @@ class Planes : public Cells {
       const Two<float> sums = sum_run(first, planes, length, [&](auto at) {
         prefetch(x, at);
         const auto d = load(x, at) - pivot;
-        return Two{d, d * d};
+        return two(d, d * d);
       });
       total += about_zero(sums, pivot, planes * length);
     });
@@ -92,7 +92,7 @@ class Planes : public Cells {
           prefetch(x, at);
           prefetch(grad, at);
           const auto g = load(grad, at);
-          return Two{g, g * (load(x, at) - mean)};
+          return two(g, g * (load(x, at) - mean));
         });
       });
       sums_[p.sum + i] = total;
@@ -203,7 +203,7 @@ class Columns : public Cells {
       const auto summands = [&](int64_t row, auto at) {
         prefetch(x + row, at, next());
         const auto d = load(x + row, at) - load(pivots, at.whole());
-        return Two{d, d * d};
+        return two(d, d * d);
       };
       sum_run(p, first, rows, summands,
               [&](int64_t j, Two<float> sums) { return about_zero(sums, pivots[j], rows); });
@@ -226,7 +226,7 @@ class Columns : public Cells {
       prefetch(x + row, at, next());
       prefetch(grad + row, at, next());
       const auto g = load(grad + row, at);
-      return Two{g, g * (load(x + row, at) - load(mean, at.whole()))};
+      return two(g, g * (load(x + row, at) - load(mean, at.whole())));
     };
     for_each_run(p, [&](int64_t first, int64_t rows) {
       sum_run(p, first, rows, summands, [](int64_t, Two<float> sums) { return sums; });

@@ -36,6 +36,12 @@ struct Two {
 template <class T>
 Two(T, T) -> Two<T>;
 
+// Vector by vector, since GCC would copy a whole pack through the stack.
+template <int N>
+Two<Pack<N>> two(const Pack<N>& a, const Pack<N>& b) {
+  return {make_pack<N>([&](int k) { return a[k]; }), make_pack<N>([&](int k) { return b[k]; })};
+}
+
 inline Floats add_up(const Pack<kPack>& x, Place<kPack>) { return add_up(x); }
 inline Floats add_up(const Pack<1>& x, Place<1> at) { return only_lanes(x[0], 0, at.lanes); }
 

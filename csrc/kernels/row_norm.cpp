@@ -21,14 +21,14 @@ Pack<N> weighted(const Pack<N>& x, const float* weight, Place<N> slot) {
 template <class Line, class T>
 [[gnu::flatten]] auto normalise(Line line, const T* x, const float* weight, const float* bias,
                                 bool centred, float eps, T* y) {
-  const auto values = [&](auto at, auto) { return Two{load(x, at), load(x, at)}; };
+  const auto values = [&](auto at, auto) { return two(load(x, at), load(x, at)); };
   const float count = line.size;
   decltype(line.sums(values).first) mean{};
   if (centred) mean = line.sums(values).first / count;
   const auto squares = line.sums([&](auto at, auto) {
     prefetch(y, at, 0);
     const auto d = load(x, at) - mean;
-    return Two{d * d, d};
+    return two(d * d, d);
   });
   const auto rstd = reciprocal(square_root(squares.first / count + eps));
   line.each([&](auto at, auto slot) {
@@ -51,7 +51,7 @@ struct Backward {
   Two<Stat> slopes(Line line, bool centred) const {
     const auto sums = line.sums([&](auto at, auto slot) {
       const auto h = weighted(load(grad, at), weight, slot);
-      return Two{h, h * (load(x, at) - mean)};
+      return two(h, h * (load(x, at) - mean));
     });
     const float share = -1.f / line.size;
     return {centred ? sums.first * share : Stat{}, sums.second * rstd * share};

@@ -39,7 +39,7 @@ struct Exponentials {
 
   template <int N>
   Pack<N> compute(Place<N> at, Place<N> slot) const {
-    const Pack<N> e = exp_nonpositive(exponent(at));
+    Pack<N> e = exp_nonpositive(exponent(at));
     if (kept) store(kept, slot.whole(), e);
     return e;
   }
@@ -77,7 +77,7 @@ template <class Line, class T, class Result>
       prefetch(exps.x, at, batch.next());
       prefetch(y + i, at, 0);
       const auto e = exps.compute(at, slot);
-      return Two{e, e};
+      return two(e, e);
     });
   };
   in_three_passes(batch, x, problem.scale, sum, [&](auto exps, int64_t i, auto sums) {
@@ -103,7 +103,7 @@ template <class Line, class T, class Result>
       prefetch(grad + i, at, line.soon());
       prefetch(out + i, at, 0);
       const auto e = exps.compute(at, slot), g = load(grad + i, at);
-      return Two{e, log ? g : g * e};
+      return log ? two(e, g) : two(e, g * e);
     });
   };
   in_three_passes(batch, x, scale, sum, [&](auto exps, int64_t i, auto sums) {
