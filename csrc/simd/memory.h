@@ -22,6 +22,12 @@ void with_type(Type type, Body body) {
   }
 }
 
+// The same, for a type that is known not to be float32.
+template <class Body>
+void with_half(Type type, Body body) {
+  type == Type::kFloat16 ? body(Float16{}) : body(BFloat16{});
+}
+
 // Calls `body(i, n)` for each vector of begin..end-1. Only the last has n < kLanes.
 template <class Body>
 void for_each_vector(int64_t begin, int64_t end, Body body) {
@@ -32,14 +38,16 @@ void for_each_vector(int64_t begin, int64_t end, Body body) {
 // Lanes from n up are zero.
 template <class Vector>
 Vector load_bits(const void* from, int n) {
-  Vector x{};
-  __builtin_memcpy(&x, from, n * sizeof(x[0]));
+  if (n < kLanes) return load_part<Vector>(from, n);
+  Vector x;
+  __builtin_memcpy(&x, from, sizeof x);
   return x;
 }
 
 template <class Vector>
 void store_bits(void* to, Vector x, int n) {
-  __builtin_memcpy(to, &x, n * sizeof(x[0]));
+  if (n < kLanes) return store_part(to, x, n);
+  __builtin_memcpy(to, &x, sizeof x);
 }
 
 // Rounding could carry out of any other NaN, or leave it with the bits of infinity.
@@ -47,10 +55,13 @@ inline Words bits_to_round(Floats x) { return x == x ? Words(x) : splat_word(0x7
 
 inline Floats from_bfloat16(Shorts x) { return Floats(widen(x) << 16); }
 
-inline Shorts to_bfloat16(Floats x) {
-  const Words bits = bits_to_round(x);
-  return narrow((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+// The upper half of each word is the nearest bfloat16.
+inline Words round_upper_half(Floats x) {
+  const Words bits = Words(x);
+  return x == x ? bits + 0x7fff + (bits >> 16 & 1) : splat_word(0x7fc00000);
 }
+
+inline Shorts to_bfloat16(Floats x) { return narrow(round_upper_half(x) >> 16); }
 
 // Returns `x` as it would read after being stored in that type.
 inline Floats rounded(Floats x, Float16) { return from_float16(to_float16(x)); }
@@ -78,12 +89,21 @@ void store(T* array, Place<N> at, const Pack<N>& pack) {
   at.write(pack, [=](int64_t i, int n, Floats x) { store(array + i, x, n); });
 }
 
-// Fetches what a forward scan needs a little after `at`. The hardware would stop at each page's
-// end.
+// Two vectors are narrowed for little more than the price of one.
+inline void store(BFloat16* array, Place<kPack> at, const Pack<kPack>& pack) {
+#pragma GCC unroll 4
+  for (int k = 0; k < kPack; k += 2) {
+    const Words both = upper_halves(round_upper_half(pack[k]), round_upper_half(pack[k + 1]));
+    store_bits(array + at.first + k * kLanes, both, kLanes);
+  }
+}
+
+// Fetches what a forward scan needs `ahead` elements after `at`. The hardware would stop at each
+// page's end.
 template <class T, int N>
-void prefetch(const T* array, Place<N> at) {
+void prefetch(const T* array, Place<N> at, int64_t ahead = 1024 / sizeof(T)) {
   // As an integer, since it may lie past the array, where a prefetch does no harm.
-  const uintptr_t later = reinterpret_cast<uintptr_t>(array + at.first) + 1024;
+  const uintptr_t later = reinterpret_cast<uintptr_t>(array + at.first) + ahead * sizeof(T);
   for (unsigned byte = 0; byte < N * kLanes * sizeof(T); byte += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(later + byte));
   }
