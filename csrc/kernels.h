@@ -26,6 +26,9 @@ struct Take {
   int64_t padding;  // -1 for none.
   void* out;
   int64_t outer, size, inner;
+  // If there is a base, out = base + alpha * sums. It has out's layout, and is other memory.
+  const void* base = nullptr;
+  float alpha = 1;
 };
 
 struct CrossEntropy {

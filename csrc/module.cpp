@@ -80,10 +80,11 @@ std::vector<Slot> to_slots(const std::vector<SlotRow>& rows) {
 
 void take_backward(const Kernels& kernels, int type, Address grad, int64_t outer_stride,
                    int64_t slice_stride, Address index, int64_t count, int mode, int64_t padding,
-                   Address out, int64_t outer, int64_t size, int64_t inner, int threads) {
+                   Address out, int64_t outer, int64_t size, int64_t inner, Address base,
+                   float alpha, int threads) {
   Call call;
   kernels.take_backward({Type(type), at(grad), outer_stride, slice_stride, at<int64_t>(index),
-                         count, mode, padding, at(out), outer, size, inner},
+                         count, mode, padding, at(out), outer, size, inner, at(base), alpha},
                         threads);
 }
 
@@ -189,7 +190,7 @@ NB_MODULE(_native, m) {
       .def_ro("name", &Kernels::name)
       .def("take_backward", take_backward, "type"_a, "grad"_a, "outer_stride"_a, "slice_stride"_a,
            "index"_a, "count"_a, "mode"_a, "padding"_a, "out"_a, "outer"_a, "size"_a, "inner"_a,
-           "threads"_a)
+           "base"_a, "alpha"_a, "threads"_a)
       .def("cross_entropy_forward", cross_entropy_forward)
       .def("cross_entropy_backward", cross_entropy_backward)
       .def("softmax_forward", softmax_forward)

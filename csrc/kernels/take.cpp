@@ -1,5 +1,5 @@
-// The gradient of take and embedding. The indices are sorted, so that each row of the table is
-// summed in registers and written once.
+// The gradient of take and embedding, and index_add. The indices are sorted, so that each row of
+// the table is summed in registers and written once.
 #include "indices.h"
 #include "kernels/table.h"
 #include "kernels/work.h"
@@ -15,9 +15,27 @@ constexpr int64_t kPiece = 256;
 // The hardware cannot guess which slices come next, so they are fetched this many hits early.
 constexpr int64_t kAhead = 8;
 
+// The values that sums are added to before they are rounded, if there are any.
+template <class T>
+struct Base {
+  const T* values = nullptr;
+  float alpha = 1;
+
+  Base from(int64_t i) const { return {values ? values + i : nullptr, alpha}; }
+  Floats plus(Floats sums, int64_t i, int n = kLanes) const {
+    return values ? load(values + i, n) + sums * alpha : sums;
+  }
+};
+
+template <class T>
+Base<T> base_of(const Take& take) {
+  return {static_cast<const T*>(take.base), take.alpha};
+}
+
 // Sums kVectors vectors of each hit's slice, in the order of the hits.
 template <int kVectors, class T, class Out>
-void sum_vectors(const T* grad, int64_t stride, const Hit* hits, int64_t count, Out* out) {
+void sum_vectors(const T* grad, int64_t stride, const Hit* hits, int64_t count, Out* out,
+                 Base<T> base) {
   Floats sums[kVectors] = {};
   for (int64_t h = 0; h < count; ++h) {
     const T* slice = grad + hits[h].position * stride;
@@ -25,41 +43,41 @@ void sum_vectors(const T* grad, int64_t stride, const Hit* hits, int64_t count, 
     for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(later + i);
     for (int k = 0; k < kVectors; ++k) sums[k] += load(slice + k * kLanes);
   }
-  for (int k = 0; k < kVectors; ++k) store(out + k * kLanes, sums[k]);
+  for (int k = 0; k < kVectors; ++k) store(out + k * kLanes, base.plus(sums[k], k * kLanes));
 }
 
 template <class T, class Out>
 [[gnu::flatten]] void sum_slices(const T* grad, int64_t stride, const Hit* hits, int64_t count,
-                                 Out* out, int64_t width) {
+                                 Out* out, int64_t width, Base<T> base = {}) {
   if (width < kLanes) {
     for (int64_t i = 0; i < width; ++i) {
       float sum = 0;
       for (int64_t h = 0; h < count; ++h) sum += load_one(grad + hits[h].position * stride + i);
-      store_one(out + i, sum);
+      store(out + i, base.plus(splat(sum), i, 1), 1);
     }
     return;
   }
   int64_t i = 0;
   for (; i + 8 * kLanes <= width; i += 8 * kLanes) {
-    sum_vectors<8>(grad + i, stride, hits, count, out + i);
+    sum_vectors<8>(grad + i, stride, hits, count, out + i, base.from(i));
   }
   for (; i < width; i += kLanes) {
     const int64_t at = min(i, width - kLanes);  // The last vector overlaps the one before.
-    sum_vectors<1>(grad + at, stride, hits, count, out + at);
+    sum_vectors<1>(grad + at, stride, hits, count, out + at, base.from(at));
   }
 }
 
 template <class T>
-[[gnu::flatten]] void store_doubles(T* out, const double* values, int64_t count) {
+[[gnu::flatten]] void store_doubles(T* out, const double* values, int64_t count, Base<T> base) {
   for_each_vector(0, count, [=](int64_t i, int n) {
     Floats x{};
     for (int lane = 0; lane < n; ++lane) x[lane] = float(values[i + lane]);
-    store(out + i, x, n);
+    store(out + i, base.plus(x, i, n), n);
   });
 }
 
 template <class T>
-void sum_pieces(const float* pieces, int64_t count, T* out, int64_t width) {
+void sum_pieces(const float* pieces, int64_t count, T* out, int64_t width, Base<T> base) {
   constexpr int64_t kBlock = 256;
   for (int64_t begin = 0; begin < width; begin += kBlock) {
     const int64_t n = min(kBlock, width - begin);
@@ -67,7 +85,7 @@ void sum_pieces(const float* pieces, int64_t count, T* out, int64_t width) {
     for (int64_t piece = 0; piece < count; ++piece) {
       for (int64_t i = 0; i < n; ++i) sums[i] += pieces[piece * width + begin + i];
     }
-    store_doubles(out + begin, sums, n);
+    store_doubles(out + begin, sums, n, base.from(begin));
   }
 }
 
@@ -150,16 +168,23 @@ class SortedSum {
     const int64_t width = take_.inner;
     T* const table = static_cast<T*>(take_.out) + outer * take_.size * width;
     // One fill, which stays in cache, is cheaper than one for each gap between rows with hits.
-    __builtin_memset(table + row * width, 0, (end_row - row) * width * sizeof(T));
+    const Base<T> base = base_of<T>(take_).from(outer * take_.size * width);
+    const size_t bytes = (end_row - row) * width * sizeof(T);
+    if (base.values) {
+      __builtin_memcpy(table + row * width, base.values + row * width, bytes);
+    } else {
+      __builtin_memset(table + row * width, 0, bytes);
+    }
     for (int64_t h = first_hit(row), end; h < hit_count_ && hits_[h].row < end_row; h = end) {
       T* const out = table + hits_[h].row * width;
+      const Base<T> own = base.from(hits_[h].row * width);
       end = row_end(h);
       if (end - h > kPiece) {
         const int64_t first = bisect(piece_count_, [&](int64_t i) { return pieces_[i].begin < h; });
         sum_pieces(&partial_[(outer * piece_count_ + first) * width], divide_up(end - h, kPiece),
-                   out, width);
+                   out, width, own);
       } else {
-        sum_slices(grad(outer), take_.slice_stride, &hits_[h], end - h, out, width);
+        sum_slices(grad(outer), take_.slice_stride, &hits_[h], end - h, out, width, own);
       }
     }
   }
@@ -245,7 +270,7 @@ class RunningSum {
 
   void write(int64_t outer, const double* sums) const {
     T* const out = static_cast<T*>(take_.out) + outer * cells_;
-    store_doubles(out, sums, cells_);
+    store_doubles(out, sums, cells_, base_of<T>(take_).from(outer * cells_));
     if (take_.padding < 0) return;
     __builtin_memset(out + take_.padding * take_.inner, 0, take_.inner * sizeof(T));
   }

@@ -154,3 +154,15 @@ def test_bad_arguments(any_kernels):
 def test_thread_count(same_on_any_threads, shape, dim):
     grad, index = torch.randn(shape), skewed(shape[dim], 500)
     same_on_any_threads(lambda: kernels.take_backward(grad, index, 500, dim))
+
+
+@pytest.mark.parametrize("count", [3, 700])
+@pytest.mark.parametrize("shape", [(5,), (900, 3), (5, 21), (2, 5, 150)], ids=str)
+def test_add_slices_rounds_once(shape, count, dtype, backend, assert_rounded):
+    dim = max(0, len(shape) - 2)
+    base = torch.randn(shape[::-1]).to(dtype).permute(*reversed(range(len(shape))))
+    source = torch.randn(*shape[:dim], count, *shape[dim + 1 :]).to(dtype)
+    index = torch.randint(2, (count,)) * 3
+    exact = base.double().index_add(dim, index, source.double(), alpha=-0.75)
+    scale = base.double().abs().index_add(dim, index, source.double().abs())
+    assert_rounded(kernels.add_slices(base, source, index, dim, -0.75), exact, units=8, scale=scale)

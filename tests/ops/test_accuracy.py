@@ -10,6 +10,7 @@ from rounding import roundings, worst_roundings
 from torch import nn, rand, randint, randn
 
 import halfwise as hw
+from halfwise import kernels
 
 aten = torch.ops.aten
 LONG = 6000
@@ -275,3 +276,14 @@ def test_backward_keeps_no_float32_copy(name, half, device):
         function(*inputs)
     assert saved
     assert all(t.numel() < inputs[0].numel() / 2 for t in saved if t.dtype == torch.float32)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["softmax", "softmin", "log_softmax", "batch_norm", "group_norm", "instance_norm", "rms_norm"],
+)
+def test_a_policy_reaches_the_native_kernels(name, half):
+    inputs, function = CASES[name]
+    x, before = inputs()[0].to(half).requires_grad_(), kernels.native_calls()
+    hw.autocast(half)(function)(x).sum().backward()
+    assert kernels.native_calls() == before + 2

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rounding import worst_roundings
 
 import halfwise as hw
 from halfwise import kernels
@@ -51,9 +52,21 @@ def test_runs_on_the_embedding_kernel(op, half):
     assert kernels.native_calls() == before + 1
 
 
-@pytest.mark.parametrize("bad", [4, -1])
-def test_a_bad_index_changes_nothing(bad):
-    x = torch.zeros(4, 2).half()
+@pytest.mark.parametrize("source_type", [torch.float16, torch.float32])
+def test_a_few_additions_to_a_large_table(source_type):
+    index = torch.tensor([7, 90, 7, 7])
+
+    def add(table, source):
+        return table.clone().index_add_(0, index, source, alpha=3)
+
+    inputs, mixed = (torch.randn(99, 40), torch.randn(4, 40)), [1] * (source_type == torch.float32)
+    assert max(worst_roundings(add, inputs, torch.half, hw.autocast("fp16"), mixed)) < 1.5
+
+
+@pytest.mark.parametrize("size", [4, 40])
+@pytest.mark.parametrize("bad", [40, -1])
+def test_a_bad_index_changes_nothing(bad, size):
+    x = torch.zeros(size, 2).half()
     with pytest.raises((IndexError, RuntimeError), match="out of"), hw.autocast("fp16"):
         x.index_add_(0, torch.tensor([0, bad]), torch.ones(2, 2))
     assert not x.any()

@@ -14,7 +14,7 @@ from halfwise.kernels._norms import grad_norms
 from halfwise.kernels._plans import ChannelNorm, RowNorm
 from halfwise.kernels._slot import Gate, Slot
 from halfwise.kernels._softmax import softmax_backward, softmax_forward
-from halfwise.kernels._take import take_backward
+from halfwise.kernels._take import add_slices, take_backward
 from halfwise.kernels._update import adam_step, sgd_step
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Slot",
     "active",
     "adam_step",
+    "add_slices",
     "cross_entropy_backward",
     "cross_entropy_forward",
     "empty",

@@ -1,4 +1,4 @@
-"""The gradient of `take` and `embedding`."""
+"""Sums of slices by index: the gradient of `take` and `embedding`, and `index_add`."""
 
 import math
 
@@ -11,7 +11,7 @@ from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._index import MODES, check_index
 from halfwise.kernels._memory import empty
 from halfwise.kernels._reference import take as reference
-from halfwise.kernels._tensors import TYPE_CODES, addressable
+from halfwise.kernels._tensors import TYPE_CODES, addressable, working_type
 
 
 def take_backward(
@@ -46,29 +46,64 @@ def take_backward(
     gpu = grad.dtype in TYPE_CODES and _triton.kernels_for(grad, index)
     if gpu and (result := gpu.take_backward(*problem)) is not None:
         return result
-    if grad.dtype in TYPE_CODES and (kernels := kernels_for(grad, index)):
-        before, after = grad.shape[:dim], grad.shape[dim + 1 :]
-        outer, inner = math.prod(before), math.prod(after)
-        out = empty((*before, size, *after), grad.dtype)
-        if addressable(out):  # Under a fake tensor mode it is not.
-            slices = grad.reshape(outer, count, inner)
-            if inner > 1 and slices.stride(2) != 1:
-                slices = slices.contiguous()
-            index = index.long().contiguous()
-            kernels.take_backward(
-                type=TYPE_CODES[grad.dtype],
-                grad=slices.data_ptr(),
-                outer_stride=slices.stride(0),
-                slice_stride=slices.stride(1),
-                index=index.data_ptr(),
-                count=count,
-                mode=MODES.index(mode),
-                padding=-1 if padding_idx is None else padding_idx,
-                out=out.data_ptr(),
-                outer=outer,
-                size=size,
-                inner=inner,
-                threads=torch.get_num_threads(),
-            )
-            return out
-    return reference.take_backward(*problem)
+    result = _native(*problem)
+    return reference.take_backward(*problem) if result is None else result
+
+
+def add_slices(base: Tensor, source: Tensor, index: Tensor, dim: int, alpha: float) -> Tensor:
+    """Return `base` plus `alpha` times the sums of `source` by index, rounded once."""
+    check_index(index, base.shape[dim], "raise")
+    dim %= base.ndim
+    shape = (*base.shape[:dim], index.numel(), *base.shape[dim + 1 :])
+    if source.shape != shape or index.ndim != 1:
+        raise ValueError(f"source must have shape {shape}, with a flat index, not {source.shape}")
+    base, source = base.detach(), source.detach()
+    problem = index, base.shape[dim], dim, "raise", None
+    if source.dtype == base.dtype:
+        result = _native(source, *problem, base.contiguous(), alpha)
+        if result is not None:
+            return result
+    sums = take_backward(source.to(working_type(base.dtype)), *problem[:3])
+    return sums.mul_(alpha).add_(base).to(base.dtype)
+
+
+def _native(
+    grad: Tensor,
+    index: Tensor,
+    size: int,
+    dim: int,
+    mode: str,
+    padding_idx: int | None,
+    base: Tensor | None = None,
+    alpha: float = 1.0,
+) -> Tensor | None:
+    inputs = (grad, index) if base is None else (grad, index, base)
+    if grad.dtype not in TYPE_CODES or not (kernels := kernels_for(*inputs)):
+        return None
+    before, count, after = grad.shape[:dim], grad.shape[dim], grad.shape[dim + 1 :]
+    outer, inner = math.prod(before), math.prod(after)
+    out = empty((*before, size, *after), grad.dtype)
+    if not addressable(out):  # Under a fake tensor mode it is not.
+        return None
+    slices = grad.reshape(outer, count, inner)
+    if inner > 1 and slices.stride(2) != 1:
+        slices = slices.contiguous()
+    index = index.long().contiguous()
+    kernels.take_backward(
+        type=TYPE_CODES[grad.dtype],
+        grad=slices.data_ptr(),
+        outer_stride=slices.stride(0),
+        slice_stride=slices.stride(1),
+        index=index.data_ptr(),
+        count=count,
+        mode=MODES.index(mode),
+        padding=-1 if padding_idx is None else padding_idx,
+        out=out.data_ptr(),
+        outer=outer,
+        size=size,
+        inner=inner,
+        base=0 if base is None else base.data_ptr(),
+        alpha=alpha,
+        threads=torch.get_num_threads(),
+    )
+    return out

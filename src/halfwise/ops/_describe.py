@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from halfwise import _torch
-from halfwise.ops import _gather, _indexing, _losses, _products
+from halfwise.ops import _gather, _indexing, _losses, _norms, _products, _softmax
 from halfwise.policy._names import canonical, catalogue, is_in_place
 from halfwise.policy._table import Kind, default_entry
 
 # Our own code for half inputs. Each has its function's signature, and may return NotImplemented.
 _KERNELS: dict[Any, Any] = {
     func: kernel
-    for family in (_gather, _indexing, _losses, _products)
+    for family in (_gather, _indexing, _losses, _norms, _products, _softmax)
     for func, kernel in family.KERNELS.items()
 }
 

@@ -80,7 +80,7 @@ class _Select(torch.autograd.Function):
         (index,) = ctx.saved_tensors
         shape, dim = ctx.shape, ctx.dim
         grad = grad.reshape(*shape[:dim], index.numel(), *shape[dim + 1 :])
-        total = sum_slices(grad, index.reshape(-1), shape[dim], dim, ctx.padding_idx)
+        total = _sum(grad, index.reshape(-1), shape[dim], dim, ctx.padding_idx)
         return total, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
@@ -103,10 +103,7 @@ class _Embedding(_Select):
         return output.detach()
 
 
-def sum_slices(
-    slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None = None
-) -> Tensor:
-    """Sum slices by index, in float32, into `size` of them."""
+def _sum(slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None) -> Tensor:
     if _torch.is_ordinary(slices):
         return _Sum.apply(slices, index, size, dim, padding_idx)
     shape = (*slices.shape[:dim], size, *slices.shape[dim + 1 :])

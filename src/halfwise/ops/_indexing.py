@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch, kernels
-from halfwise.ops._gather import select, sum_slices
+from halfwise.ops._gather import select
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 
@@ -54,39 +54,55 @@ def getitem(input: Tensor, key: Any) -> Any:
 
 def index_add(input: Tensor, dim: Any, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
     """`torch.index_add`."""
-    if not _can_add(input, dim, index, source):
+    if not _can_add(input, dim, index, source, alpha):
         return NotImplemented
-    return input.index_copy(dim, *_totals(input, dim % input.dim(), index, source, alpha))
+    return _Add.apply(input, source, index, dim % input.dim(), alpha)
 
 
 def index_add_(input: Tensor, dim: Any, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
-    """`Tensor.index_add_`. It touches only the slices that are named."""
-    if not _can_add(input, dim, index, source):
+    """`Tensor.index_add_`. A few additions to a large tensor touch only their own slices."""
+    if not _can_add(input, dim, index, source, alpha):
         return NotImplemented
-    return input.index_copy_(dim, *_totals(input, dim % input.dim(), index, source, alpha))
+    dim %= input.dim()
+    if 4 * len(index) > input.shape[dim]:
+        return input.copy_(_Add.apply(input, source, index, dim, alpha))
+    rows, places = index.long().unique(return_inverse=True)
+    totals = _Add.apply(input.index_select(dim, rows), source, places, dim, alpha)
+    return input.index_copy_(dim, rows, totals)
 
 
-def _totals(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any
-) -> tuple[Tensor, Tensor]:
-    """Return the slices that change, and their new values. The old value is one of the terms."""
-    rows, position = index.long().unique(return_inverse=True)
-    terms = [input.index_select(dim, rows), source if alpha == 1 else source.float() * alpha]
-    position = torch.cat([torch.arange(len(rows), device=rows.device), position])
-    return rows, sum_slices(torch.cat(terms, dim), position, len(rows), dim).to(input.dtype)
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, source: Tensor, index: Tensor, dim: int, alpha: float
+    ) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.dim, ctx.alpha, ctx.source_type = dim, alpha, source.dtype
+        return kernels.add_slices(input, source, index, dim, alpha)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        slices = None
+        if ctx.needs_input_grad[1]:
+            (index,) = ctx.saved_tensors
+            slices = select(grad, index, ctx.dim).to(ctx.source_type)
+            slices = slices if ctx.alpha == 1 else slices * ctx.alpha
+        return grad, slices, None, None, None
 
 
-def _can_add(input: Tensor, dim: Any, index: Tensor, source: Tensor) -> bool:
-    if not (_is_plain(input, dim, index) and input.is_cpu):  # `unique` would wait for a GPU.
+def _can_add(input: Tensor, dim: Any, index: Tensor, source: Tensor, alpha: Any) -> bool:
+    if not (_is_plain(input, dim, index) and _torch.is_ordinary(source)):
         return False
     shape = list(input.shape)
     shape[dim] = index.numel()
     return (
-        _torch.is_ordinary(source)
+        all(tensor.is_cpu for tensor in (input, index, source))  # Looking would wait for a GPU.
+        and isinstance(alpha, int | float)
         and source.is_floating_point()
         and list(source.shape) == shape
         and index.dim() == 1
         and source.numel() > 0
+        and bool(index.min() >= 0)  # The kernel would count from the end, but stock refuses.
     )
 
 

@@ -1,11 +1,14 @@
 """Softmax and log-softmax that read half, compute in float32 and round once."""
 
+import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch, kernels
+from halfwise.ops import _tempered
 from halfwise.ops._floats import HALVES
 
 
@@ -51,3 +54,38 @@ class _Softmax(torch.autograd.Function):
         dim, log, temperature = ctx.options
         graph = torch.is_grad_enabled() or not _torch.is_ordinary(grad)
         return kernels.softmax_backward(grad, input, dim, log, temperature, graph), None, None
+
+
+def _method(input: Tensor, dim: Any, dtype: Any = None, *, log: bool) -> Any:
+    return softmax(input, dim, log=log, dtype=dtype)
+
+
+def _functional(
+    input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: Any = None, *, log: bool
+) -> Any:
+    return softmax(input, dim, log=log, dtype=dtype)
+
+
+def _softmin(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _functional(-input, *args, **kwargs, log=False)
+
+
+def _with_temperature(
+    input: Tensor, dim: int, temperature: Any, dtype: Any = None, *, log: bool
+) -> Any:
+    if isinstance(temperature, Tensor):
+        return NotImplemented
+    return softmax(input, dim, log=log, temperature=temperature, dtype=dtype)
+
+
+KERNELS: dict[Any, Any] = {
+    getattr(place, name): functools.partial(kernel, log=name == "log_softmax")
+    for name in ("softmax", "log_softmax")
+    for place, kernel in [
+        (torch, _method),
+        (Tensor, _method),
+        (torch.special, _method),
+        (F, _functional),
+        (_tempered, _with_temperature),
+    ]
+} | {F.softmin: _softmin}
