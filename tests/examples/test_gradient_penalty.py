@@ -10,7 +10,7 @@ SCRIPT = str(Path(__file__).parents[2] / "examples" / "gradient_penalty.py")
 
 
 def test_it_learns_in_float16(device):
-    outcome = runpy.run_path(SCRIPT)["train"](60, "float16", device)
+    outcome = runpy.run_path(SCRIPT)["train"](50, "float16", device)
     assert outcome.distance_after < outcome.distance_before / 2
     assert 0.5 < outcome.slope < 2
     assert outcome.skipped < 10

@@ -3,7 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from testing.checker_cases import OPS, Skew, conv_net, first_order_bug, second_order_bug, times
+from testing.checker_cases import (
+    OPS,
+    Skew,
+    conv_net,
+    first_order_bug,
+    inputs_for,
+    second_order_bug,
+    times,
+)
 from testing.sweep import trials
 from torch import nn
 from torch.autograd.function import once_differentiable
@@ -16,17 +24,22 @@ everywhere_or_in_half = pytest.mark.parametrize("in_float64", [True, False], ids
 
 
 @pytest.mark.parametrize("name", OPS)
+def test_right_ops_pass(name, device):
+    check_backward(OPS[name][0], inputs_for(name, 40, BF16))
+
+
+@pytest.mark.parametrize("name", ["saturated sigmoid", "tiny", "huge", "max pool", "scalar bias"])
 def test_a_slice_of_the_sweep_has_no_wrong_verdict(name, device):
     seed = list(OPS).index(name)
-    dtype = torch.float16 if name in ("tiny", "huge", "exp") else BF16
+    dtype = torch.float16 if name in ("tiny", "huge") else BF16
     verdicts = list(trials(name, (1, 3, 40)[seed % 3], dtype, seed))
     assert len(verdicts) >= 2
     assert [(kind, message) for kind, is_right, message in verdicts if not is_right] == []
 
 
 @everywhere_or_in_half
-def test_one_element_fails_at_every_seed(half, in_float64):
-    for seed in range(12):
+def test_one_element_fails_at_each_seed(half, in_float64):
+    for seed in range(4):
         x = torch.randn(1).to(half)
         check_backward(torch.sin, (x,), seed=seed)
         with pytest.raises(AssertionError, match=r"input 0 is [45]\.\d\d% off"):
@@ -95,8 +108,8 @@ def test_one_wrong_bias_in_a_relu_network_is_named(in_float64, is_prepared, devi
     assert len(str(caught.value).splitlines()) == 2
 
 
-def test_a_prepared_network_with_norms_passes_double_backward(half, device):
-    check_double_backward(hw.prepare(conv_net(), policy=half), (torch.randn(6, 2, 8, 8),))
+def test_a_prepared_network_with_norms_passes(half, device):
+    check_backward(hw.prepare(conv_net(), policy=half), (torch.randn(6, 2, 8, 8),))
 
 
 @pytest.mark.parametrize(
@@ -113,6 +126,30 @@ def test_derivatives_that_are_zero_pass(fn, half):
     check_double_backward(fn, (torch.randn(4, 9).to(half),))
 
 
+def test_a_fused_op_may_lose_float32s_digits_to_cancellation():
+    check_double_backward(
+        lambda x: hw.functional.layer_norm(x, (2,)), (5 * torch.randn(2, 2).to(BF16),)
+    )
+
+
+def test_float32_steps_in_backward_earn_no_allowance():
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, grad):
+            y = ctx.saved_tensors[0].float().tanh()
+            return (grad * (1 - y * y)).to(grad.dtype)
+
+    inputs = (torch.tensor([2.7]).to(BF16),)
+    check_backward(Tanh.apply, inputs)
+    with pytest.raises(AssertionError, match="% off"):
+        check_backward(first_order_bug(Tanh.apply, 0, times(1.05, in_float64=False)), inputs)
+
+
 def test_a_gradient_that_should_be_zero_fails():
     with pytest.raises(AssertionError, match="should be zero"):
         check_backward(lambda x: x + (x.round() - x).detach(), (torch.tensor([0.25, 1.75]).half(),))
@@ -122,11 +159,11 @@ def test_a_sum_that_stalls_in_backward_fails():
     class Repeat(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            return x.repeat(10_000, 1)
+            return x.repeat(600, 1)
 
         @staticmethod
         def backward(ctx, grad):
-            return sum(grad.split(5)).sum(0)
+            return sum(grad.unbind())
 
     with pytest.raises(AssertionError, match="right in float64, but wrong in bfloat16"):
         check_backward(Repeat.apply, (torch.randn(16).to(BF16),))

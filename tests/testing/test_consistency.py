@@ -27,7 +27,7 @@ def test_stock_embedding_stalls_and_ours_does_not(given, device):
 
 
 def test_a_sum_that_stalls_in_forward():
-    message = failures(lambda x: sum(x.unbind()), (torch.rand(700, 2),), dtypes=["bf16"])
+    message = failures(lambda x: sum(x.unbind()), (torch.rand(400, 2) + 0.5,), dtypes=["bf16"])
     assert "The output is" in message
     assert "roundings of bfloat16" in message
 

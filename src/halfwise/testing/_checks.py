@@ -229,8 +229,16 @@ def _listed(name: str, given: Any, default: Sequence[Any]) -> list[Any]:
 def _checking(roundings: float | None) -> Iterator[None]:
     if roundings is not None and not 0 < roundings < torch.inf:
         raise ValueError(f"roundings must be a positive number, not {roundings!r}.")
-    with torch.inference_mode(False), torch.enable_grad(), _reported("Backward"):
+    with torch.inference_mode(False), torch.enable_grad(), _without_tf32(), _reported("Backward"):
         yield
+
+
+def _without_tf32() -> contextlib.AbstractContextManager[Any]:
+    """By default cuDNN rounds float32 to ten bits, which is no fault of the function's."""
+    if not torch.cuda.is_available():
+        return contextlib.nullcontext()
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
 
 
 @contextlib.contextmanager

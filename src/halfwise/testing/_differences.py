@@ -165,6 +165,9 @@ class _Point:
                 count = int((~gradient.isfinite()).any(0).sum())
                 return Finding(f"{subject} is NaN or inf in {count} elements, even in float64.")
         elif error > allowed + 8 * doubt + 64 * gradient_noise * rms(direction):
+            # Code that rounds out of our sight, as NumPy may, is flat at the smallest steps.
+            if not true and any(rms(s.central - claimed) <= allowed for s in slopes):
+                return 1.0
             return Finding(_wrong(subject, claimed, best.central, is_zero=not typical))
         elif is_smooth or doubt <= 4 * allowed:
             return 0.0 if error <= blur / best.step + _SHARP * typical else 1.0

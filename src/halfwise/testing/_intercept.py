@@ -14,7 +14,7 @@ from halfwise import _torch
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.runtime import autocast
 from halfwise.testing._isolation import Surroundings
-from halfwise.testing._tensors import is_dense, map_arguments, tensors_in
+from halfwise.testing._tensors import address, map_arguments, tensors_in
 
 Call = Callable[[Any, Args, Kwargs], Any]
 # Given the next step to call, and an ATen op with its arguments.
@@ -31,6 +31,7 @@ _DRAWS = {
 }
 
 
+@functools.cache
 def op_name(func: Any) -> str:
     """Return `add` for `aten.add_.Tensor`."""
     return func.__name__.partition(".")[0].removesuffix("_")
@@ -157,20 +158,16 @@ class Survey:
 
     def own(self, value: Any) -> None:
         """Note tensors that belong to the run."""
-        self._own.update(map(_address, tensors_in(value)))
+        self._own.update(map(address, tensors_in(value)))
 
     def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = op_name(func)
         self.is_random |= name in _DRAWS or name == "native_dropout"
         if name != "lift_fresh":  # `torch.tensor(...)`
             for tensor in tensors_in((args, kwargs)):
-                if _address(tensor) and _address(tensor) not in self._own:
+                if address(tensor) and address(tensor) not in self._own:
                     self._surroundings.note_tensor(tensor)
         result = call(func, args, kwargs)
         if not func.is_view or name == "lift_fresh":
             self.own(result)
         return result
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0

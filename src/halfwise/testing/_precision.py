@@ -6,12 +6,15 @@ More is allowed only where simulated rounding moves the float64 result as far.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfwise._errors import type_name
+from halfwise.ops._floats import HALVES
 from halfwise.testing._findings import Finding, describe
 from halfwise.testing._runs import Result, Runner, as_float64
 from halfwise.testing._subject import BackwardError
@@ -105,7 +108,10 @@ class Comparison:
             return self._followed.gradients[key]
 
         def errors() -> list[Tensor]:
-            return [run.gradients[key] - followed() for run in self._simulated(scale)]
+            samples = [run.gradients[key] - followed() for run in self._simulated(scale)]
+            wide = [run.gradients[key] for run in self._in_float32]
+            gaps = [a - b for a, b in itertools.pairwise(wide)] or [torch.zeros_like(exact)]
+            return [sample + gap for sample, gap in zip(samples, itertools.cycle(gaps))]
 
         return self._judge(actual, [lambda: exact, followed], errors, scale, size)
 
@@ -226,10 +232,32 @@ class Comparison:
         runner, dtype = self._runner, self.dtype
 
         def run(stretch: float) -> Result:
-            steps = Follow(self._record, dtype, runner.phase), Round(dtype, stretch, runner.phase)
-            return runner.in_float64(self._wide, *steps, scale=scale)
+            follow = Follow(self._record, dtype, runner.phase)
+            rounding = Round(dtype, stretch, runner.phase, self._wide_calls)
+            return runner.in_float64(self._wide, follow, rounding, scale=scale)
 
         return self._samples(run)
+
+    @functools.cached_property
+    def _wide_calls(self) -> dict[tuple[Any, ...], list[bool]]:
+        record = Record(self._runner.phase, keeps_values=False)
+        self._runner.in_float64(self._wide, record)
+        return self._record.wide_calls(record)
+
+    @functools.cached_property
+    def _in_float32(self) -> list[Result]:
+        """Run in float32 at several loss scales. The results differ only by its rounding.
+
+        That shows cancellation inside one fused op, which simulated rounding cannot see.
+        """
+        runner, record = self._runner, Record(self._runner.phase, keeps_values=False)
+        values = [v.float() if v.dtype in HALVES else v for v in self._values]
+        try:
+            with self._device or contextlib.nullcontext():
+                runs = [runner.as_written(values, record, scale=s) for s in (1, 0.7, 1.3, 0.9, 1.1)]
+        except Exception:  # It has no float32 path.
+            return []
+        return runs if record.dtypes.isdisjoint(HALVES) else []
 
     @functools.cached_property
     def _jittered(self) -> list[Result]:

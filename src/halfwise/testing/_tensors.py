@@ -13,6 +13,10 @@ from halfwise.runtime._containers import map_tensors
 
 def tensors_in(value: Any) -> list[Tensor]:
     """Return the tensors inside tuples, lists, dicts and dataclasses, in order."""
+    if isinstance(value, Tensor):
+        return [value]
+    if type(value) in (tuple, list):  # Quickly, for an op's arguments.
+        return [t for item in value if not isinstance(item, int | float) for t in tensors_in(item)]
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -44,6 +48,11 @@ def is_dense(tensor: Tensor) -> bool:
 
 def is_dense_float(tensor: Tensor) -> bool:
     return tensor.dtype in FLOATS and is_dense(tensor)
+
+
+def address(tensor: Tensor) -> int:
+    """Return what a tensor has in common with its views, or 0 if it has no memory."""
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
 
 
 def overlaps(tensor: Tensor) -> bool:

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise.ops._floats import FLOATS
+from halfwise.ops._floats import FLOATS, HALVES
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.testing._intercept import Call, op_name
 from halfwise.testing._tensors import (
+    address,
     finite,
     is_dense,
     is_dense_float,
@@ -27,7 +28,8 @@ from halfwise.testing._tensors import (
 )
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_MOVES = ("_to_copy", "copy", "clone", "_unsafe_view", "fill", "zero")
+_CASTS = ("_to_copy", "copy")
+_MOVES = (*_CASTS, "clone", "_unsafe_view", "fill", "zero")
 # How many roundings apart two runs' tensors may be and still count as the same one.
 _NEAR = 6
 # The runs make different calls in places, so a call may be this far ahead in the record.
@@ -63,21 +65,46 @@ def _is_followed(func: Any, phase: Phase) -> bool:
 class Record:
     """Keeps the inputs and results of a run's forward ops, and notes its narrowest type."""
 
-    def __init__(self, phase: Phase) -> None:
+    def __init__(self, phase: Phase, keeps_values: bool = True) -> None:
+        self._keeps_values = keeps_values
         self.calls: dict[tuple[Any, ...], list[tuple[list[Tensor], list[Tensor]]]]
         self.calls = defaultdict(list)
         self.dtypes: set[torch.dtype] = set()
+        # For each call, in order: was its result narrow, or narrowed later?
+        self.narrowed: dict[tuple[Any, ...], list[bool]] = defaultdict(list)
+        self._makers: dict[int, tuple[tuple[Any, ...], int]] = {}
         self._phase = phase
 
     def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        is_followed = _is_followed(func, self._phase)
+        is_followed = self._keeps_values and _is_followed(func, self._phase)
         inputs = [tensor.clone() for tensor in _dense(args)] if is_followed else []
         result = call(func, args, kwargs)
         outputs = _dense(result)
         self.dtypes.update(tensor.dtype for tensor in outputs if tensor.dtype in FLOATS)
         if inputs:
             self.calls[_key(func, args, inputs)].append((inputs, [t.clone() for t in outputs]))
+        if not func.is_view:
+            self._note_narrowing(func, args, outputs)
         return result
+
+    def _note_narrowing(self, func: Any, args: Args, outputs: list[Tensor]) -> None:
+        is_narrow = any(tensor.dtype in HALVES for tensor in outputs)
+        inputs = _dense(args)
+        key = (*_key(func, args, inputs), self._phase.backward_passes)
+        if is_narrow and op_name(func) in _CASTS:
+            for maker, index in filter(None, (self._makers.get(address(t)) for t in inputs)):
+                self.narrowed[maker][index] = True
+        for tensor in outputs:
+            self._makers[address(tensor)] = key, len(self.narrowed[key])
+        self.narrowed[key].append(is_narrow)
+
+    def wide_calls(self, other: "Record") -> dict[tuple[Any, ...], list[bool]]:
+        """Tell which calls of the `other` run never met a half type here, where both runs agree."""
+        return {
+            key: [not flag for flag in flags]
+            for key, flags in self.narrowed.items()
+            if len(flags) == len(other.narrowed.get(key, ()))
+        }
 
 
 class Follow:
@@ -129,19 +156,32 @@ def rounded(tensor: Tensor, dtype: torch.dtype, stretch: float) -> Tensor:
 
 
 class Round:
-    """Rounds the result of every op."""
+    """Rounds the result of every op; of those in `wide_calls`, only to float32."""
 
-    def __init__(self, dtype: torch.dtype, stretch: float, phase: Phase) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        stretch: float,
+        phase: Phase,
+        wide_calls: dict[tuple[Any, ...], list[bool]] | None = None,
+    ) -> None:
         self._dtype, self._stretch, self._phase = dtype, stretch, phase
+        self._wide_calls = wide_calls or {}
+        self._seen: Counter[tuple[Any, ...]] = Counter()
         self._repeats: Counter[tuple[Any, ...]] = Counter()
 
     def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = call(func, args, kwargs)
-        if func.is_view or op_name(func) == "_unsafe_view":
+        if func.is_view or op_name(func) in _MOVES:
             return result
+        key = (*_key(func, args, _dense(args)), self._phase.backward_passes)
+        index = self._seen[key]
+        self._seen[key] += 1
+        is_wide = self._dtype in HALVES and any(self._wide_calls.get(key, [])[index : index + 1])
+        dtype = torch.float32 if is_wide else self._dtype
         for tensor in filter(is_dense_float, tensors_in(result)):
-            key = func, tensor.shape, self._phase.backward_passes
-            self._repeats[key] += 1
-            if self._repeats[key] <= _REPEATS:
-                overwrite(tensor, rounded(tensor, self._dtype, self._stretch))
+            kind = func, tensor.shape, dtype, self._phase.backward_passes
+            self._repeats[kind] += 1
+            if self._repeats[kind] <= _REPEATS:
+                overwrite(tensor, rounded(tensor, dtype, self._stretch))
         return result
