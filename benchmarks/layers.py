@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/layers.py [--odd]
 
-`--odd` times awkward shapes instead, which have no target but the stock kernel.
+`--odd` times awkward shapes instead, which have no target.
 """
 
 import functools
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from timing import race, speed_up
+from timing import Row, compare, show
 from torch import Tensor
 
-from halfwise.ops import _norms, _softmax
+import halfwise as hw
 
 IMAGES = (32, 64, 56, 56)
 TOKENS = (8192, 768)
@@ -67,10 +67,10 @@ ODD_CASES = [
 
 def layer(case: Case, ours: bool, dtype: torch.dtype) -> tuple[Callable[..., Any], list[Tensor]]:
     """Return the op as a function of its input, and its parameters in `dtype`."""
-    stock = getattr(F, case.op)
+    op = getattr(F, case.op)
+    op = hw.autocast("bfloat16")(op) if ours else op
     if "softmax" in case.op:
-        own = functools.partial(_softmax.softmax, log=case.op == "log_softmax")
-        return functools.partial(own if ours else stock, dim=case.dim), []
+        return functools.partial(op, dim=case.dim), []
     size = case.shape[-1 if case.op in ("layer_norm", "rms_norm") else 1]
     names = ["weight"] if case.op == "rms_norm" else ["weight", "bias"]
     parameters = {name: torch.randn(size, dtype=dtype, requires_grad=True) for name in names}
@@ -80,7 +80,6 @@ def layer(case: Case, ours: bool, dtype: torch.dtype) -> tuple[Callable[..., Any
         "instance_norm": {},
         "batch_norm": {"training": True, **running},
     }.get(case.op, {"normalized_shape": (size,)})
-    op = _norms.KERNELS[stock] if ours else stock
     return functools.partial(op, **parameters, **options), list(parameters.values())
 
 
@@ -109,16 +108,17 @@ def contenders(case: Case, double: bool = False) -> dict[str, Callable[[], objec
     }
 
 
-def measure(case: Case, double: bool = False) -> Iterator[tuple[str, str, float, float]]:
-    seconds = race(contenders(case, double), rounds=5 if double else 9)
-    ours = seconds.pop("ours")
-    for against, theirs in seconds.items():
+def measure(case: Case, double: bool = False) -> Iterator[Row]:
+    peers = contenders(case, double)
+    ours = peers.pop("ours")
+    # In pairs: whoever follows widen-and-round finds the heap trimmed, and pays its page faults.
+    for against, theirs in peers.items():
+        ratio = compare(ours, theirs, rounds=7 if double else 21)
         target = 1.5 if against == "widen-and-round" else 1.0
-        yield f"{case}{', double backward' * double}", against, speed_up(ours, theirs), target
+        yield f"{case}{', double backward' * double}", against, ratio, target
 
 
-def rows() -> Iterator[tuple[str, str, float, float]]:
-    """Yield (work, against, measured ratio, target ratio)."""
+def rows() -> Iterator[Row]:
     for case in CASES:
         yield from measure(case)
     for channels_last in (False, True):
@@ -126,6 +126,5 @@ def rows() -> Iterator[tuple[str, str, float, float]]:
 
 
 if __name__ == "__main__":
-    odd = (row for case in ODD_CASES for row in measure(case) if row[3] == 1.0)
-    for work, against, ratio, target in odd if "--odd" in sys.argv[1:] else rows():
-        print(f"{work:58} {against:22} {ratio:5.2f}x (target {target}x)", flush=True)
+    odd = ((*row[:3], None) for case in ODD_CASES for row in measure(case) if row[3] == 1.0)
+    show(odd if "--odd" in sys.argv[1:] else rows())

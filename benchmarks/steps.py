@@ -107,7 +107,7 @@ def language_model() -> Iterator[Row]:
     # On a CPU without bfloat16 arithmetic, this shows the gain apart from faster products.
     stock_products = mock.patch.dict(os.environ, HALFWISE_CPU_PRODUCTS="stock")
     steps["stock products"] = stock_products(lambda: steps["master"]())
-    seconds = race(steps, rounds=7, warm_up=1)
+    seconds = race(steps, rounds=15, warm_up=1)
     for ours, work, theirs, target in [
         ("master", "master weights", "autocast", 1.4),
         ("float32", "default weights", "autocast", 1.2),

@@ -83,9 +83,9 @@ void forward(const Layout& layout, const ChannelNorm& norm, const float* bias, d
     return Terms<float>{norm.mean[set], slope, bias ? bias[c] : 0.f, 0};
   };
   in_three_steps(layout, threads, sum, settle, [&](int64_t unit, int64_t piece) {
-    layout.each(unit, piece, terms_of, [x, y](auto at, const auto& terms) {
-      prefetch(x, at);
-      prefetch(y, at);
+    layout.each(unit, piece, terms_of, [x, y, next = layout.next()](auto at, const auto& terms) {
+      prefetch(x, at, next);
+      prefetch(y, at, next);
       store(y, at, multiply_add(load(x, at) - terms.mean, terms.slope, terms.shift));
     });
   });
@@ -145,14 +145,16 @@ void backward(const Layout& layout, const ChannelNorm& norm, const T* grad, cons
   };
   in_three_steps(layout, threads, sum, settle, [&](int64_t unit, int64_t piece) {
     if (!out) return;
-    layout.each(unit, piece, terms_of, [x, grad, out, pulls](auto at, const auto& terms) {
-      prefetch(grad, at);
-      prefetch(out, at);
-      if (!pulls) return store(out, at, load(grad, at) * terms.scale);
-      prefetch(x, at);
-      const auto linear = multiply_add(load(x, at) - terms.mean, terms.slope, terms.shift);
-      store(out, at, multiply_add(load(grad, at), terms.scale, linear));
-    });
+    layout.each(unit, piece, terms_of,
+                [x, grad, out, pulls, next = layout.next()](auto at, const auto& terms) {
+                  prefetch(grad, at, next);
+                  prefetch(out, at, next);
+                  if (!pulls) return store(out, at, load(grad, at) * terms.scale);
+                  prefetch(x, at, next);
+                  const auto linear =
+                      multiply_add(load(x, at) - terms.mean, terms.slope, terms.shift);
+                  store(out, at, multiply_add(load(grad, at), terms.scale, linear));
+                });
   });
   if (parameters) add_samples(layout, norm.rstd, grads, threads);
 }

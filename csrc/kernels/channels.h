@@ -54,6 +54,9 @@ class Planes : public Cells {
   int64_t sets_in_unit() const { return 1; }
   int64_t pieces() const { return pieces_; }
 
+  // How far ahead lies what will be needed next: for batch norm, in the next sample.
+  int64_t next() const { return planes_ > 1 && parts_ == 1 ? channels * plane_ : 512; }
+
   template <class T>
   [[gnu::flatten]] void add_moments(int64_t set, int64_t piece, const T* x) const {
     Piece p = piece_at(set, piece);
@@ -64,7 +67,7 @@ class Planes : public Cells {
       const int lanes = min(length, kLanes);
       const float pivot = add_lanes(load(x + first, lanes)) / lanes;
       const Two<float> sums = sum_run(first, planes, length, [&](auto at) {
-        prefetch(x, at);
+        prefetch(x, at, next());
         const auto d = load(x, at) - pivot;
         return two(d, d * d);
       });
@@ -89,8 +92,8 @@ class Planes : public Cells {
       Two<double> total{};
       for_each_run(p, [&](int64_t first, int64_t planes, int64_t length) {
         total += sum_run(first, planes, length, [&](auto at) {
-          prefetch(x, at);
-          prefetch(grad, at);
+          prefetch(x, at, next());
+          prefetch(grad, at, next());
           const auto g = load(grad, at);
           return two(g, g * (load(x, at) - mean));
         });
@@ -188,6 +191,7 @@ class Columns : public Cells {
 
   int64_t sets_in_unit() const { return groups; }
   int64_t pieces() const { return chunks_ * blocks_; }
+  int64_t next() const { return max(width_, 1024); }
 
   template <class T>
   [[gnu::flatten]] void add_moments(int64_t sample, int64_t piece, const T* x) const {
@@ -280,9 +284,6 @@ class Columns : public Cells {
     while (rows % count) --count;
     return count;
   }
-
-  // How far ahead lies what will be needed next.
-  int64_t next() const { return max(width_, 1024); }
 
   Piece piece_at(int64_t sample, int64_t piece) const {
     const int64_t chunk = piece / blocks_, row = chunk * rows_in_chunk_;

@@ -75,7 +75,7 @@ def faults(op, sample, in_place):
     if (
         has_values
         and not gives_stock_bits(torch.float32)
-        and all(map(gives_stock_bits, [None] * 5))
+        and all(map(gives_stock_bits, [None] * 50))
     ):
         yield "float32 policy: not stock's bits"
     for half, (layout, is_half) in itertools.product([torch.half, torch.bfloat16], LAYOUTS.items()):

@@ -1,7 +1,7 @@
 """The norms, by ATen's fused ops.
 
 CUDA's half kernels for layer, RMS and batch norm keep float32 statistics and round once, so they
-read the half tensors. Everything else runs on float32 copies.
+mostly read the half tensors. Everything else runs on float32 copies.
 """
 
 import math
@@ -135,7 +135,9 @@ def _batch_backward(
     grads: list[Tensor | None] = [None] * 3
     mask = [wanted[0] and plan.training, *wanted[1:]]
     if any(mask):
-        pair = (grad, input) if input.is_cuda else (_plain(grad), _plain(input))
+        # Unless channels come last, CUDA's kernel rounds each product to half before it sums.
+        is_sound = input.is_cuda and input.stride(1) == 1 and input.shape[1] > 1
+        pair = (grad, input) if is_sound else (_plain(grad), _plain(input))
         grads[:] = _ATEN.native_batch_norm_backward(
             *pair, weight, None, None, mean, rstd, True, plan.eps, mask
         )
