@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from rounding import derivatives, roundings, worst_roundings
 
 from halfwise import kernels
+from halfwise.ops import _norm_blocks
+from halfwise.ops._norm_formulas import Formulas
 from halfwise.ops._norms import KERNELS
 
 IMAGES, ROWS = (4, 16, 12, 12), (96, 64)
@@ -73,6 +75,18 @@ def test_without_parameters_and_on_the_reference(device, half, name):
     assert max(worst_roundings(fn, inputs[:1], half)) < 1.5
     with kernels.use("reference"):
         assert max(worst_roundings(fn, inputs, half, mixed=(1,))) < 2
+
+
+@each_norm
+@pytest.mark.parametrize("count", [1, 3], ids=["bare", "with parameters"])
+def test_second_derivative_in_blocks(half, name, count, monkeypatch):
+    blocks = []
+    monkeypatch.setattr(_norm_blocks, "is_large", lambda _: True)
+    monkeypatch.setattr(_norm_blocks, "_BLOCK_ELEMENTS", 1800)
+    monkeypatch.setattr(_norm_blocks, "Formulas", lambda *a: blocks.append(a) or Formulas(*a))
+    fn, inputs = case(name, mean=100)
+    assert max(worst_roundings(fn, inputs[:count], half, mixed=(1, 2))) < 2
+    assert (len(blocks) > 1) == (name not in ("batch-last", "frozen-last"))
 
 
 def test_many_rows_and_several_dimensions(device, half):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfwise import _torch, kernels
 from halfwise.kernels import ChannelNorm, RowNorm
+from halfwise.ops._norm_blocks import second_derivative
 from halfwise.ops._norm_formulas import Formulas
 
 
@@ -76,5 +77,6 @@ class _NormGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
         with _torch.without_autocast():
-            formulas = Formulas(ctx.plan, *ctx.saved_tensors)
-            return *formulas.second(directions, ctx.needs_input_grad[:3]), None, None, None, None
+            wanted = ctx.needs_input_grad[:3]
+            grads = second_derivative(ctx.plan, ctx.saved_tensors, directions, wanted)
+        return *grads, None, None, None, None
