@@ -30,6 +30,40 @@ def test_weights_state_and_statistics_are_untouched(fault, kind, policy, device)
     assert model[1].num_batches_tracked == 2
 
 
+def test_validating_with_gradients_on_leaves_the_next_batch_protected(policy, device):
+    model, optimizer = prepared(network(), policy)
+    step(model, optimizer)
+    before = snapshot(model, optimizer)
+    model.eval()(batch()[0])
+    step(model.train(), optimizer, gain=torch.inf)
+    assert_same(snapshot(model, optimizer), before)
+
+
+@pytest.mark.parametrize("part", [slice(None), 1], ids=["model", "layer"])
+def test_a_bad_step_keeps_statistics_loaded_after_a_trial_forward(part, device):
+    trained = network()
+    trained(batch(1)[0] + 5)
+    model, optimizer = prepared(network(), "float16")
+    model(batch()[0])
+    model[part].load_state_dict(trained[part].state_dict())
+    step(model, optimizer, gain=torch.inf)
+    assert_same(model[1].state_dict(), trained[1].state_dict())
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_pass_without_gradients_counts_unless_it_overflows(overflows, context, device):
+    model, optimizer = prepared(network(), "float16")
+    step(model, optimizer)
+    before = model[1].running_var.clone()
+    with context():
+        model(batch(1)[0] * (1e6 if overflows else 2))
+    expected = before if overflows else model[1].running_var.clone()
+    step(model, optimizer, gain=torch.inf)
+    assert_same(model[1].running_var, expected)
+    assert model[1].running_mean.isfinite().all()
+
+
 def test_an_overflow_names_its_parameter_and_halves_the_scale(device):
     model = nn.ModuleDict({"calm": nn.Linear(2, 1), "wild": nn.Linear(2, 1, bias=False)})
     model, optimizer = prepared(model, "float16")

@@ -25,6 +25,9 @@ class Watcher(Protocol):
     def before_forward(self) -> None:
         """Called when code outside a model enters it with gradients on."""
 
+    def before_no_grad(self) -> None:
+        """Called when it enters a module in training mode with gradients off."""
+
 
 class ModelRules(Rules):
     """The rules of one prepared model. Copies of the model start with no watchers."""
@@ -77,6 +80,9 @@ class Forward:
         if torch.is_grad_enabled() or any(getattr(a, "requires_grad", False) for a in args):
             for watcher in self.rules.watchers:
                 watcher.before_forward()
+        elif self.module.training and not _torch.is_transforming():
+            for watcher in self.rules.watchers:
+                watcher.before_no_grad()
         dtype = self.rules.policy.dtype
         with entered(scope, dtype):
             output = self.__wrapped__(*args, **kwargs)

@@ -13,6 +13,9 @@ from halfwise.training._gradients import sum_in_float32
 
 # Larger integer buffers are tables or packed weights, not statistics.
 _LARGEST_COUNTER = 1 << 16
+_HOOKED = "_halfwise_tracked"
+
+_Copies = list[tuple[nn.Module, str, Tensor]]
 
 
 class Tracker:
@@ -25,26 +28,48 @@ class Tracker:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.has_batch = False
-        self._saved: list[tuple[nn.Module, str, Tensor]] = []
+        self._saved: _Copies = []
+        # Modules whose statistics this batch has yet to save, should they come to be trained.
+        self._unsaved: list[nn.Module] = []
+        self._before_no_grad: _Copies | None = None
         self._settled_by: set[int] = set()
         self._widened: list[Tensor] | None = None
         for module in model.modules():
             if forward := forward_of(module):
                 forward.rules.watchers.add(self)
+                if any(_torch.persistent_buffers(module)) and not hasattr(module, _HOOKED):
+                    module.register_load_state_dict_post_hook(_after_load)
+                    vars(module)[_HOOKED] = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tracker_of, (self.model,)
 
     def before_forward(self) -> None:
-        if self.has_batch and self._widened is not None:
+        is_saved = self.has_batch and not any(module.training for module in self._unsaved)
+        if is_saved and self._widened is not None:
             return
         with outside_policy():
             if self._widened is None:
                 self._widened = [w for w in self.model.parameters() if is_trained_half(w)]
                 for weight in self._widened:
                     sum_in_float32(weight)
-            if not self.has_batch:
+            if not is_saved:
                 self._save()
+
+    def before_no_grad(self) -> None:
+        # No step judges such a pass, and it may be a calibration that a bad step should not undo.
+        if not self.has_batch and self._before_no_grad is None:
+            with outside_policy():
+                norms = [m for m in self.model.modules() if isinstance(m, _torch.NormBase)]
+                self._before_no_grad = _copies(norms)
+
+    def after_load(self, module: nn.Module) -> None:
+        """Drop a module's saved statistics, because a checkpoint has replaced them."""
+        self._saved = [entry for entry in self._saved if entry[0] is not module]
+        if self._before_no_grad:
+            self._before_no_grad = [e for e in self._before_no_grad if e[0] is not module]
+        if module not in self._unsaved:
+            self._unsaved.append(module)
 
     def after_backward(self) -> None:
         """Let `.grad` take either type again, so that it can be assigned."""
@@ -79,20 +104,46 @@ class Tracker:
 
     @torch.no_grad()
     def _save(self) -> None:
-        found = [
-            (module, name, buffer)
-            for module in self.model.modules()
-            if module.training
-            for name, buffer in _torch.persistent_buffers(module)
-            if not nn.parameter.is_lazy(buffer)
-            and buffer.layout == torch.strided
-            and (buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER)
-            and 0 not in buffer.stride()
-        ]
-        self._saved = [(module, name, torch.empty_like(buffer)) for module, name, buffer in found]
-        _torch.copy_all([copy for _, _, copy in self._saved], [buffer for _, _, buffer in found])
-        self.has_batch = True
-        self._settled_by.clear()
+        if not self.has_batch:
+            self._drop_overflows()
+            self._saved = []
+            self._unsaved = [m for m in self.model.modules() if any(_torch.persistent_buffers(m))]
+            self.has_batch = True
+            self._settled_by.clear()
+        self._saved += _copies([module for module in self._unsaved if module.training])
+        self._unsaved = [module for module in self._unsaved if not module.training]
+
+    def _drop_overflows(self) -> None:
+        """Put back the statistics that a pass without gradients has made NaN or infinite."""
+        for module, name, saved in self._before_no_grad or ():
+            buffer = getattr(module, name, None)
+            if isinstance(buffer, Tensor) and buffer.shape == saved.shape:
+                buffer.data.copy_(buffer.where(buffer.isfinite().all(), saved.to(buffer.device)))
+        self._before_no_grad = None
+
+
+@torch.no_grad()
+def _copies(modules: list[nn.Module]) -> _Copies:
+    """Return copies of the buffers that may hold these modules' running statistics."""
+    found = [
+        (module, name, buffer)
+        for module in modules
+        for name, buffer in _torch.persistent_buffers(module)
+        if not nn.parameter.is_lazy(buffer)
+        and buffer.layout == torch.strided
+        and (buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER)
+        and 0 not in buffer.stride()
+    ]
+    copies = [(module, name, torch.empty_like(buffer)) for module, name, buffer in found]
+    _torch.copy_all([copy for _, _, copy in copies], [buffer for _, _, buffer in found])
+    return copies
+
+
+def _after_load(module: nn.Module, _: object) -> None:
+    forward = forward_of(module)
+    for watcher in forward.rules.watchers if forward else ():
+        if isinstance(watcher, Tracker):
+            watcher.after_load(module)
 
 
 def tracker_of(model: nn.Module) -> Tracker:
