@@ -140,3 +140,10 @@ def test_a_stock_optimizer_learns_inside_one_block(half, device):
             losses[-1].backward()
             optimizer.step()
     assert losses[-1] < losses[0] / 4
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="autograd.grad takes no dict")
+def test_gradients_by_name(policy, device):
+    model, optimizer = prepared(Weight(), policy)
+    grads = optimizer.grad(model(0.25), dict(model.named_parameters()))
+    assert {name: grad.item() for name, grad in grads.items()} == {"weight": 0.25}

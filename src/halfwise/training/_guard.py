@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from halfwise import kernels
+from halfwise.runtime._containers import map_tensors
 from halfwise.training._batch import Batch, Norms
 from halfwise.training._gradients import Backward, scaled, unscaled
 from halfwise.training._scale import LossScale, Scaler
@@ -111,12 +112,13 @@ class Guard:
         while True:
             scale = scaler.value
             grads = torch.autograd.grad([scaled(o, scale) for o in outputs], inputs, **kwargs)
-            if not scaler.is_dynamic or _are_finite(grads):
+            found = [*grads.values()] if isinstance(grads, dict) else grads
+            if not scaler.is_dynamic or _are_finite(found):
                 break
             if not _are_finite(outputs) or not scaler.lower():
                 scaler.value, scaler.good_steps = before  # The scale was not the cause.
                 break
-        return tuple(None if grad is None else unscaled(grad, scale) for grad in grads)
+        return map_tensors(lambda grad: unscaled(grad, scale), grads)
 
 
 def _all_guards() -> list[Guard]:
