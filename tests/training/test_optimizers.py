@@ -102,6 +102,25 @@ def test_sparse_gradients(kind, policy, device):
     torch.testing.assert_close(float32_state_dict(model)["weight"], twin.weight, rtol=0, atol=4e-3)
 
 
+SPARSE_READS = {
+    "embedding": lambda w, ids: nn.functional.embedding(ids, w, sparse=True),
+    "torch.embedding": lambda w, ids: torch.embedding(w, ids, -1, False, True),
+    "bag": lambda w, ids: nn.functional.embedding_bag(ids, w, sparse=True),
+    "gather": lambda w, ids: w.gather(0, ids, sparse_grad=True),
+}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("read", SPARSE_READS.values(), ids=SPARSE_READS)
+def test_every_sparse_gradient_sums_in_float32(read, is_tied, policy, device):
+    model, optimizer = prepared(nn.Embedding(4, 1), policy, optim.SGD)
+    with hw.autocast(policy):
+        loss = read(model.weight, torch.zeros(4096, 1, dtype=torch.long)).sum() / 4096
+        loss = loss + model.weight.sum() / 2 if is_tied else loss
+    optimizer.backward(loss)
+    assert model.weight.grad.to_dense()[0].item() == 1 + is_tied / 2
+
+
 def test_groups_keep_their_settings_and_can_be_added(policy, device):
     model = nn.ModuleList([Weight(), Weight(), Weight()])
     groups = [{"params": model[0].parameters()}, {"params": model[1].parameters(), "lr": 0.25}]

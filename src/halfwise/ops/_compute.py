@@ -20,6 +20,7 @@ from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
+_SPARSE_FLAGS = {"embedding": "sparse", "embedding_bag": "sparse", "gather": "sparse_grad"}
 
 
 def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
@@ -34,7 +35,8 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
         return stock(op, args, kwargs)
     result_type = None if wide == dtype else dtype
     func = op.func if accumulate == "native" else SOUND.get(op.func, op.func)
-    return widened(func, args, kwargs, wide, result_type, _written(op, args, kwargs))
+    written, is_sparse = _written(op, args, kwargs), _has_sparse_gradient(op, args, kwargs)
+    return widened(func, args, kwargs, wide, result_type, written, is_sparse)
 
 
 def _suits_kernel(
@@ -121,6 +123,11 @@ def warn_native() -> None:
         "accumulate='native' runs PyTorch's own half kernels, and some of them sum in half: a sum "
         "of ones stalls at 2048 in float16 and at 256 in bfloat16. Use accumulate='float32'."
     )
+
+
+def _has_sparse_gradient(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    flag = _SPARSE_FLAGS.get(op.name)
+    return bool(flag and argument(op.name, op.func, args, kwargs, flag))
 
 
 def _written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor | None]:

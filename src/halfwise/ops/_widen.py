@@ -18,6 +18,7 @@ def widened(
     wide: torch.dtype = torch.float32,
     result: torch.dtype | None = None,
     written: Sequence[Tensor | None] = (),
+    has_sparse_gradient: bool = False,
 ) -> Any:
     """Call `func` on `wide` copies of its float inputs, and cast what it returns to `result`.
 
@@ -29,8 +30,9 @@ def widened(
     def widen(tensor: Tensor) -> Tensor:
         if tensor.dtype == wide:
             return tensor
-        copies.append((tensor, tensor.to(wide)))
-        return copies[-1][1]
+        copy = _Widen.apply(tensor, wide) if has_sparse_gradient else tensor.to(wide)
+        copies.append((tensor, copy))
+        return copy
 
     args, kwargs = map_call(widen, args, kwargs)
     asked = asked_type(args, kwargs)
@@ -50,6 +52,18 @@ def widened(
     for original, copy in updated:
         original.data.copy_(copy.detach())
     return output if result is None else cast(output, result)
+
+
+class _Widen(torch.autograd.Function):
+    """A cast that lets a sparse gradient through, which `Tensor.to` refuses. Autograd casts it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _can_save_narrow(copies: list[tuple[Tensor, Tensor]]) -> bool:

@@ -13,6 +13,8 @@ from halfwise import _torch, kernels
 from halfwise.ops._floats import HALVES
 from halfwise.runtime._containers import map_tensors
 
+_MAY_BE_SPARSE = ("EmbeddingBackward0", "_WidenBackward")
+
 
 def sum_in_float32(weight: Tensor) -> None:
     """Make autograd widen each gradient of a half weight before it adds them up."""
@@ -89,7 +91,9 @@ class Backward:
             uses[node] += 1
             if uses[node] > 1:
                 continue
-            stack += [after for after, _ in node.next_functions if after is not None]
+            following = [after for after, _ in node.next_functions if after is not None]
+            # A stock embedding's gradient may be sparse, with any number of terms for each row.
+            stack += following * 3 if type(node).__name__ in _MAY_BE_SPARSE else following
             if not prepare:
                 continue
             if (leaf := _torch.leaf_of(node)) is not None:
