@@ -116,6 +116,18 @@ def test_a_condition_sees_an_argument_by_position_or_name():
         assert x.softmax(1).dtype == torch.float16
 
 
+def test_numpy_names_for_arguments(half, device):
+    x, index = torch.randn(3, 4).to(half), torch.tensor([1, 1, 0])
+    with hw.autocast(half):
+        assert torch.equal(x.softmax(axis=0), x.softmax(0))
+        assert torch.equal(torch.log_softmax(x=x, axis=0), x.log_softmax(0))
+        assert torch.equal(x.index_select(axis=1, index=index), x[:, index])
+        added = x.clone().index_add_(axis=0, index=index, source=x)
+        assert torch.equal(added, x.index_add(0, index, x))
+    with hw.autocast(hw.Policy(half, ops={"softmax": When("dim", 0, "float32")})):
+        assert x.softmax(axis=0).dtype == torch.float32
+
+
 def test_the_most_specific_pattern_wins():
     x, w = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 1, 1)
     with hw.autocast(hw.Policy(ops={"conv2d": "half", "conv*": "float32"})):

@@ -16,7 +16,7 @@ from halfwise.ops._large import is_large
 from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.ops._sound import SOUND
 from halfwise.ops._widen import widened
-from halfwise.policy._arguments import Args, Kwargs, argument
+from halfwise.policy._arguments import Args, Kwargs, argument, with_torch_names
 from halfwise.policy._table import Kind
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
@@ -28,7 +28,7 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
     floats = float_tensors((*args, *kwargs.values()))
     wide = _working_type(op, args, kwargs, floats, dtype, accumulate)
     if op.kernel and _suits_kernel(op, floats[0], dtype, wide, accumulate):
-        result = op.kernel(*args, **kwargs)
+        result = op.kernel(*args, **with_torch_names(kwargs))
         if result is not NotImplemented:
             return result if asked_type(args, kwargs) else cast(result, dtype)
     if wide == dtype and all(tensor.dtype == wide for tensor in floats):
@@ -74,7 +74,7 @@ def compute_in_place(
     else:
         wide = _working_type(op, args, kwargs, floats, widest([dtype, target.dtype]), accumulate)
     if op.kernel and target.dtype in HALVES and wide == torch.float32 and accumulate != "native":
-        result = op.kernel(*args, **kwargs)
+        result = op.kernel(*args, **with_torch_names(kwargs))
         if result is not NotImplemented:
             return result
     args, kwargs = map_call(lambda tensor: tensor.to(wide), args, kwargs)

@@ -12,11 +12,24 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _Signature = list[tuple[str, bool, Any]]  # (name, keyword only, default) for each argument
 
+# PyTorch's built-in functions also take these names, for NumPy's sake.
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
+
+
+def with_torch_names(kwargs: Kwargs) -> Kwargs:
+    """Return `kwargs` with `dim` for `axis`, and so on."""
+    if kwargs.keys().isdisjoint(_NUMPY_NAMES):
+        return kwargs
+    renamed = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+    return renamed if len(renamed) == len(kwargs) else kwargs
+
 
 def argument(op: str, func: Callable[..., Any], args: Args, kwargs: Kwargs, name: str) -> Any:
     """Return the value that a call of `func` gives `name`; `None` if it has no such argument."""
     if name in kwargs:
         return kwargs[name]
+    if name in (renamed := with_torch_names(kwargs)):
+        return renamed[name]
     for signature in _signatures(op, func):
         for position, (other, keyword_only, default) in enumerate(signature):
             if other == name:
