@@ -16,6 +16,8 @@ from halfwise.policy._table import Kind
 # On the CPU these add one term after another: the norm of 1e8 numbers is 1% short.
 _ADD_IN_ORDER = ("norm", "frobenius_norm", "dist", "dot", "vdot", "normalize", "cosine_similarity")
 _LONGEST_IN_ORDER = 1 << 20
+# These add one matrix product after another into a half result, as sparse products add rows.
+_ADD_PRODUCTS = ("addbmm", "bilinear", "conv_tbc")
 
 
 def kind_of(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Kind:
@@ -26,6 +28,10 @@ def kind_of(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Kind:
     if op.kind is Kind.MOVE and op.name in ("index_put", "put", "scatter"):
         sums = argument(op.name, op.func, args, kwargs, "accumulate") or kwargs.get("reduce")
         return Kind.SUM if sums else Kind.MOVE
+    if op.name in ("coalesce", "to_dense"):
+        return Kind.SUM if floats[0].is_sparse and not floats[0].is_coalesced() else Kind.STOCK
+    if op.kind is Kind.PRODUCT and (op.name in _ADD_PRODUCTS or any(map(_is_sparse, floats))):
+        return Kind.SUM
     return op.kind
 
 
@@ -70,6 +76,10 @@ def _reads_twice(op: Op, args: Args, kwargs: Kwargs) -> bool:
         size, stride, dilation = map(_numbers, map(find, ("kernel_size", "stride", "dilation")))
         return bool(stride) and min(stride) <= (max(size) - 1) * max(dilation, default=1)
     return True
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout not in (torch.strided, torch.jagged)
 
 
 def _is_unique(part: Any) -> bool:

@@ -31,10 +31,11 @@ class Entry(NamedTuple):
 
 # The first line that matches wins.
 _LINES = [
+    ("follow", Kind.SUM, "coalesce to_dense"),
     ("follow", Kind.UNTOUCHED, """
         to type type_as float half bfloat16 double cfloat cdouble chalf int long short char byte
         bool cpu cuda xpu mtia ipu pin_memory copy clone contiguous detach set as_tensor asarray
-        tensor from_* to_* sparse_*_tensor sparse_mask as_subclass coalesce values indices
+        tensor from_* to_* sparse_*_tensor sparse_mask as_subclass values indices
         view view_as view_as_real reshape reshape_as flatten unflatten ravel squeeze unsqueeze
         t transpose permute movedim moveaxis swapaxes swapdims adjoint narrow select diagonal
         expand expand_as broadcast_to broadcast_tensors atleast_* as_strided real imag conj
@@ -76,11 +77,12 @@ _LINES = [
         *softmax *softmax_backward_data softmin normalize weight_norm local_response_norm
         embedding_bag index_add index_reduce scatter_add scatter_reduce segment_reduce fold
         avg_pool?d adaptive_avg_pool?d lp_pool?d interpolate sum_to_size diff gradient
-        unsafe_masked_*
+        unsafe_masked_* cross tanhshrink
     """),
     ("follow", Kind.COPY, """
         embedding take getitem index_select gather take_along_dim repeat repeat_interleave tile
         unfold pad *max_pool?d amax amin aminmax max min median nanmedian cummax cummin
+        combinations
     """),
     ("follow", Kind.MOVE, """
         setitem index_put index_copy index_fill put scatter masked_scatter masked_fill fill
