@@ -1,11 +1,14 @@
 """Products on a CPU without arithmetic for the half type."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from rounding import worst_roundings
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import halfwise as hw
 
@@ -70,3 +73,15 @@ def test_tiles_round_once(product, sizes, half, monkeypatch):
     forward, backward, second = worst_roundings(product, inputs, half, hw.autocast(half))
     assert max(forward, backward) < 1.5
     assert second < 2.5
+
+
+@pytest.mark.parametrize("products", ["stock", "widened"])
+def test_selective_checkpointing_may_keep_products(products, half, monkeypatch):
+    monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", products)
+    model, x = nn.Sequential(nn.Linear(8, 3000), nn.Tanh(), nn.Linear(3000, 8)), torch.randn(4, 8)
+    kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    context = functools.partial(create_selective_checkpoint_contexts, kept)
+    with hw.autocast(half):
+        outputs = model(x), checkpoint(model, x, use_reentrant=False, context_fn=context)
+    plain, rerun = (torch.autograd.grad(y.sum(), model[0].weight)[0] for y in outputs)
+    assert torch.equal(rerun, plain)

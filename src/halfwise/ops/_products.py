@@ -153,13 +153,14 @@ def _multiply_widened(left: Tensor, right: Tensor, bias: Tensor | None, output: 
     for row in rows:
         whole_depth = left[row].float() if len(depths) == 1 else None
         for column in columns:
-            total = None
+            # Selective checkpointing keeps the result of a product, so none is changed in place.
+            total = None if bias is None else bias[column].float()
             for depth in depths:
                 a = left[row, depth].float() if whole_depth is None else whole_depth
                 b = right[depth, column].float()
-                total = a @ b if total is None else total.addmm_(a, b)
+                total = a @ b if total is None else torch.addmm(total, a, b)
             assert total is not None
-            output[row, column] = total if bias is None else total.add_(bias[column].float())
+            output[row, column] = total
 
 
 def _even_slices(size: int, most: int) -> list[slice]:
