@@ -16,6 +16,7 @@ from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
 from halfwise.runtime._constants import WRITE_CONSTANTS, finite_mask, with_finite_constants
+from halfwise.runtime._outer import is_outer_product
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._strict import mixed_types
 
@@ -34,7 +35,7 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
         return op.func(*args, **kwargs)
     half = half_type(floats[0])
     chosen = chosen_rule(op, args, kwargs, scope, half)
-    rule = chosen or (_default_rule(op, args) if half else "follow")
+    rule = chosen or (_default_rule(op, args, kwargs, floats) if half else "follow")
     dtypes = {tensor.dtype for tensor in floats}
     # torch's autocast is on only so that other code can see it. The casts are ours to make.
     with _torch.without_autocast():
@@ -87,33 +88,21 @@ def _is_view(index: Any) -> bool:
     return not any(isinstance(p, list | tuple | range) or getattr(p, "ndim", 0) for p in parts)
 
 
-def _default_rule(op: Op, args: Args) -> str:
-    """An outer product sums nothing, so half would only cost it digits: positions need them all."""
+def _default_rule(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> str:
+    """Return the table's rule, unless this call's arguments need another."""
     if op.kind is Kind.PROMOTING and len(args) == 2 and _is_complex(args[0], args[1]):
         return "float32"  # Few ops take the complex32 that float16 would give.
-    if op.rule != "half" or len(args) < 2:
+    if op.rule != "half":
         return op.rule
     if _torch.is_called_by_solver():
         return "float32"
-    if op.name in ("matmul", "mm", "bmm") and isinstance(args[0], Tensor):
-        depth = args[1 if op.func is Tensor.__rmatmul__ else 0].shape[-1:] if _dense(args) else ()
-        return "follow" if depth == (1,) else "half"
-    if op.name == "einsum" and isinstance(args[0], str):
-        inputs, arrow, output = args[0].partition("->")
-        letters = [c for c in inputs if c.isalpha()]
-        sums = set(letters) - set(output) if arrow else len(set(letters)) < len(letters)
-        return "half" if sums else "follow"
-    return "half"
+    return "follow" if is_outer_product(op, args, kwargs, floats) else "half"
 
 
 def _is_complex(left: Any, right: Any) -> bool:
     if isinstance(right, Tensor):
         return right.dtype.is_complex or (isinstance(left, Tensor) and left.dtype.is_complex)
     return isinstance(right, complex)
-
-
-def _dense(args: Args) -> bool:
-    return all(isinstance(arg, Tensor) and not arg.is_nested for arg in args[:2])
 
 
 def _deciding(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> set[torch.dtype]:
