@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,7 +159,7 @@ MASKINGS = {
 }
 
 
-@pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min, np.finfo(np.float32).min])
 @pytest.mark.parametrize("hide", MASKINGS.values(), ids=MASKINGS)
 def test_a_large_constant_saturates(hide, value, half, device):
     mask = torch.tensor([[False, True], [True, True]])
@@ -166,6 +167,15 @@ def test_a_large_constant_saturates(hide, value, half, device):
         scores = hide(torch.randn(2, 2).to(half), mask, value)
         assert scores.dtype == half
         assert scores.softmax(1).tolist() == [[1, 0], [0.5, 0.5]]
+
+
+def test_a_large_constant_on_a_diagonal_or_as_padding(device):
+    x, rnn = torch.ones(2, 2).half(), nn.utils.rnn
+    with hw.autocast("float16"):
+        assert x.clone().fill_diagonal_(-1e9).softmax(1).tolist() == [[0, 1], [1, 0]]
+        assert rnn.pad_sequence([x, x[:1]], padding_value=-1e9).min() == -65504
+        padded, _ = rnn.pad_packed_sequence(rnn.pack_sequence([x]), False, -1e9, 70_000)
+    assert (len(padded), padded.min()) == (70_000, -65504)
 
 
 def test_infinity_is_not_saturated():

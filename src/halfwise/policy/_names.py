@@ -43,7 +43,7 @@ _UNLISTED = """
     getitem setitem weight_norm sparse_mm sparse_addmm sparse_sampled_addmm sparse_sum
     sparse_softmax sparse_log_softmax masked_softmax softmax_backward_data
     log_softmax_backward_data chunk_cat unsafe_masked_index unsafe_masked_index_put_accumulate
-    standard_gamma sample_dirichlet dirichlet_grad
+    standard_gamma sample_dirichlet dirichlet_grad pad_sequence pad_packed_sequence
 """
 # ATen has an op for each mode and rank of these.
 _FAMILIES = {

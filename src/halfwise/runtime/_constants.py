@@ -1,6 +1,7 @@
 """Keeping large constants, such as the -1e9 of an attention mask, finite in a half type."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ WRITE_CONSTANTS = frozenset(
     """
     masked_fill fill index_fill setitem index_put scatter where full full_like new_full pad
     constant_pad_nd clamp clamp_min clamp_max maximum minimum threshold hardtanh nan_to_num
+    fill_diagonal pad_sequence pad_packed_sequence hardshrink softshrink
     """.split()  # noqa: SIM905
 )
+# The position of a number that is an index or a length, as in `x[70_000] = value`.
+_COUNTS = {"setitem": 1, "pad_packed_sequence": 4}
 
 
 def with_finite_constants(
@@ -28,13 +32,13 @@ def with_finite_constants(
         if isinstance(value, Tensor):
             is_constant = not value.dim() and value.is_floating_point() and value.dtype != dtype
             return saturated(value, dtype) if is_constant else value
-        if isinstance(value, int | float) and limit < abs(value) < math.inf:
+        if isinstance(value, numbers.Real) and limit < abs(float(value)) < math.inf:
             return math.copysign(limit, value)
         return value
 
-    # In `x[70_000] = value`, the first number is an index.
-    kept = 2 if op == "setitem" else 0
-    return (*args[:kept], *map(clamp, args[kept:])), {k: clamp(v) for k, v in kwargs.items()}
+    kept = _COUNTS.get(op)
+    args = tuple(arg if place == kept else clamp(arg) for place, arg in enumerate(args))
+    return args, {key: clamp(value) for key, value in kwargs.items()}
 
 
 def finite_mask(mask: Any, dtype: torch.dtype) -> Any:
