@@ -178,6 +178,33 @@ def test_a_large_constant_on_a_diagonal_or_as_padding(device):
     assert (len(padded), padded.min()) == (70_000, -65504)
 
 
+GUARDED = {
+    "add": lambda p: (p + 1e-8).log(),
+    "radd": lambda p: (1e-12 + (1 - p)).log(),
+    "clamp": lambda p: p.clamp(min=1e-9).log(),
+    "clip": lambda p: (1 - torch.clip(p, 1e-4, 1 - 1e-4)).log(),
+    "mask": lambda p: (p + torch.ones_like(p) * -1e9).softmax(0),
+    "shift": lambda p: (p - 1e9).softmax(0),
+}
+
+
+@pytest.mark.parametrize("guarded", GUARDED.values(), ids=GUARDED)
+def test_a_constant_that_half_cannot_hold_still_does_its_job(guarded, half, device):
+    p = torch.tensor([0.0, 0.5, 1.0])
+    with hw.autocast(half):
+        result = guarded(p.to(half))
+    torch.testing.assert_close(result.float(), guarded(p), rtol=1e-2, atol=1e-2)
+
+
+def test_ordinary_constants_keep_the_half_type(half):
+    x = torch.ones(3, dtype=half)
+    with hw.autocast(half):
+        results = x + 1e-6, x * 1e-9, x - torch.inf, x.clamp(0.01, 0.99), x.clamp(0, 1e9), x + 0
+        assert {result.dtype for result in (*results, x.add_(1e-9))} == {half}
+    with hw.autocast(hw.Policy(half, ops={"add": "follow"})):
+        assert (x + 1e-9).dtype == half
+
+
 def test_infinity_is_not_saturated():
     with hw.autocast("fp16"):
         assert torch.ones(1).half().masked_fill(torch.tensor(True), -torch.inf) == -torch.inf

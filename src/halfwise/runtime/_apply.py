@@ -15,7 +15,13 @@ from halfwise.ops._recurrent import GATES, with_packed_weights
 from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
-from halfwise.runtime._constants import WRITE_CONSTANTS, finite_mask, with_finite_constants
+from halfwise.runtime._constants import (
+    USE_CONSTANTS,
+    WRITE_CONSTANTS,
+    finite_mask,
+    loses_constant,
+    with_finite_constants,
+)
 from halfwise.runtime._outer import is_outer_product
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._strict import mixed_types
@@ -92,6 +98,10 @@ def _default_rule(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> s
     """Return the table's rule, unless this call's arguments need another."""
     if op.kind is Kind.PROMOTING and len(args) == 2 and _is_complex(args[0], args[1]):
         return "float32"  # Few ops take the complex32 that float16 would give.
+    if op.name in USE_CONSTANTS and len(floats) == 1 and floats[0].dtype in HALVES:
+        values = (*args, *kwargs.values())
+        if not op.in_place and loses_constant(op.name, values, floats[0].dtype):
+            return "float32"
     if op.rule != "half":
         return op.rule
     if _torch.is_called_by_solver():

@@ -1,13 +1,14 @@
-"""Keeping large constants, such as the -1e9 of an attention mask, finite in a half type."""
+"""Constants that a half type cannot hold, such as the -1e9 of a mask or the 1e-8 in a log."""
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfwise.ops._floats import map_floats, saturated
+from halfwise.ops._floats import HALVES, map_floats, saturated
 from halfwise.policy._arguments import Args, Kwargs
 
 # Ops that write a number they are given into their result.
@@ -20,6 +21,33 @@ WRITE_CONSTANTS = frozenset(
 )
 # The position of a number that is an index or a length, as in `x[70_000] = value`.
 _COUNTS = {"setitem": 1, "pad_packed_sequence": 4}
+_BOUNDS = frozenset({"clamp", "clamp_min", "clamp_max"})
+# Ops that may need float32 for the sake of a number.
+USE_CONSTANTS = _BOUNDS | {"add", "sub", "mul"}
+# For each half type: the largest number that rounds to 0, the distance from 1 within which a number
+# below it rounds to 1, and the largest finite number.
+_LIMITS = {
+    dtype: (info.smallest_normal * info.eps / 2, info.eps / 4, info.max)
+    for dtype in HALVES
+    for info in [torch.finfo(dtype)]
+}
+
+
+def loses_constant(op: str, values: Iterable[Any], dtype: torch.dtype) -> bool:
+    """Tell whether a result in `dtype` would defeat the purpose of a number among `values`.
+
+    `p + 1e-8` and `p.clamp(1e-9, 1 - 1e-9)` are meant to keep off 0 and 1, and `mask * -1e9` to
+    stay finite.
+    """
+    tiny, gap, largest = _LIMITS[dtype]
+    for value in values:
+        if isinstance(value, Tensor) or not isinstance(value, numbers.Real):
+            continue
+        size = abs(float(value))
+        vanishes = op != "mul" and 0 < size <= tiny
+        if vanishes or (1 - gap <= size < 1 if op in _BOUNDS else largest < size < math.inf):
+            return True
+    return False
 
 
 def with_finite_constants(
