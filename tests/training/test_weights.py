@@ -169,3 +169,15 @@ def test_half_weights_let_go_of_a_mapped_checkpoint(tmp_path):
     mapped = {tensor.data_ptr() for tensor in state.values()}
     hw.prepare(model, policy=hw.Policy(weights="master"))
     assert mapped.isdisjoint(tensor.data_ptr() for tensor in model.state_dict().values())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_part_keeps_its_weights(policy):
+    class Part(nn.Linear):  # A new class, since TorchScript keeps the first half type it meets.
+        pass
+
+    model = nn.Sequential(torch.jit.script(Part(8, 2)), nn.Linear(2, 2))
+    model, optimizer = prepared(model, policy, loss_scale=None)
+    step(model, optimizer)
+    assert optimizer.last_step.applied
+    assert {weight.dtype for weight in model[0].parameters()} == {torch.float32}

@@ -92,7 +92,10 @@ def store_weights(rules: Mapping[nn.Module, str | None], policy: Policy) -> None
         id(weight)
         for module, rule in rules.items()
         for weight in module.parameters(recurse=False)
-        if rule == "float32" or _is_norm(module, weight)
+        if rule == "float32"
+        or _is_norm(module, weight)
+        # No rule reaches inside TorchScript to reconcile half weights with float32 inputs.
+        or (isinstance(module, torch.jit.ScriptModule) and weight.dtype == torch.float32)
     }
     for module in rules:
         masters = []
