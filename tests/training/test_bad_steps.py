@@ -64,6 +64,26 @@ def test_a_pass_without_gradients_counts_unless_it_overflows(overflows, context,
     assert model[1].running_mean.isfinite().all()
 
 
+def test_a_skipped_generator_step_does_not_ruin_the_critic(device):
+    generator, for_generator = prepared(nn.Linear(8, 8), "float16")
+    critic, for_critic = prepared(network(), "float16")
+    step(critic, for_critic)
+    for_generator.backward(critic(generator(batch()[0] * 1e6)).mean())
+    for_generator.step()
+    step(critic, for_critic)
+    assert (for_generator.last_step.applied, for_critic.last_step.applied) == (False, True)
+    assert all(buffer.isfinite().all() for buffer in critic.buffers())
+
+
+def test_a_batch_that_the_loop_drops_does_not_ruin_statistics(device):
+    model, optimizer = prepared(network(), "float16")
+    assert not model(batch()[0] * 1e6).isfinite().all()
+    step(model, optimizer)
+    step(model, optimizer)
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+    assert model[1].num_batches_tracked == 1
+
+
 def test_an_overflow_names_its_parameter_and_halves_the_scale(device):
     model = nn.ModuleDict({"calm": nn.Linear(2, 1), "wild": nn.Linear(2, 1, bias=False)})
     model, optimizer = prepared(model, "float16")

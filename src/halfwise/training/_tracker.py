@@ -1,5 +1,6 @@
 """What must happen when a training batch enters a prepared model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -85,27 +86,27 @@ class Tracker:
     def settle(self, is_good: Tensor | bool, by: object) -> None:
         """End the batch. Each optimizer may undo it once, until the next one begins."""
         self.after_backward()
-        if is_good is not True and id(by) not in self._settled_by:
-            self.undo(is_good)
+        if id(by) not in self._settled_by:
+            # They may have overflowed in a batch that another optimizer skipped, or that none saw.
+            are_sound = _are_sound(self._saved)
+            if isinstance(are_sound, Tensor) and isinstance(is_good, Tensor):
+                are_sound = are_sound.to(is_good.device)
+            if (keeps := is_good & are_sound) is not True:
+                self.undo(keeps)
         self._settled_by.add(id(by))
         self.has_batch = False
 
     @torch.no_grad()
     def undo(self, unless: Tensor | bool = False) -> None:
         """Put the saved statistics back."""
-        for module, name, saved in self._saved:
-            buffer = getattr(module, name, None)
-            if not isinstance(buffer, Tensor) or buffer.shape != saved.shape:
-                continue
-            if isinstance(unless, Tensor):
-                saved = torch.where(unless.to(buffer.device), buffer, saved.to(buffer.device))
-            # Not a change for autograd to object to: a graph may still hold this buffer.
-            buffer.data.copy_(saved)
+        _restore(self._saved, unless)
 
     @torch.no_grad()
     def _save(self) -> None:
         if not self.has_batch:
-            self._drop_overflows()
+            earlier, self._before_no_grad = self._before_no_grad or [], None
+            if (are_sound := _are_sound(earlier)) is not True:
+                _restore(earlier, are_sound)
             self._saved = []
             self._unsaved = [m for m in self.model.modules() if any(_torch.persistent_buffers(m))]
             self.has_batch = True
@@ -113,17 +114,9 @@ class Tracker:
         self._saved += _copies([module for module in self._unsaved if module.training])
         self._unsaved = [module for module in self._unsaved if not module.training]
 
-    def _drop_overflows(self) -> None:
-        """Put back the statistics that a pass without gradients has made NaN or infinite."""
-        for module, name, saved in self._before_no_grad or ():
-            buffer = getattr(module, name, None)
-            if isinstance(buffer, Tensor) and buffer.shape == saved.shape:
-                buffer.data.copy_(buffer.where(buffer.isfinite().all(), saved.to(buffer.device)))
-        self._before_no_grad = None
-
 
 @torch.no_grad()
-def _copies(modules: list[nn.Module]) -> _Copies:
+def _copies(modules: Sequence[nn.Module]) -> _Copies:
     """Return copies of the buffers that may hold these modules' running statistics."""
     found = [
         (module, name, buffer)
@@ -137,6 +130,37 @@ def _copies(modules: list[nn.Module]) -> _Copies:
     copies = [(module, name, torch.empty_like(buffer)) for module, name, buffer in found]
     _torch.copy_all([copy for _, _, copy in copies], [buffer for _, _, buffer in found])
     return copies
+
+
+def _pairs(copies: _Copies) -> list[tuple[Tensor, Tensor]]:
+    """Return each buffer that is still there, with its copy."""
+    return [
+        (buffer, saved)
+        for module, name, saved in copies
+        if isinstance(buffer := getattr(module, name, None), Tensor) and buffer.shape == saved.shape
+    ]
+
+
+def _restore(copies: _Copies, unless: Tensor | bool) -> None:
+    for buffer, saved in _pairs(copies):
+        if isinstance(unless, Tensor):
+            saved = torch.where(unless.to(buffer.device), buffer, saved.to(buffer.device))
+        # Not a change for autograd to object to: a graph may still hold this buffer.
+        buffer.data.copy_(saved)
+
+
+def _are_sound(copies: _Copies) -> Tensor | bool:
+    """Tell whether no norm's statistic has become NaN or infinite. This waits for no device."""
+    norms = [e for e in copies if isinstance(e[0], _torch.NormBase) and e[2].is_floating_point()]
+    if not (pairs := _pairs(norms)):
+        return True
+    device = pairs[0][0].device
+    now, before = (
+        torch.cat([tensor.to(device).flatten() for tensor in side]).isfinite()
+        for side in zip(*pairs, strict=True)
+    )
+    are_sound = (now >= before).all()
+    return bool(are_sound.tolist()) if are_sound.is_cpu else are_sound
 
 
 def _after_load(module: nn.Module, _: object) -> None:
