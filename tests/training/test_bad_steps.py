@@ -84,6 +84,23 @@ def test_a_batch_that_the_loop_drops_does_not_ruin_statistics(device):
     assert model[1].num_batches_tracked == 1
 
 
+@pytest.mark.parametrize("is_first", [False, True])
+def test_one_optimizer_for_two_models(is_first, policy, device):
+    encoder, decoder = nn.Linear(8, 8), network()
+    optimizer = optim.AdamW([*encoder.parameters(), *decoder.parameters()])
+    if is_first:
+        hw.prepare(decoder, policy=policy)
+    _, optimizer = hw.prepare(encoder, optimizer, policy=policy)
+    if not is_first:
+        hw.prepare(decoder, policy=policy)
+    both = nn.Sequential(encoder, decoder)
+    step(both, optimizer)
+    before = snapshot(both, optimizer)
+    step(both, optimizer, gain=torch.inf)
+    assert_same(snapshot(both, optimizer), before)
+    assert "3.bias" in optimizer.last_step.reason
+
+
 def test_an_overflow_names_its_parameter_and_halves_the_scale(device):
     model = nn.ModuleDict({"calm": nn.Linear(2, 1), "wild": nn.Linear(2, 1, bias=False)})
     model, optimizer = prepared(model, "float16")

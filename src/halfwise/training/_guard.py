@@ -14,10 +14,12 @@ from halfwise.runtime._containers import map_tensors
 from halfwise.training._batch import Batch, Norms
 from halfwise.training._gradients import Backward, scaled, unscaled
 from halfwise.training._scale import LossScale, Scaler
-from halfwise.training._tracker import is_trained_half, tracker_of
+from halfwise.training._tracker import Tracker, is_trained_half, tracker_of
 
 # One backward pass can reach the weights of any optimizer, even one that was prepared apart.
 _GUARDS: "weakref.WeakSet[Guard]" = weakref.WeakSet()
+# Models that were prepared without an optimizer. One from another call may hold their weights.
+_LONE_MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _LOCK = threading.Lock()
 
 
@@ -29,6 +31,8 @@ class Guard:
     ) -> None:
         self.optimizer = optimizer
         self.tracker = tracker_of(model)
+        # The trackers of other models that this optimizer trains.
+        self.adopted: list[Tracker] = []
         self.scaler = Scaler(scale)
         self.batch: Batch | None = None
         self.was_zeroed = False
@@ -44,6 +48,9 @@ class Guard:
         vars(self).update(state)
         self.register()
 
+    def trackers(self) -> list[Tracker]:
+        return [self.tracker, *self.adopted]
+
     def weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
@@ -55,7 +62,8 @@ class Guard:
                 for p, weight in enumerate(group["params"]):
                     known[weight] = f"param_groups[{g}]['params'][{p}]"
         for guard in [*_all_guards(), self]:
-            known.update((weight, name) for name, weight in guard.tracker.model.named_parameters())
+            for tracker in reversed(guard.trackers()):
+                known.update((weight, name) for name, weight in tracker.model.named_parameters())
         return [known.get(weight, "a parameter") for weight in weights]
 
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> None:
@@ -88,12 +96,13 @@ class Guard:
             if guard.batch is None or guard.batch.is_closed or guard in clean:
                 guard.batch = self.batch if guard is not self and guard in clean else Batch()
             guard.was_zeroed = False
-            guard.tracker.after_backward()
+            for tracker in guard.trackers():
+                tracker.after_backward()
         loss_is_finite = loss.detach().isfinite().all()
         for batch in {guard.batch: None for guard in reached}:
             assert batch is not None
             members = [guard for guard in reached if guard.batch is batch]
-            batch.trackers += [g.tracker for g in members if g.tracker not in batch.trackers]
+            batch.trackers += [t for g in members for t in g.trackers() if t not in batch.trackers]
             norms = None
             if self.scaler.is_used or len(members) > 1:
                 with torch.no_grad():
@@ -119,6 +128,20 @@ class Guard:
                 scaler.value, scaler.good_steps = before  # The scale was not the cause.
                 break
         return map_tensors(lambda grad: unscaled(grad, scale), grads)
+
+
+def adopt_models(model: nn.Module, has_optimizer: bool) -> None:
+    """Note a prepared model. Have each optimizer watch the lone models whose weights it holds."""
+    with _LOCK:
+        (_LONE_MODELS.discard if has_optimizer else _LONE_MODELS.add)(model)
+        models = list(_LONE_MODELS)
+    for guard in _all_guards() if models else ():
+        unwatched = set(guard.weights())
+        for tracker in guard.trackers():
+            unwatched.difference_update(tracker.model.parameters())
+        for other in models if unwatched else ():
+            if not unwatched.isdisjoint(other.parameters()):
+                guard.adopted.append(tracker_of(other))
 
 
 def _all_guards() -> list[Guard]:

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from halfwise.policy._policy import PolicyLike, as_policy
 from halfwise.runtime._mode import outside_policy
 from halfwise.runtime._modules import attach
+from halfwise.training._guard import adopt_models
 from halfwise.training._optimizer import PreparedOptimizer
 from halfwise.training._scale import LossScale, as_loss_scale, positive_number
 from halfwise.training._scheduler import PreparedScheduler
@@ -85,6 +86,7 @@ def prepare(
             if isinstance(item, Optimizer) and _bare(item) not in optimizers:
                 stepper = Stepper(model, _bare(item), policy, max_grad_norm, scale)
                 optimizers[_bare(item)] = _wrapped(item, stepper)
+    adopt_models(model, has_optimizer=bool(optimizers))
     results = [
         optimizers[_bare(item)] if isinstance(item, Optimizer) else _gated(item, optimizers)
         for item in given

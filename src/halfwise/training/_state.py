@@ -44,7 +44,8 @@ def load(stepper: Stepper, state: dict[str, Any]) -> None:
         if entries and stepper.master_of(weight) is None:
             for key in per_element_state(entries, weight):
                 entries[key] = entries[key].to(weight.dtype)
-    stepper.guard.tracker.forget()
+    for tracker in stepper.guard.trackers():
+        tracker.forget()
     if ours is None:
         return
     for position, value in ours["masters"].items():

@@ -170,7 +170,7 @@ class Stepper:
         if verdict is None or batch is None:
             self.log.add_idle(guard.scaler.value)
             return
-        trackers = [guard.tracker] if batch.is_closed else [guard.tracker, *batch.trackers]
+        trackers = guard.trackers() + ([] if batch.is_closed else batch.trackers)
         for tracker in dict.fromkeys(trackers):
             tracker.settle(_known(verdict.is_good), by=self)
         batch.close(verdict, guard.scaler)
