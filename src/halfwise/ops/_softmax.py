@@ -78,14 +78,15 @@ def _with_temperature(
     return softmax(input, dim, log=log, temperature=temperature, dtype=dtype)
 
 
+_PLACES: list[tuple[Any, Any]] = [
+    (torch, _method),
+    (Tensor, _method),
+    (torch.special, _method),
+    (F, _functional),
+    (_tempered, _with_temperature),
+]
 KERNELS: dict[Any, Any] = {
     getattr(place, name): functools.partial(kernel, log=name == "log_softmax")
     for name in ("softmax", "log_softmax")
-    for place, kernel in [
-        (torch, _method),
-        (Tensor, _method),
-        (torch.special, _method),
-        (F, _functional),
-        (_tempered, _with_temperature),
-    ]
+    for place, kernel in _PLACES
 } | {F.softmin: _softmin}
