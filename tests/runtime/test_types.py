@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,7 +159,7 @@ MASKINGS = {
 }
 
 
-@pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min, np.finfo(np.float32).min])
 @pytest.mark.parametrize("hide", MASKINGS.values(), ids=MASKINGS)
 def test_a_large_constant_saturates(hide, value, half, device):
     mask = torch.tensor([[False, True], [True, True]])
@@ -166,6 +167,42 @@ def test_a_large_constant_saturates(hide, value, half, device):
         scores = hide(torch.randn(2, 2).to(half), mask, value)
         assert scores.dtype == half
         assert scores.softmax(1).tolist() == [[1, 0], [0.5, 0.5]]
+
+
+def test_a_large_constant_on_a_diagonal_or_as_padding(device):
+    x, rnn = torch.ones(2, 2).half(), nn.utils.rnn
+    with hw.autocast("float16"):
+        assert x.clone().fill_diagonal_(-1e9).softmax(1).tolist() == [[0, 1], [1, 0]]
+        assert rnn.pad_sequence([x, x[:1]], padding_value=-1e9).min() == -65504
+        padded, _ = rnn.pad_packed_sequence(rnn.pack_sequence([x]), False, -1e9, 70_000)
+    assert (len(padded), padded.min()) == (70_000, -65504)
+
+
+GUARDED = {
+    "add": lambda p: (p + 1e-8).log(),
+    "radd": lambda p: (1e-12 + (1 - p)).log(),
+    "clamp": lambda p: p.clamp(min=1e-9).log(),
+    "clip": lambda p: (1 - torch.clip(p, 1e-4, 1 - 1e-4)).log(),
+    "mask": lambda p: (p + torch.ones_like(p) * -1e9).softmax(0),
+    "shift": lambda p: (p - 1e9).softmax(0),
+}
+
+
+@pytest.mark.parametrize("guarded", GUARDED.values(), ids=GUARDED)
+def test_a_constant_that_half_cannot_hold_still_does_its_job(guarded, half, device):
+    p = torch.tensor([0.0, 0.5, 1.0])
+    with hw.autocast(half):
+        result = guarded(p.to(half))
+    torch.testing.assert_close(result.float(), guarded(p), rtol=1e-2, atol=1e-2)
+
+
+def test_ordinary_constants_keep_the_half_type(half):
+    x = torch.ones(3, dtype=half)
+    with hw.autocast(half):
+        results = x + 1e-6, x * 1e-9, x - torch.inf, x.clamp(0.01, 0.99), x.clamp(0, 1e9), x + 0
+        assert {result.dtype for result in (*results, x.add_(1e-9))} == {half}
+    with hw.autocast(hw.Policy(half, ops={"add": "follow"})):
+        assert (x + 1e-9).dtype == half
 
 
 def test_infinity_is_not_saturated():

@@ -30,6 +30,77 @@ def test_weights_state_and_statistics_are_untouched(fault, kind, policy, device)
     assert model[1].num_batches_tracked == 2
 
 
+def test_validating_with_gradients_on_leaves_the_next_batch_protected(policy, device):
+    model, optimizer = prepared(network(), policy)
+    step(model, optimizer)
+    before = snapshot(model, optimizer)
+    model.eval()(batch()[0])
+    step(model.train(), optimizer, gain=torch.inf)
+    assert_same(snapshot(model, optimizer), before)
+
+
+@pytest.mark.parametrize("part", [slice(None), 1], ids=["model", "layer"])
+def test_a_bad_step_keeps_statistics_loaded_after_a_trial_forward(part, device):
+    trained = network()
+    trained(batch(1)[0] + 5)
+    model, optimizer = prepared(network(), "float16")
+    model(batch()[0])
+    model[part].load_state_dict(trained[part].state_dict())
+    step(model, optimizer, gain=torch.inf)
+    assert_same(model[1].state_dict(), trained[1].state_dict())
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_pass_without_gradients_counts_unless_it_overflows(overflows, context, device):
+    model, optimizer = prepared(network(), "float16")
+    step(model, optimizer)
+    before = model[1].running_var.clone()
+    with context():
+        model(batch(1)[0] * (1e6 if overflows else 2))
+    expected = before if overflows else model[1].running_var.clone()
+    step(model, optimizer, gain=torch.inf)
+    assert_same(model[1].running_var, expected)
+    assert model[1].running_mean.isfinite().all()
+
+
+def test_a_skipped_generator_step_does_not_ruin_the_critic(device):
+    generator, for_generator = prepared(nn.Linear(8, 8), "float16")
+    critic, for_critic = prepared(network(), "float16")
+    step(critic, for_critic)
+    for_generator.backward(critic(generator(batch()[0] * 1e6)).mean())
+    for_generator.step()
+    step(critic, for_critic)
+    assert (for_generator.last_step.applied, for_critic.last_step.applied) == (False, True)
+    assert all(buffer.isfinite().all() for buffer in critic.buffers())
+
+
+def test_a_batch_that_the_loop_drops_does_not_ruin_statistics(device):
+    model, optimizer = prepared(network(), "float16")
+    assert not model(batch()[0] * 1e6).isfinite().all()
+    step(model, optimizer)
+    step(model, optimizer)
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+    assert model[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_one_optimizer_for_two_models(is_first, policy, device):
+    encoder, decoder = nn.Linear(8, 8), network()
+    optimizer = optim.AdamW([*encoder.parameters(), *decoder.parameters()])
+    if is_first:
+        hw.prepare(decoder, policy=policy)
+    _, optimizer = hw.prepare(encoder, optimizer, policy=policy)
+    if not is_first:
+        hw.prepare(decoder, policy=policy)
+    both = nn.Sequential(encoder, decoder)
+    step(both, optimizer)
+    before = snapshot(both, optimizer)
+    step(both, optimizer, gain=torch.inf)
+    assert_same(snapshot(both, optimizer), before)
+    assert "3.bias" in optimizer.last_step.reason
+
+
 def test_an_overflow_names_its_parameter_and_halves_the_scale(device):
     model = nn.ModuleDict({"calm": nn.Linear(2, 1), "wild": nn.Linear(2, 1, bias=False)})
     model, optimizer = prepared(model, "float16")

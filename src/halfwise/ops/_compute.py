@@ -16,10 +16,11 @@ from halfwise.ops._large import is_large
 from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.ops._sound import SOUND
 from halfwise.ops._widen import widened
-from halfwise.policy._arguments import Args, Kwargs, argument
+from halfwise.policy._arguments import Args, Kwargs, argument, with_torch_names
 from halfwise.policy._table import Kind
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
+_SPARSE_FLAGS = {"embedding": "sparse", "embedding_bag": "sparse", "gather": "sparse_grad"}
 
 
 def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
@@ -27,14 +28,15 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
     floats = float_tensors((*args, *kwargs.values()))
     wide = _working_type(op, args, kwargs, floats, dtype, accumulate)
     if op.kernel and _suits_kernel(op, floats[0], dtype, wide, accumulate):
-        result = op.kernel(*args, **kwargs)
+        result = op.kernel(*args, **with_torch_names(kwargs))
         if result is not NotImplemented:
             return result if asked_type(args, kwargs) else cast(result, dtype)
     if wide == dtype and all(tensor.dtype == wide for tensor in floats):
         return stock(op, args, kwargs)
     result_type = None if wide == dtype else dtype
     func = op.func if accumulate == "native" else SOUND.get(op.func, op.func)
-    return widened(func, args, kwargs, wide, result_type, _written(op, args, kwargs))
+    written, is_sparse = _written(op, args, kwargs), _has_sparse_gradient(op, args, kwargs)
+    return widened(func, args, kwargs, wide, result_type, written, is_sparse)
 
 
 def _suits_kernel(
@@ -72,7 +74,7 @@ def compute_in_place(
     else:
         wide = _working_type(op, args, kwargs, floats, widest([dtype, target.dtype]), accumulate)
     if op.kernel and target.dtype in HALVES and wide == torch.float32 and accumulate != "native":
-        result = op.kernel(*args, **kwargs)
+        result = op.kernel(*args, **with_torch_names(kwargs))
         if result is not NotImplemented:
             return result
     args, kwargs = map_call(lambda tensor: tensor.to(wide), args, kwargs)
@@ -121,6 +123,11 @@ def warn_native() -> None:
         "accumulate='native' runs PyTorch's own half kernels, and some of them sum in half: a sum "
         "of ones stalls at 2048 in float16 and at 256 in bfloat16. Use accumulate='float32'."
     )
+
+
+def _has_sparse_gradient(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    flag = _SPARSE_FLAGS.get(op.name)
+    return bool(flag and argument(op.name, op.func, args, kwargs, flag))
 
 
 def _written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor | None]:

@@ -78,7 +78,7 @@ def _with_temperature(
     return softmax(input, dim, log=log, temperature=temperature, dtype=dtype)
 
 
-_SPELLINGS: list[tuple[Any, Any]] = [
+_PLACES: list[tuple[Any, Any]] = [
     (torch, _method),
     (Tensor, _method),
     (torch.special, _method),
@@ -88,5 +88,5 @@ _SPELLINGS: list[tuple[Any, Any]] = [
 KERNELS: dict[Any, Any] = {
     getattr(place, name): functools.partial(kernel, log=name == "log_softmax")
     for name in ("softmax", "log_softmax")
-    for place, kernel in _SPELLINGS
+    for place, kernel in _PLACES
 } | {F.softmin: _softmin}

@@ -1,5 +1,6 @@
 """What must happen when a training batch enters a prepared model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from halfwise.training._gradients import sum_in_float32
 
 # Larger integer buffers are tables or packed weights, not statistics.
 _LARGEST_COUNTER = 1 << 16
+_HOOKED = "_halfwise_tracked"
+
+_Copies = list[tuple[nn.Module, str, Tensor]]
 
 
 class Tracker:
@@ -25,26 +29,48 @@ class Tracker:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.has_batch = False
-        self._saved: list[tuple[nn.Module, str, Tensor]] = []
+        self._saved: _Copies = []
+        # Modules whose statistics this batch has yet to save, should they come to be trained.
+        self._unsaved: list[nn.Module] = []
+        self._before_no_grad: _Copies | None = None
         self._settled_by: set[int] = set()
         self._widened: list[Tensor] | None = None
         for module in model.modules():
             if forward := forward_of(module):
                 forward.rules.watchers.add(self)
+                if any(_torch.persistent_buffers(module)) and not hasattr(module, _HOOKED):
+                    module.register_load_state_dict_post_hook(_after_load)
+                    vars(module)[_HOOKED] = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tracker_of, (self.model,)
 
     def before_forward(self) -> None:
-        if self.has_batch and self._widened is not None:
+        is_saved = self.has_batch and not any(module.training for module in self._unsaved)
+        if is_saved and self._widened is not None:
             return
         with outside_policy():
             if self._widened is None:
                 self._widened = [w for w in self.model.parameters() if is_trained_half(w)]
                 for weight in self._widened:
                     sum_in_float32(weight)
-            if not self.has_batch:
+            if not is_saved:
                 self._save()
+
+    def before_no_grad(self) -> None:
+        # No step judges such a pass, and it may be a calibration that a bad step should not undo.
+        if not self.has_batch and self._before_no_grad is None:
+            with outside_policy():
+                norms = [m for m in self.model.modules() if isinstance(m, _torch.NormBase)]
+                self._before_no_grad = _copies(norms)
+
+    def after_load(self, module: nn.Module) -> None:
+        """Drop a module's saved statistics, because a checkpoint has replaced them."""
+        self._saved = [entry for entry in self._saved if entry[0] is not module]
+        if self._before_no_grad:
+            self._before_no_grad = [e for e in self._before_no_grad if e[0] is not module]
+        if module not in self._unsaved:
+            self._unsaved.append(module)
 
     def after_backward(self) -> None:
         """Let `.grad` take either type again, so that it can be assigned."""
@@ -60,39 +86,88 @@ class Tracker:
     def settle(self, is_good: Tensor | bool, by: object) -> None:
         """End the batch. Each optimizer may undo it once, until the next one begins."""
         self.after_backward()
-        if is_good is not True and id(by) not in self._settled_by:
-            self.undo(is_good)
+        if id(by) not in self._settled_by:
+            # They may have overflowed in a batch that another optimizer skipped, or that none saw.
+            are_sound = _are_sound(self._saved)
+            if isinstance(are_sound, Tensor) and isinstance(is_good, Tensor):
+                are_sound = are_sound.to(is_good.device)
+            if (keeps := is_good & are_sound) is not True:
+                self.undo(keeps)
         self._settled_by.add(id(by))
         self.has_batch = False
 
     @torch.no_grad()
     def undo(self, unless: Tensor | bool = False) -> None:
         """Put the saved statistics back."""
-        for module, name, saved in self._saved:
-            buffer = getattr(module, name, None)
-            if not isinstance(buffer, Tensor) or buffer.shape != saved.shape:
-                continue
-            if isinstance(unless, Tensor):
-                saved = torch.where(unless.to(buffer.device), buffer, saved.to(buffer.device))
-            # Not a change for autograd to object to: a graph may still hold this buffer.
-            buffer.data.copy_(saved)
+        _restore(self._saved, unless)
 
     @torch.no_grad()
     def _save(self) -> None:
-        found = [
-            (module, name, buffer)
-            for module in self.model.modules()
-            if module.training
-            for name, buffer in _torch.persistent_buffers(module)
-            if not nn.parameter.is_lazy(buffer)
-            and buffer.layout == torch.strided
-            and (buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER)
-            and 0 not in buffer.stride()
-        ]
-        self._saved = [(module, name, torch.empty_like(buffer)) for module, name, buffer in found]
-        _torch.copy_all([copy for _, _, copy in self._saved], [buffer for _, _, buffer in found])
-        self.has_batch = True
-        self._settled_by.clear()
+        if not self.has_batch:
+            earlier, self._before_no_grad = self._before_no_grad or [], None
+            if (are_sound := _are_sound(earlier)) is not True:
+                _restore(earlier, are_sound)
+            self._saved = []
+            self._unsaved = [m for m in self.model.modules() if any(_torch.persistent_buffers(m))]
+            self.has_batch = True
+            self._settled_by.clear()
+        self._saved += _copies([module for module in self._unsaved if module.training])
+        self._unsaved = [module for module in self._unsaved if not module.training]
+
+
+@torch.no_grad()
+def _copies(modules: Sequence[nn.Module]) -> _Copies:
+    """Return copies of the buffers that may hold these modules' running statistics."""
+    found = [
+        (module, name, buffer)
+        for module in modules
+        for name, buffer in _torch.persistent_buffers(module)
+        if not nn.parameter.is_lazy(buffer)
+        and buffer.layout == torch.strided
+        and (buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER)
+        and 0 not in buffer.stride()
+    ]
+    copies = [(module, name, torch.empty_like(buffer)) for module, name, buffer in found]
+    _torch.copy_all([copy for _, _, copy in copies], [buffer for _, _, buffer in found])
+    return copies
+
+
+def _pairs(copies: _Copies) -> list[tuple[Tensor, Tensor]]:
+    """Return each buffer that is still there, with its copy."""
+    return [
+        (buffer, saved)
+        for module, name, saved in copies
+        if isinstance(buffer := getattr(module, name, None), Tensor) and buffer.shape == saved.shape
+    ]
+
+
+def _restore(copies: _Copies, unless: Tensor | bool) -> None:
+    for buffer, saved in _pairs(copies):
+        if isinstance(unless, Tensor):
+            saved = torch.where(unless.to(buffer.device), buffer, saved.to(buffer.device))
+        # Not a change for autograd to object to: a graph may still hold this buffer.
+        buffer.data.copy_(saved)
+
+
+def _are_sound(copies: _Copies) -> Tensor | bool:
+    """Tell whether no norm's statistic has become NaN or infinite. This waits for no device."""
+    norms = [e for e in copies if isinstance(e[0], _torch.NormBase) and e[2].is_floating_point()]
+    if not (pairs := _pairs(norms)):
+        return True
+    device = pairs[0][0].device
+    now, before = (
+        torch.cat([tensor.to(device).flatten() for tensor in side]).isfinite()
+        for side in zip(*pairs, strict=True)
+    )
+    are_sound = (now >= before).all()
+    return bool(are_sound.tolist()) if are_sound.is_cpu else are_sound
+
+
+def _after_load(module: nn.Module, _: object) -> None:
+    forward = forward_of(module)
+    for watcher in forward.rules.watchers if forward else ():
+        if isinstance(watcher, Tracker):
+            watcher.after_load(module)
 
 
 def tracker_of(model: nn.Module) -> Tracker:
