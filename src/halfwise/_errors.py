@@ -55,3 +55,14 @@ def suggest(word: object, valid: Iterable[str]) -> str:
 def type_name(dtype: torch.dtype) -> str:
     """Return `float16` for `torch.float16`."""
     return str(dtype).removeprefix("torch.")
+
+
+def printable(text: object) -> str:
+    """Return `text` on one line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of another library's message, to quote in one of ours."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0] if len(lines[0]) <= 400 else f"{lines[0][:400]}..."

@@ -12,7 +12,7 @@ import typer
 
 import halfwise
 from halfwise import kernels
-from halfwise.cli import _corpus, _demo, _info
+from halfwise.cli import _convert, _corpus, _demo, _info
 from halfwise.cli._terminal import InputError, complain
 from halfwise.cli._training import Recipe
 from halfwise.ops._products import cpu_multiplies
@@ -102,6 +102,57 @@ def demo(
             raise InputError("--encoding describes a file. Name one with --text.")
         corpus = _corpus.python_documentation() if text is None else _corpus.read(text, encoding)
         _demo.run(corpus, recipe, policy, _demo.SECONDS if steps is None else None)
+
+
+@app.command()
+def convert(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A float32 .onnx or .pt2 file.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="Where to write the result.")
+    ],
+    examples: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE",
+            help="An .npz or .safetensors file of inputs, by name. Repeat it for more. "
+            "Without any, nothing is validated.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="float16 (the default) or bfloat16. Beats the policy's."),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="X", help="The most relative L2 error for any output.")
+    ] = 1e-2,
+    policy: Annotated[str | None, typer.Option(metavar="FILE", help="A policy, in TOML.")] = None,
+    headroom: Annotated[
+        float, typer.Option(metavar="X", help="How much larger unseen values may safely be.")
+    ] = 8.0,
+    float32_weights: Annotated[
+        bool, typer.Option("--float32-weights", help="Keep the weights in float32.")
+    ] = False,
+    half_io: Annotated[
+        bool, typer.Option("--half-io", help="Make float32 inputs and outputs half.")
+    ] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="List every float32 node in a terminal too.")
+    ] = False,
+) -> None:
+    """Convert a trained model to mixed precision, and check its error."""
+    with _command():
+        _convert.run(
+            model,
+            output,
+            examples or [],
+            policy,
+            dtype,
+            full,
+            tolerance=tolerance,
+            headroom=headroom,
+            half_weights=not float32_weights,
+            half_io=half_io,
+        )
 
 
 @app.command()

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from halfwise._errors import printable
+
 
 class InputError(Exception):
     """Something that the user can mend. It is shown as one line, with no traceback."""
@@ -14,11 +16,6 @@ class InputError(Exception):
 def console(*, stderr: bool = False) -> Console:
     """Return a console that reads no markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def printable(text: object) -> str:
-    """Return `text` on one line, with control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def print_wrapped(text: str, label: str = "") -> None:

@@ -3,15 +3,13 @@
 import codecs
 import dataclasses
 import os
-import shutil
 import tomllib
-import uuid
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from halfwise._files import replacing
 from halfwise.policy._choices import choose
 
 VERSION = 1
@@ -23,20 +21,8 @@ def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
     """Write a policy's fields to `path`, atomically."""
     ops = {op: _written_rule(op, rule) for op, rule in fields["ops"].items()}
     text = tomli_w.dumps({"version": VERSION, **fields, "ops": ops})
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save the policy: there is no folder {target.parent}.")
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, "policy") as file:
+        file.write(text.encode())
 
 
 def read(path: str | os.PathLike[str], known: Collection[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The `ops` and `modules` fields: checking them, and finding the rule for an op or a module."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +10,7 @@ from halfwise.policy._arguments import argument_names
 from halfwise.policy._choices import MODULE_RULES, RULES, choose
 from halfwise.policy._conditions import When
 from halfwise.policy._names import canonical, catalogue
+from halfwise.policy._onnx_names import onnx_name
 from halfwise.policy._table import Kind, default_entry
 
 OpRule = str | tuple[When, ...] | Callable[..., str | None]
@@ -23,7 +24,9 @@ def checked_ops(ops: object) -> dict[str, OpRule]:
     for spelling, value in _items("ops", ops):
         name = canonical(spelling)
         rule = _op_rule(spelling, value)
-        if "::" not in name:  # Another library's op may not be registered yet.
+        if (in_onnx := onnx_name(spelling)) and name not in _ruled_ops():
+            name = in_onnx
+        elif "::" not in name:  # Another library's op may not be registered yet.
             matched = _matched_ops(spelling, name)
             if isinstance(rule, tuple):
                 _check_arguments(spelling, matched, rule)
@@ -44,9 +47,14 @@ def checked_modules(modules: object) -> dict[str, str]:
 
 def op_rules(ops: Mapping[str, OpRule], op: str) -> list[OpRule]:
     """Return the entries of `ops` that match an op, the most specific first."""
+    return [ops[pattern] for pattern in op_patterns(ops, [op])]
+
+
+def op_patterns(ops: Iterable[str], names: Sequence[str]) -> list[str]:
+    """Return the patterns that match any of an op's names, the most specific first."""
     # A bare `*` is about PyTorch's ops: another library's may need its types as they are.
-    patterns = [p for p in ops if fnmatchcase(op, p) and ("::" in p) == ("::" in op)]
-    return [ops[p] for p in sorted(patterns, key=_specificity, reverse=True)]
+    found = [p for p in ops if any(fnmatchcase(n, p) and ("::" in p) == ("::" in n) for n in names)]
+    return sorted(found, key=_specificity, reverse=True)
 
 
 def module_rule(modules: Mapping[str, str], path: str) -> str | None:

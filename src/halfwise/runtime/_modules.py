@@ -1,5 +1,6 @@
 """Making a model carry its policy."""
 
+import contextlib
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -131,6 +132,31 @@ def attach(model: nn.Module, policy: Policy) -> dict[nn.Module, str | None]:
             if _torch.has_forward_pre_hooks(module):
                 _torch.replace_call(module, HookedCall(module, rules, names[0], chosen[module]))
     return chosen
+
+
+@contextlib.contextmanager
+def detached(model: nn.Module) -> Iterator[None]:
+    """Make a model run as if it had never been prepared, for as long as this lasts."""
+    found = [
+        (vars(module), name, stand_in)
+        for module in model.modules()
+        for name, stand_in in vars(module).items()
+        if isinstance(stand_in, Forward)
+    ]
+    if any(stand_in.rules.policy.weights != "float32" for _, _, stand_in in found):
+        raise ValueError(
+            "This prepared model holds half weights. Load halfwise.training.float32_state_dict "
+            "into a fresh model, and use that."
+        )
+    try:
+        for attributes, name, stand_in in found:
+            del attributes[name]
+            if stand_in.custom and not isinstance(stand_in, HookedCall):
+                attributes[name] = stand_in.custom
+        yield
+    finally:
+        for attributes, name, stand_in in found:
+            attributes[name] = stand_in
 
 
 def _own_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

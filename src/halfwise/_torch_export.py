@@ -1,0 +1,97 @@
+"""The private or version-dependent parts of `torch.export`. The rest of PyTorch's are in `_torch`."""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.utils import _pytree
+
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+CAST = torch.ops.aten._to_copy.default
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+
+flatten, unflatten, map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
+
+_LOCK = threading.RLock()
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+@contextlib.contextmanager
+def whole_recurrent_layers() -> Iterator[None]:
+    """Let export find a recurrent layer's shapes without unrolling it, which fixes its length.
+
+    Export keeps the layer as one node, but runs its decomposition on fake tensors for the shapes.
+    """
+    aten = torch.ops.aten
+    ops = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
+    with _LOCK:
+        saved = {op: dict(op.py_kernels) for op in ops}
+        try:
+            for op, kernels in saved.items():
+                op.py_kernels.update({key: _shapes_only(real) for key, real in kernels.items()})
+                op._dispatch_cache.clear()
+            yield
+        finally:
+            for op, kernels in saved.items():
+                op.py_kernels.update(kernels)
+                op._dispatch_cache.clear()
+
+
+def _shapes_only(real: Any) -> Any:
+    def kernel(input: Tensor, hx: Any, *rest: Any) -> Any:
+        if not torch._subclasses.fake_tensor.is_fake(input):
+            return real(input, hx, *rest)
+        *_, bidirectional, batch_first = rest
+        states = [hx] if isinstance(hx, Tensor) else hx
+        steps = input.transpose(0, 1) if batch_first else input
+        out = input.new_empty(*steps.shape[:2], states[0].shape[-1] * (1 + bidirectional))
+        return out.transpose(0, 1) if batch_first else out, *(s.new_empty(s.shape) for s in states)
+
+    return kernel
+
+
+def rebuilt(
+    program: ExportedProgram,
+    module: fx.GraphModule,
+    signature: ExportGraphSignature,
+    state: tuple[dict[str, Any], dict[str, Any]],
+    example_inputs: Any,
+) -> ExportedProgram:
+    """Return `program` with another graph, state dict and constants. Nothing is traced again."""
+    calls = copy.deepcopy(program.module_call_graph)
+    for entry in calls[1:]:  # These name nodes that may be gone.
+        entry.signature = None
+    result = ExportedProgram(
+        module,
+        module.graph,
+        signature,
+        state[0],
+        program.range_constraints,
+        calls,
+        example_inputs,
+        state[1],
+        verifiers=program.verifiers,
+    )
+    result._guards_code = program._guards_code
+    return result
+
+
+def argument_names(program: ExportedProgram) -> Sequence[str]:
+    signature = program.module_call_graph[0].signature
+    return (signature and signature.forward_arg_names) or ()
+
+
+def archive_entries(file: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each entry of a `.pt2` file as PyTorch will see it, with a function that reads it."""
+    reader = torch._C.PyTorchFileReader(file)
+    for name in reader.get_all_records():
+        yield name, lambda name=name: reader.get_record(name)

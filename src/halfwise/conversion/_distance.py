@@ -1,0 +1,47 @@
+"""How far one run's outputs are from another's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def distance(got: Any, wanted: Any) -> float:
+    """Return the worst relative L2 error over arrays, which may be nested in lists.
+
+    A changed shape, or a NaN or infinity that moved, is infinitely wrong. For integers and
+    booleans it is the square root of the share that changed.
+    """
+    if isinstance(wanted, Sequence) and not isinstance(wanted, str):
+        if not isinstance(got, Sequence) or len(got) != len(wanted):
+            return math.inf
+        return max(map(distance, got, wanted), default=0.0)
+    if isinstance(wanted, dict):
+        return distance(list(got.values()), list(wanted.values()))
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    if got.shape != wanted.shape:
+        return math.inf
+    if wanted.dtype.kind not in "fc":
+        return math.sqrt(np.count_nonzero(got != wanted) / max(wanted.size, 1))
+    wide = np.result_type(wanted.dtype, np.float64)
+    got, wanted = got.astype(wide), wanted.astype(wide)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return math.inf
+    error, size = (float(np.linalg.norm(a[finite])) for a in (_less(got, wanted), wanted))
+    if error == 0:
+        return 0.0
+    return error / size if size and math.isfinite(error) else math.inf
+
+
+def has_nan(outputs: Any) -> bool:
+    if isinstance(outputs, list | tuple):
+        return any(map(has_nan, outputs))
+    array = np.asarray(outputs)
+    return array.dtype.kind in "fc" and bool(np.isnan(array).any())
+
+
+def _less(a: Any, b: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        return a - b

@@ -1,0 +1,213 @@
+"""The `torch.export` front end."""
+
+import copy
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
+
+from halfwise import _torch, _torch_export
+from halfwise._errors import first_line, type_name
+from halfwise._files import refuse_overwrite, replacing
+from halfwise.conversion import _traits
+from halfwise.conversion._examples import Example
+from halfwise.conversion._export import _archive, _calls, _programs
+from halfwise.conversion._export._capture import capture
+from halfwise.conversion._export._describe import describe, identity
+from halfwise.conversion._export._edit import ExportEditor
+from halfwise.conversion._graph import Value
+from halfwise.conversion._plan import Options, Plan
+from halfwise.conversion._ranges import Ranges
+from halfwise.conversion._rewrite import rewrite
+from halfwise.conversion._source import MARK, Built
+
+
+class ExportSource:
+    def __init__(
+        self,
+        model: nn.Module | ExportedProgram | Path,
+        examples: list[Example],
+        options: Options,
+        dynamic_shapes: Any,
+    ) -> None:
+        self.notes: list[str] = []
+        self.example_count, self._dtype = len(examples), options.policy.dtype
+        self._files = [model] if isinstance(model, Path) else []
+        model = _archive.load(model) if isinstance(model, Path) else model
+        self.converted_to = _mark_of(model)
+        if isinstance(model, nn.Module):
+            model, examples = capture(model, examples, dynamic_shapes, self.notes)
+        self._program = program = _programs.functional(model)
+        self._module = _programs.tidied(program.graph_module)
+        self._state = {**program.state_dict, **program.constants}
+        self.graph = describe(self._module, program.graph_signature, self._state, self._dtype)
+        self._signature = _calls.Signature(program)
+        inputs = _calls.user_inputs(program, self._module.graph)
+        self._examples = [
+            self._signature.flat(_calls.tensors(example), inputs, f"Example {number}")
+            for number, example in enumerate(examples, 1)
+        ]
+        self._halves: dict[Any, Tensor] = {}
+
+    def measure(self) -> tuple[list[Any], Ranges]:
+        ranges: dict[Value, float] = {}
+
+        def record(value: Value, tensor: Tensor) -> None:
+            if value not in ranges or tensor.numel() > value.size:
+                value.shape = tuple(tensor.shape)
+            sizes = tensor.abs().nan_to_num_(0, 0, 0)
+            ranges[value] = max(ranges.get(value, 0.0), sizes.max().item() if sizes.numel() else 0)
+
+        editor = ExportEditor(self._module, self._dtype)
+        for value in self.graph.values:
+            if value.kind == "float32" and value.contents is None and value.castable:
+                node = editor.places[value.key[0]]
+                last = (
+                    node.graph.find_nodes(op="placeholder")[-1]
+                    if node.op == "placeholder"
+                    else node
+                )
+                with node.graph.inserting_after(last):
+                    node.graph.call_function(_named(functools.partial(record, value)), (node,))
+        module, outputs = editor.finish(), []
+        for number, example in enumerate(self._examples, 1):
+            try:
+                outputs.append(self._run(module, example))
+            except (RuntimeError, IndexError, AssertionError) as error:
+                raise ValueError(
+                    f"The model fails on example {number}: {first_line(error)}"
+                ) from error
+        return outputs, ranges
+
+    def run(self, plan: Plan, quick: bool) -> list[Any]:
+        """Products on the CPU are widened, for speed, but for one example of a run that is not quick."""
+        real = self._edited(plan).finish()
+        editor = self._edited(plan)
+        for node in () if _torch.cpu_multiplies(self._dtype) else plan.half:
+            if _traits.is_product(node.op) and node.op not in _traits.RECURRENT:
+                call = editor.places[node.key]
+                if call.meta["val"].is_cpu:
+                    call.target = _named(functools.partial(_widened, call.target, self._dtype))
+        fast = editor.finish()
+        sizes = [sum(t.numel() for t in e if isinstance(t, Tensor)) for e in self._examples]
+        smallest = None if quick else sizes.index(min(sizes))
+        try:
+            return [
+                self._run(real if i == smallest else fast, e) for i, e in enumerate(self._examples)
+            ]
+        except (RuntimeError, IndexError):  # The original ran: rounding has moved a shape or index.
+            return []
+
+    def build(self, plan: Plan) -> Built:
+        editor, old = self._edited(plan), self._program
+        module, signature = editor.finish(), copy.deepcopy(old.graph_signature)
+        results: Any = module.graph.output_node().args[0]
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            if isinstance(spec.arg, TensorArgument):
+                spec.arg = TensorArgument(result.name)
+        if mark := self.converted_to or (self._dtype.itemsize == 2 and type_name(self._dtype)):
+            for node in [n for n in module.graph.nodes if n.op == "call_function"][-1:]:
+                node.meta["custom"] = {**node.meta.get("custom", {}), MARK: mark}
+        state, copies = dict(self._state), dict[Any, Tensor]()
+        for spec, node in zip(signature.input_specs, module.graph.nodes, strict=False):
+            if isinstance(tensor := state.get(spec.target or ""), Tensor):
+                if (key := identity(tensor)) not in copies:
+                    own = self._typed(tensor, node)
+                    copies[key] = own.detach().clone() if own is tensor else own
+                if isinstance(tensor, nn.Parameter) and not isinstance(copies[key], nn.Parameter):
+                    copies[key] = nn.Parameter(copies[key], tensor.requires_grad)
+                state[str(spec.target)] = copies[key]
+        inputs = _calls.user_inputs(old, module.graph)
+        example = old.example_inputs
+        if example is not None:
+            flat, spec = _torch_export.flatten(example)
+            example = _torch_export.unflatten([*map(self._input, flat, inputs)], spec)
+        parts = {k: state[k] for k in old.state_dict}, {k: state[k] for k in old.constants}
+        program = _torch_export.rebuilt(old, module, signature, parts, example)
+        return Built(
+            functools.partial(_callable, program),
+            functools.partial(_save, program, self._files),
+            _bytes(self._state),
+            _bytes(state),
+            editor.casts,
+            [str(described) for described in map(_calls.described, inputs) if described],
+        )
+
+    def close(self) -> None:
+        self._halves.clear()
+
+    def _edited(self, plan: Plan) -> ExportEditor:
+        rewrite(self.graph, plan, editor := ExportEditor(self._module, self._dtype))
+        return editor
+
+    def _typed(self, tensor: Any, node: fx.Node) -> Any:
+        """Return a weight in the type that a placeholder now has."""
+        if not isinstance(tensor, Tensor) or tensor.dtype == node.meta["val"].dtype:
+            return tensor
+        if (key := identity(tensor)) not in self._halves:
+            self._halves[key] = tensor.detach().to(self._dtype)
+        return self._halves[key]
+
+    def _input(self, value: Any, node: fx.Node) -> Any:
+        return value.to(node.meta["val"].dtype) if isinstance(value, Tensor) else value
+
+    def _run(self, module: fx.GraphModule, example: list[Any]) -> list[Any]:
+        signature, given = self._program.graph_signature, iter(example)
+        flat = [
+            self._input(next(given), node)
+            if spec.kind is InputKind.USER_INPUT
+            else self._typed(self._state.get(spec.target or ""), node)
+            for spec, node in zip(signature.input_specs, module.graph.nodes, strict=False)
+        ]
+        with _programs.repeatable():
+            results = zip(signature.output_specs, module.forward(*flat), strict=True)
+        kept = OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION
+        return _programs.leaves([result for spec, result in results if spec.kind in kept])
+
+
+def _named(function: Any) -> Any:
+    """A graph's code calls each of its targets by name."""
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return step
+
+
+def _widened(op: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
+    wide = _torch_export.map_only(
+        Tensor, lambda t: t.float() if t.dtype == dtype else t, (args, kwargs)
+    )
+    return op(*wide[0], **wide[1]).to(dtype)
+
+
+def _mark_of(model: nn.Module | ExportedProgram) -> str | None:
+    nodes = model.graph.nodes if isinstance(model, ExportedProgram | fx.GraphModule) else ()
+    return next(filter(None, (node.meta.get("custom", {}).get(MARK) for node in nodes)), None)
+
+
+def _bytes(state: dict[str, Any]) -> int:
+    tensors = {identity(t): t for t in state.values() if isinstance(t, Tensor)}
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors.values())
+
+
+def _callable(program: ExportedProgram) -> nn.Module:
+    with warnings.catch_warnings(action="ignore"):
+        module = program.module()
+    for name in "train", "eval":  # Export makes these raise, but there is no mode left to change.
+        vars(module).pop(name, None)
+    module.register_forward_pre_hook(_calls.Signature(program), prepend=True, with_kwargs=True)
+    return module.eval()
+
+
+def _save(program: ExportedProgram, originals: list[Path], path: Path) -> None:
+    refuse_overwrite(path, originals)
+    if path.suffix.lower() == ".onnx":
+        raise ValueError(f"{path}: this is a PyTorch program, so name the file .pt2.")
+    with replacing(path, "model") as file, warnings.catch_warnings(action="ignore"):
+        torch.export.save(program, file)

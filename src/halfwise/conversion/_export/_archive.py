@@ -1,0 +1,69 @@
+"""Opening a `.pt2` file without unpickling code."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from halfwise import _torch_export
+from halfwise._errors import first_line
+
+_OWN_LOAD = "If you trust it, pass torch.export.load(path) to halfwise.convert."
+
+
+def load(path: Path) -> ExportedProgram:
+    """Return the program in a file. A fault in it is a `ValueError`."""
+    with path.open("rb") as file, _quiet():
+        try:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is truncated, or not a .pt2 file.")
+            file.seek(0)
+            _check(dict(_torch_export.archive_entries(file)))
+            file.seek(0)
+            return torch.export.load(file)
+        except Exception as error:  # A damaged archive can trip any step of the loader.
+            start = "" if type(error) is ValueError else "PyTorch cannot load it: "
+            raise ValueError(f"Cannot convert {path}: {start}{first_line(error)}") from error
+
+
+def _check(entries: dict[str, Any]) -> None:
+    if "data.pkl" in entries:
+        raise ValueError("it comes from torch.save or TorchScript, not from torch.export.save.")
+    if "models/model.json" not in entries or "archive_format" not in entries:
+        raise ValueError("it holds no program in torch.export.save's present format.")
+    for name, read in entries.items():
+        if name.startswith("data/aotinductor/"):
+            raise ValueError(f"it holds compiled code. {_OWN_LOAD}")
+        if name.endswith(("_weights_config.json", "_constants_config.json")):
+            for key, payload in json.loads(read())["config"].items():
+                is_plain = payload["path_name"].startswith(("weight_", "tensor_"))
+                if payload["use_pickle"] or not is_plain:
+                    raise ValueError(f"{key!r} in it is pickled, and could run code. {_OWN_LOAD}")
+        elif name.startswith("data/") and name.endswith(".pt") and (data := read()):
+            try:  # PyTorch tries this too, but then falls back on a full unpickling.
+                torch.load(io.BytesIO(data), weights_only=True)
+            except Exception:
+                raise ValueError(
+                    f"{name!r} in it is damaged, or holds more than tensors. {_OWN_LOAD}"
+                ) from None
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The loader logs a traceback before it raises."""
+    logger = logging.getLogger("torch.export")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,89 @@
+"""Matching examples and calls to an exported program's inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from halfwise import _torch_export
+from halfwise._errors import type_name
+from halfwise.conversion import _examples
+from halfwise.conversion._examples import Example, Input
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def user_inputs(program: ExportedProgram, graph: fx.Graph) -> list[fx.Node]:
+    specs = zip(
+        program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True
+    )
+    return [node for spec, node in specs if spec.kind is InputKind.USER_INPUT]
+
+
+def described(node: fx.Node) -> Input | None:
+    """Return what a placeholder takes, if that is a tensor."""
+    if not isinstance(value := node.meta.get("val"), Tensor):
+        return None
+    shape = [int(text) if (text := str(size)).isdigit() else None for size in value.shape]
+    return Input(node.name, type_name(value.dtype), shape)
+
+
+def tensors(example: Any) -> Any:
+    """Return a copy with tensors for arrays. Export takes one tensor given twice for one input."""
+    from_array = _torch_export.map_only(np.ndarray, _tensor, example)
+    return _torch_export.map_only(Tensor, lambda t: t.detach().clone().contiguous(), from_array)
+
+
+def _tensor(array: Any) -> Tensor:
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"An example has an array of {array.dtype}, which is not numbers.")
+    return torch.from_numpy(array.copy())
+
+
+class Signature:
+    """The one way of passing arguments that an exported program takes."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self._spec = program.call_spec.in_spec
+        args, kwargs = self.call(range(self._spec.num_leaves))
+        known = _torch_export.argument_names(program)
+        self._count = len(args)
+        self._names = [
+            *(known[i] if i < len(known) else f"arg{i}" for i in range(len(args))),
+            *kwargs,
+        ]
+
+    def call(self, flat: Sequence[Any]) -> Call:
+        return _torch_export.unflatten(flat, self._spec)
+
+    def flat(self, example: Example, inputs: list[fx.Node], place: str) -> list[Any]:
+        """Return an example's values for each placeholder, or raise."""
+        leaves = [node.name for node in inputs if described(node)]
+        if isinstance(example, dict) and set(example) == set(leaves):  # A file has no nesting.
+            flat = [example.get(node.name, node.meta.get("val")) for node in inputs]
+        else:
+            flat, spec = _torch_export.flatten(self._arranged(example, place))
+            if spec != self._spec:
+                raise ValueError(f"{place} does not nest its values as the model's inputs do.")
+        for index, (value, node) in enumerate(zip(flat, inputs, strict=True)):
+            if wanted := described(node):
+                if not isinstance(value, Tensor):
+                    raise ValueError(f"{place} gives {value!r} for {node.name}, not a tensor.")
+                _examples.check(value, wanted, place)
+                flat[index] = value.to(node.meta["val"].device)
+        return flat
+
+    def __call__(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """As a hook, this lets a caller pass any argument by position or by name."""
+        given = dict(zip(self._names, args, strict=False)) | kwargs
+        is_whole = len(args) + len(kwargs) == len(given) and set(given) == set(self._names)
+        return self._arranged(given, "The call") if is_whole else (args, kwargs)
+
+    def _arranged(self, example: Example, place: str) -> Call:
+        values = _examples.by_name(example, self._names, place)
+        named = zip(self._names[self._count :], values[self._count :], strict=True)
+        return tuple(values[: self._count]), dict(named)

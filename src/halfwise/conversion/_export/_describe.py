@@ -1,0 +1,234 @@
+"""From a tidy exported graph to the planner's graph."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportGraphSignature
+from torch.export.graph_signature import InputKind, OutputKind
+
+from halfwise import _torch_export
+from halfwise._torch_export import HigherOrderOperator, OpOverload
+from halfwise.conversion._export import _ops
+from halfwise.conversion._export._programs import arguments, op_name
+from halfwise.conversion._graph import (
+    BOUNDARY,
+    GUESSED_DIMENSION,
+    INPUT,
+    OUTPUT,
+    Graph,
+    Node,
+    Role,
+    Value,
+)
+from halfwise.conversion._numbers import CHUNK, inspect
+from halfwise.policy._table import Kind, default_entry
+
+
+class Use(NamedTuple):
+    """One of the nodes among another's arguments, counted in `fx.map_arg`'s order."""
+
+    node: fx.Node
+    position: int
+
+
+def describe(
+    module: fx.GraphModule,
+    signature: ExportGraphSignature,
+    state: Mapping[str, Any],
+    dtype: torch.dtype,
+) -> Graph:
+    """Return the graph. A value's key lists its nodes: tied weights have several."""
+    describer = _Describer(dtype)
+    graph, weights = describer.graph, dict[Any, Value]()
+    mutations = [s for s in signature.output_specs if s.kind is not OutputKind.USER_OUTPUT]
+    changed = {spec.target for spec in mutations}
+    for spec, node in zip(signature.input_specs, _placeholders(module), strict=True):
+        tensor = state.get(spec.target or "")
+        if spec.kind is InputKind.USER_INPUT:
+            source = graph.add(Node(node.name, "input", INPUT))
+            graph.write(source, describer.value(node), tied=node.name not in changed)
+        elif isinstance(tensor, Tensor) and spec.target not in changed:
+            if (key := identity(tensor)) in weights:
+                describer.values[node] = weights[key]
+                weights[key].key.append(node)
+                continue
+            weights[key] = value = describer.value(node)
+            value.name = str(spec.target)
+            is_cast = any(user.target is _torch_export.CAST for user in node.users)
+            if tensor.layout == torch.strided and (value.kind == "float32" or is_cast):
+                chunks = tensor.detach().reshape(-1).split(CHUNK)
+                value.contents = inspect((c.cpu().double().numpy() for c in chunks), dtype)
+    describer.body(module, "")
+    output = module.graph.output_node()
+    specs = zip(signature.output_specs, output.args[0], strict=True)  # type: ignore[arg-type]
+    for position, (spec, result) in enumerate((s, r) for s, r in specs if isinstance(r, fx.Node)):
+        role = Role.TIED if spec.kind is OutputKind.USER_OUTPUT else Role.FIXED
+        sink = graph.add(Node(result.name, "output", OUTPUT))
+        graph.read(sink, describer.value(result), role, Use(output, position))
+    return graph
+
+
+def identity(tensor: Tensor) -> Any:
+    """Return what tied tensors have in common."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def operands(arguments: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(arguments, found.append)
+    return found
+
+
+def _placeholders(module: fx.GraphModule) -> list[fx.Node]:
+    return module.graph.find_nodes(op="placeholder")
+
+
+def _results(node: fx.Node) -> list[fx.Node]:
+    """Return the nodes that stand for a call's outputs: itself, or the items of its tuple."""
+    if not isinstance(node.meta.get("val"), tuple | list):
+        return [node]
+    return sorted(
+        node.users, key=lambda user: user.args[1] if user.target is operator.getitem else 0
+    )  # type: ignore[arg-type,return-value]
+
+
+class _Describer:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.graph, self._dtype = Graph(), dtype
+        self.values: dict[fx.Node, Value] = {}
+
+    def value(self, node: fx.Node) -> Value:
+        if node not in self.values:
+            self.values[node] = value = Value(node.name, [node], _kind(node.meta.get("val")))
+            self.graph.values.append(value)
+            if isinstance(fake := node.meta.get("val"), Tensor):
+                value.shape = tuple(
+                    s if isinstance(s, int) else GUESSED_DIMENSION for s in fake.shape
+                )
+                value.castable = fake.layout == torch.strided
+        return self.values[node]
+
+    def body(self, module: fx.GraphModule, outer: str) -> None:
+        for source in module.graph.nodes:
+            if source.op != "call_function" or source.target is operator.getitem:
+                continue
+            stack = source.meta.get("nn_module_stack") or {"": (outer, "")}
+            path = list(stack.values())[-1][0]
+            path = outer if path.startswith("L[") or not path else path
+            if isinstance(source.target, HigherOrderOperator) and self._control(
+                module, source, path
+            ):
+                continue
+            self._call(source, path, outer_name=getattr(module, "meta", {}).get("prefix", ""))
+
+    def _call(self, source: fx.Node, path: str, outer_name: str) -> None:
+        target: Any = source.target
+        is_op = isinstance(target, OpOverload)
+        op = op_name(target) if is_op else getattr(target, "__name__", "").removeprefix("sym_")
+        name = f"{path}:{outer_name}{source.name}" if path else f"{outer_name}{source.name}"
+        node = self.graph.add(Node(name, op, op if op != "int" else "trunc", source, paths=[path]))
+        results = _results(source)
+        inputs = operands((source.args, source.kwargs))
+        roles = [Role.FIXED] * len(inputs)
+        if is_op:
+            given = arguments(source)
+            roles = [
+                _ops.role(source, op, argument, not place)
+                for place, (argument, item) in enumerate(given.items())
+                for _ in operands(item)
+            ]
+            if op == "to" and source.meta["val"].dtype not in (self._dtype, torch.float32):
+                roles = [Role.FIXED] * len(inputs)
+            if op in ("index_put", "put") and given.get("accumulate"):
+                node.op, node.aliases = "index_add", [op]
+            if op == "div" and given.get("rounding_mode"):
+                node.op, node.aliases = "floor_divide", [op]
+            node.literals, node.depth = _ops.literals(source), _ops.depth(source, op)
+            node.judge = _ops.judge(source, op)
+        read = [
+            self.value(n) for n, role in zip(inputs, roles, strict=True) if role is not Role.SHAPE
+        ]
+        values = [*read, *map(self.value, results)]
+        if any(value.kind == "float32" for value in values):
+            node.blocked = _ops.obstacle(source, op) if is_op else "the op is unknown"
+            node.blocked = node.blocked or self._untyped(source, op, read, values)
+        for position, (item, role) in enumerate(zip(inputs, roles, strict=True)):
+            role = Role.FIXED if node.blocked and role is not Role.SHAPE else role
+            self.graph.read(node, self.value(item), role, Use(source, position))
+        # An explicit `dtype`, as in softmax, holds whatever the input's type.
+        has_input = any(value.kind == "float32" for value in read)
+        is_fixed = is_op and has_input and op != "to" and arguments(source).get("dtype") is not None
+        for result in results:
+            is_statistic = (
+                result is not source and result.args[1] and default_entry(op).kind is Kind.NORM
+            )
+            self.graph.write(
+                node, self.value(result), not (node.blocked or is_fixed or is_statistic)
+            )
+
+    def _untyped(
+        self, source: fx.Node, op: str, read: list[Value], values: list[Value]
+    ) -> str | None:
+        """Say why half inputs, or a half `dtype`, would not simply give a half result."""
+        if not all(value.castable for value in values):
+            return "the tensor is sparse"
+        fakes = [value.key[0].meta.get("val") for value in values]
+        others = [f for f in fakes if isinstance(f, Tensor) and _kind(f) in ("float", "other")]
+        if others and op != "to":
+            return "mixes float32 with another float type"
+        formals = [argument.name for argument in _torch_export.schema(source.target).arguments]
+        if not any(value.kind == "float32" for value in read) and "dtype" not in formals:
+            return "computes with integers"
+        return None
+
+    def _control(self, module: fx.GraphModule, source: fx.Node, path: str) -> bool:
+        """Give each value that enters or leaves a body a node, which fixes one type for it."""
+        target: Any = source.target
+        inputs = list(enumerate(operands((source.args, source.kwargs))))
+        bodies = [getattr(module, str(n.target)) for _, n in inputs if n.op == "get_attr"]
+        lists: list[Any] = [
+            argument for argument in source.args if isinstance(argument, list | tuple)
+        ]
+        passed = [item for items in lists for item in items]
+        if target.name() not in ("cond", "while_loop", "scan", "map_impl") or any(
+            len(_placeholders(body)) != len(passed) for body in bodies
+        ):
+            return False
+        carried = len(lists[0]) if target.name() in ("while_loop", "scan") else 0
+        places = iter(inputs[len(inputs) - len(operands(passed)) :])
+        entries = [self.graph.add(Node(source.name, target.name(), BOUNDARY)) for _ in passed]
+        for index, (node, item) in enumerate(zip(entries, passed, strict=True)):
+            if isinstance(item, fx.Node):
+                self.graph.read(node, self.value(item), Role.TIED, Use(source, next(places)[0]))
+            for body in bodies:
+                self.graph.write(node, self.value(_placeholders(body)[index]))
+        for name, body in module.named_children():
+            if body in bodies:
+                body.meta["prefix"] = f"{module.meta.get('prefix', '')}{name}/"
+                self.body(body, path)
+        exits = entries[:carried]
+        exits += [
+            self.graph.add(Node(source.name, target.name(), BOUNDARY))
+            for _ in source.meta["val"][carried:]
+        ]
+        for body in bodies[1:] if target.name() == "while_loop" else bodies:
+            output = body.graph.output_node()
+            pairs = zip(exits, _torch_export.flatten(output.args[0])[0], strict=True)
+            for position, (node, item) in enumerate(p for p in pairs if isinstance(p[1], fx.Node)):
+                self.graph.read(node, self.value(item), Role.TIED, Use(output, position))
+        for result in _results(source):
+            self.graph.write(exits[result.args[1]], self.value(result))  # type: ignore[index]
+        return True
+
+
+def _kind(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return "float" if isinstance(value, float | torch.SymFloat) else "other"
+    if value.dtype.is_floating_point:
+        return "float32" if value.dtype == torch.float32 else "float"
+    return "bool" if value.dtype == torch.bool else "other" if value.is_complex() else "integer"

@@ -1,0 +1,100 @@
+"""What single ATen ops need: their roles, their constants, and whether they can be half."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from halfwise import _torch_export
+from halfwise.conversion import _traits
+from halfwise.conversion._export._programs import arguments, takes_only_shape
+from halfwise.conversion._graph import Role
+from halfwise.policy._choices import RULES, choose
+from halfwise.policy._conditions import holds
+from halfwise.policy._names import catalogue
+from halfwise.policy._rules import OpRule
+from halfwise.policy._table import Kind, default_entry
+
+# These have no public function, and are as safe as the public ops that they come from.
+_INTERNAL = {"to", "slice", "alias", "unsafe_view", "lift_fresh_copy", "log_softmax"}
+_BIAS_FIRST = {"addmm", "addmv", "addbmm", "baddbmm"}
+_BORROWS_SHAPE = {"expand_as", "view_as", "reshape_as"}
+
+
+def obstacle(node: fx.Node, op: str) -> str | None:
+    """Say why a node cannot run in half."""
+    target: Any = node.target
+    kind = default_entry(op).kind
+    if "::" in op or not (op in catalogue() or op in _INTERNAL or takes_only_shape(op)):
+        return "the op is unknown"
+    if kind is Kind.UNSOUND or op in _NO_HALF_KERNEL or "_aa" in target.name():
+        return "the op has no sound half kernel"
+    is_quiet = kind is Kind.PRODUCT or "dropout" in op
+    if torch.Tag.nondeterministic_seeded in target.tags and not is_quiet:
+        return "draws random numbers"
+    if op in ("item", "as_strided", "as_strided_scatter") or target is torch.ops.aten.view.dtype:
+        return "reads a tensor's memory"
+    if op.startswith(("quantize", "dequantize", "fake_quantize", "to_", "sparse_")):
+        return "the op has no rule for half"
+    if kind is Kind.NORM and any(user.args[1] and user.users for user in _items(node)):
+        return "its statistics are used"
+    return None
+
+
+_NO_HALF_KERNEL: set[str] = set()
+
+
+def _items(node: fx.Node) -> list[fx.Node]:
+    return list(node.users) if isinstance(node.meta.get("val"), tuple | list) else []
+
+
+def role(node: fx.Node, op: str, argument: str, is_first: bool) -> Role:
+    if (is_first and takes_only_shape(op)) or (not is_first and op in _BORROWS_SHAPE):
+        return Role.SHAPE
+    if op == _traits.ATTENTION and argument == "attn_mask":
+        return Role.MASK
+    if _traits.is_product(op) and op != _traits.ATTENTION and op not in _traits.RECURRENT:
+        return (
+            Role.ADDEND if argument == "bias" or (is_first and op in _BIAS_FIRST) else Role.FACTOR
+        )
+    return Role.TIED
+
+
+def literals(node: fx.Node) -> list[float]:
+    """Return the Python numbers that take part in the op's arithmetic."""
+    given = arguments(node)
+    values = [given.get(name) for name in _numeric_arguments(node.target)]
+    return [float(value) for value in values if isinstance(value, int | float)]
+
+
+@functools.cache
+def _numeric_arguments(target: Any) -> list[str]:
+    kinds = "Tensor", "number", "Optional[number]"
+    formals = _torch_export.schema(target).arguments
+    return [a.name for a in formals if str(a.type) in kinds or a.name == "value"]
+
+
+def depth(node: fx.Node, op: str) -> int | None:
+    first: Any = node.args[0] if node.args else None
+    if op in ("matmul", "mm", "bmm") and isinstance(size := first.meta["val"].shape[-1], int):
+        return size
+    is_outer = op == "einsum" and "," in first and _traits.sums_nothing(first)
+    return 1 if is_outer else None
+
+
+def judge(node: fx.Node, op: str) -> Callable[[OpRule], str | None]:
+    """Return what tests a policy's conditions against the call, on tensors without data."""
+
+    def rule(entry: OpRule) -> str | None:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
+        if callable(entry):
+            chosen = entry(*args, **kwargs)
+            return chosen and choose(f"rule from the function for {op!r}", chosen, RULES)
+        for condition in () if isinstance(entry, str) else entry:
+            if holds(condition, op, node.target, tuple(args), dict(kwargs)):  # type: ignore[arg-type]
+                return condition.rule
+        return None
+
+    return rule

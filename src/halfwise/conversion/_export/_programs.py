@@ -1,0 +1,134 @@
+"""Copying, tidying and running the graphs of an exported program."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from halfwise import _torch, _torch_export
+from halfwise._torch_export import HigherOrderOperator, OpOverload
+from halfwise.policy._names import canonical
+
+aten = torch.ops.aten
+
+
+def modules(root: nn.Module) -> list[fx.GraphModule]:
+    return [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """Return the arguments that a call of an ATen op gives, by name."""
+    names = [argument.name for argument in _torch_export.schema(node.target).arguments]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    names = [argument.name for argument in _torch_export.schema(node.target).arguments]
+    if name in names[: len(node.args)]:
+        node.update_arg(names.index(name), value)
+    elif name in names:
+        node.update_kwarg(name, value)
+
+
+def op_name(target: Any) -> str:
+    """Return an ATen op's canonical name, or `library::op` for another library's."""
+    library, _, name = _torch_export.schema(target).name.partition("::")
+    if library != "aten":
+        return f"{library}::{name}"
+    return "to" if name in ("_to_copy", "type_as") else canonical(name)
+
+
+def takes_only_shape(op: str) -> bool:
+    """Tell whether an op makes a new tensor, or a size, from the shape of its first argument."""
+    return op.endswith("_like") or op.startswith(("new_", "sym_"))
+
+
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """Return a program that changes no tensor in place: a cast would hide that from its views."""
+
+    def is_plain(target: Any) -> bool:
+        if isinstance(target, HigherOrderOperator):
+            return not target.name().startswith("wrap_with")
+        is_mutable = isinstance(target, OpOverload) and _torch_export.schema(target).is_mutable
+        return not is_mutable or target is aten.detach_.default
+
+    if all(is_plain(n.target) for m in modules(program.graph_module) for n in m.graph.nodes):
+        return program
+    with warnings.catch_warnings(action="ignore"), _torch_export.whole_recurrent_layers():
+        return program.run_decompositions({})
+
+
+def copied(module: fx.GraphModule, places: dict[fx.Node, fx.Node]) -> fx.GraphModule:
+    """Return a copy of a graph and its bodies, and note each node's copy in `places`."""
+    graph, root = fx.Graph(), nn.Module()
+    for node in module.graph.nodes:
+        places[node] = copy = graph.node_copy(node, places.__getitem__)
+        copy.name = node.name  # The signature knows it by this name, even if that is `input`.
+        if node.op == "get_attr":
+            inner = getattr(module, str(node.target))
+            is_body = isinstance(inner, fx.GraphModule)
+            setattr(root, str(node.target), copied(inner, places) if is_body else inner)
+    result = fx.GraphModule(root, graph)
+    result.meta.update(module.meta)
+    return result
+
+
+def tidied(original: fx.GraphModule) -> fx.GraphModule:
+    """Return a copy in which no node asserts, or borrows, another's type, and no cast is idle."""
+    result = copied(original, {})
+    for module in modules(result):
+        for node in list(module.graph.nodes):
+            if node.target is _torch_export.ASSERT_METADATA:
+                module.graph.erase_node(node)
+            elif isinstance(node.target, OpOverload) and isinstance(node.meta.get("val"), Tensor):
+                _tidy(node, node.meta["val"])
+        module.recompile()
+    return result
+
+
+def _tidy(node: fx.Node, value: Tensor) -> None:
+    op = op_name(node.target)
+    if node.target is aten.detach_.default:
+        node.target = aten.detach.default
+    if takes_only_shape(op):
+        set_argument(node, "dtype", value.dtype)
+    if op != "to":
+        return
+    source: Any = node.args[0]
+    given = source.meta["val"]
+    if given.device != value.device or arguments(node).get("memory_format") is not None:
+        return
+    if given.dtype != value.dtype:
+        node.target, node.args, node.kwargs = _torch_export.CAST, (source,), {"dtype": value.dtype}
+    elif any(user.op == "output" for user in node.users):
+        node.target, node.args, node.kwargs = aten.clone.default, (source,), {}
+    else:
+        node.replace_all_uses_with(source)
+        node.graph.erase_node(node)
+
+
+@contextlib.contextmanager
+def repeatable() -> Iterator[None]:
+    """Run as in inference, with the same random numbers each time, and leave the user's alone."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.no_grad(), _torch.without_autocast(), torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(0)
+        if devices:
+            torch.cuda.manual_seed_all(0)
+        yield
+
+
+def leaves(outputs: Any) -> list[Any]:
+    """Return the numbers in a model's outputs, as arrays."""
+
+    def array(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True).copy()
+
+    flat = _torch_export.flatten(outputs)[0]
+    return [array(leaf) for leaf in flat if isinstance(leaf, Tensor | int | float)]

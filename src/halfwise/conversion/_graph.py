@@ -1,0 +1,146 @@
+"""The graph that the planner sees, whichever format the model came in.
+
+A node is one choice of type. Where a value crosses into or out of a branch or loop, and at the
+model's inputs and outputs, there is a node too, so the planner needs no notion of a subgraph.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from halfwise.conversion._numbers import Contents
+from halfwise.policy._rules import OpRule
+
+INPUT, OUTPUT, BOUNDARY = "<input>", "<output>", "<boundary>"
+
+# What stands for a size that nothing tells us.
+GUESSED_DIMENSION = 16
+_GUESSED_SIZE = GUESSED_DIMENSION**3
+
+
+class Role(enum.Enum):
+    """How a node reads one of its inputs."""
+
+    TIED = enum.auto()  # in the node's own type
+    FACTOR = enum.auto()  # the same, and the result is linear in it
+    ADDEND = enum.auto()  # the same, and it is added to a product
+    MASK = enum.auto()  # the same, and its very large values only stand for infinity
+    FIXED = enum.auto()  # in the type that it has in the original
+    SHAPE = enum.auto()  # in any type: only its shape matters
+
+
+TIED_ROLES = (Role.TIED, Role.FACTOR, Role.ADDEND)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor, or a container of them."""
+
+    name: str
+    key: Any  # how the front end finds it again
+    kind: str  # "float32", "float" for the other floats, "integer", "bool" or "other"
+    shape: tuple[int, ...] | None = None
+    castable: bool = True
+    contents: Contents | None = None  # known for constants
+    tied: bool = False  # it has its writer's type
+    writer: "Node | None" = field(default=None, repr=False)
+    ports: "list[Port]" = field(default_factory=list, repr=False)
+
+    @property
+    def size(self) -> int:
+        return _GUESSED_SIZE if self.shape is None else math.prod(self.shape)
+
+    @property
+    def is_weight(self) -> bool:
+        """Tell whether this is a constant that is large enough for its storage to matter."""
+        if self.contents is None or self.kind != "float32" or self.shape is None:
+            return False
+        return self.size >= (256 if sum(size > 1 for size in self.shape) > 1 else 1 << 16)
+
+
+@dataclass(eq=False, slots=True)
+class Port:
+    """One reading of a value."""
+
+    node: "Node" = field(repr=False)
+    value: Value
+    role: Role
+    key: Any
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    label: str  # the op, as the user knows it
+    op: str  # the canonical name of the PyTorch op that it acts like
+    key: Any = None
+    aliases: Sequence[str] = ()  # more names that `Policy.ops` may use
+    paths: Sequence[str] = ()  # what `Policy.modules` may match
+    blocked: str | None = None  # why it cannot run in half
+    literals: Sequence[float] = ()  # numbers that it holds as arguments
+    depth: int | None = None  # how many terms a product sums, if that is fixed
+    judge: Callable[[OpRule], str | None] | None = None  # the rule that a condition gives it
+    ports: list[Port] = field(default_factory=list, repr=False)
+    outputs: list[Value] = field(default_factory=list, repr=False)
+
+    @property
+    def is_real(self) -> bool:
+        return self.op not in (INPUT, OUTPUT, BOUNDARY)
+
+    def sources(self) -> list[Value]:
+        """Return the values whose numbers it reads."""
+        return [port.value for port in self.ports if port.role is not Role.SHAPE]
+
+    def tied_values(self) -> list[Value]:
+        """Return the values that it reads or writes in its own type."""
+        read = [port.value for port in self.ports if port.role in TIED_ROLES]
+        return read + [value for value in self.outputs if value.tied]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.label})"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes and ports are in the order in which they run."""
+
+    nodes: list[Node] = field(default_factory=list)
+    ports: list[Port] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    can_pack: bool = False  # the format can store a weight as scaled integers
+
+    def add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        return node
+
+    def read(self, node: Node, value: Value, role: Role, key: Any) -> None:
+        if value.kind != "float32" and role is not Role.SHAPE:
+            role = Role.FIXED
+        port = Port(node, value, role, key)
+        for ports in self.ports, node.ports, value.ports:
+            ports.append(port)
+
+    def write(self, node: Node, value: Value, tied: bool = True) -> None:
+        value.writer, value.tied = node, tied and value.kind == "float32"
+        node.outputs.append(value)
+
+
+def readers(value: Value) -> list[Node]:
+    """Return the nodes that read a value's numbers."""
+    return [port.node for port in value.ports if port.role is not Role.SHAPE]
+
+
+def static_values(graph: Graph) -> set[Value]:
+    """Return the constants, and the values computed from constants alone."""
+    static = {value for value in graph.values if value.contents is not None}
+    for node in graph.nodes:
+        floats = [value for value in node.sources() if value.kind in ("float32", "float")]
+        if floats and all(value in static for value in floats) and node.op not in _LOOKUPS:
+            static.update(node.outputs)
+    return static
+
+
+# What these pick from a constant depends on the model's input.
+_LOOKUPS = {"embedding", "embedding_bag", "index_select", "getitem", "gather", "take", "where"}

@@ -1,0 +1,43 @@
+"""What a half type does to a constant."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+CHUNK = 1 << 20
+
+
+class Contents(NamedTuple):
+    """A constant, as a half type sees it."""
+
+    largest: float  # finite magnitude
+    overflows: bool
+    underflows: bool  # as a whole, it loses more than two roundings' worth
+    has_tiny: bool  # some element is off by over 1%
+
+    @property
+    def fits(self) -> bool:
+        return not (self.overflows or self.underflows)
+
+
+def inspect(chunks: Iterable[Any], dtype: torch.dtype) -> Contents:
+    """Describe the numbers in some arrays."""
+    info = torch.finfo(dtype)
+    step = info.tiny * info.eps  # between subnormal numbers
+    largest = squares = lost = 0.0
+    has_tiny = False
+    for chunk in chunks:
+        sizes = np.abs(np.asarray(chunk, np.float64)).ravel()
+        if not math.isfinite(peak := float(sizes.max(initial=0.0))):
+            sizes = sizes[np.isfinite(sizes)]
+            peak = float(sizes.max(initial=0.0))
+        largest = max(largest, peak)
+        squares += float(np.einsum("i,i", sizes, sizes))
+        small = sizes[sizes < info.tiny]
+        errors = np.abs(small - np.rint(small / step) * step)
+        lost += float(np.square(errors).sum())
+        has_tiny = has_tiny or bool((errors > 0.01 * small).any())
+    return Contents(largest, largest > info.max, lost > squares * info.eps**2, has_tiny)

@@ -1,0 +1,230 @@
+"""The editing steps for ONNX: for the converted model, and for its twin."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from halfwise.conversion._graph import Node, Port, Value
+from halfwise.conversion._onnx import _blobs, _ops, _walk
+from halfwise.conversion._onnx._describe import HALVES, Use, arrays
+from halfwise.conversion._onnx._tidy import bypass
+from halfwise.conversion._onnx._walk import FLOAT, is_op, set_attribute
+from halfwise.conversion._plan import Storage
+
+
+class OnnxEditor:
+    """Edits `model`, and adds to `blobs`. No tensor that is large is converted before it is read."""
+
+    def __init__(
+        self, model: ir.Model, blobs: list[_blobs.Blob], dtype: torch.dtype, fold: bool
+    ) -> None:
+        self.dtype, self.blobs, self.casts = dtype, list(blobs), 0
+        self._half, self._fold, self._main = HALVES[dtype], fold, model.graph
+        self._names = _walk.Names(model.graph)
+        graphs = list(_walk.graphs(model.graph))
+        self._values = {value.name: value for graph in graphs for value in _walk.own_values(graph)}
+        self._nodes = {node.name: node for graph in graphs for node in graph}
+        self._owners = {b: node for node in self._nodes.values() for _, b in _walk.bodies(node)}
+        self._scales: dict[ir.Value, Any] = {}
+        self._halves: set[ir.Value] = set()
+
+    def store(self, value: Value, storage: Storage) -> None:
+        target = self._values[value.key]
+        tensor = _walk.constant_of(target)
+        assert tensor is not None
+        if storage is Storage.PACKED:
+            self._replace(target, self._packed(target, tensor))
+        else:
+            self._halves.add(target)
+            self._replace(target, self._stored(tensor, self._half, lambda array, _: array))
+
+    def lower(self, node: Node) -> None:
+        for value in node.outputs:
+            if value.tied:
+                self._halves.add(target := self._values[value.key])
+                if target.type is not None:
+                    target.dtype = self._half
+        source = self._nodes.get(node.key)
+        if source is None or not any(value.tied for value in node.outputs):
+            return
+        if source.op_type in _ops.TYPE_ATTRIBUTES:
+            set_attribute(source, _ops.TYPE_ATTRIBUTES[source.op_type], int(self._half))
+        elif source.op_type == "ConstantOfShape":
+            filling = np.array(_ops.literals(source) or [0.0]).astype(self._half.numpy())
+            set_attribute(source, "value", ir.tensor(filling))
+        elif source.op_type == "Optional" and "type" in source.attributes:
+            source.attributes["type"].value.type.dtype = self._half
+
+    def handle(self, port: Port) -> ir.Value:
+        value = self._values[port.value.key]
+        if value not in self._scales:
+            return value
+        scales = self._constant(self._scales[value], value, port)
+        return self._add("unpacked", "Mul", [self._cast(value, FLOAT, port), scales], port)
+
+    def cast(self, handle: ir.Value, half: bool, port: Port) -> ir.Value:
+        tensor = _walk.constant_of(handle)
+        if half and self._fold and tensor is not None and tensor.size == 1:
+            return self._constant(tensor.numpy().astype(self._half.numpy()), handle, port)
+        return self._cast(handle, self._half if half else FLOAT, port)
+
+    def scale(self, handle: ir.Value, factor: float, port: Port) -> ir.Value:
+        by = self._constant(np.array(factor, np.float32), handle, port)
+        return self._add("scaled", "Mul", [handle, by], port)
+
+    def saturate(self, handle: ir.Value, limit: float, port: Port) -> ir.Value:
+        ends = [self._constant(np.array(e, np.float32), handle, port) for e in (-limit, limit)]
+        clamped = self._add("clamped", "Clip", [handle, *ends], port)
+        is_infinite = self._add("infinite", "IsInf", [handle], port)
+        return self._add("mask", "Where", [is_infinite, handle, clamped], port)
+
+    def connect(self, port: Port, handle: ir.Value) -> None:
+        use: Use = port.key
+        if use.node is not None and use.body is None:
+            self._nodes[use.node].replace_input_with(use.position, handle)
+            return
+        graph = self._reader(use)[0]
+        old = graph.outputs[use.position]
+        if handle is old:
+            return
+        if handle.graph is not graph:  # A body may not return a value from outside it.
+            graph.append(copy := self._names.node(f"{handle.name}_copy", "Identity", [handle]))
+            handle = copy.outputs[0]
+        handle.shape = old.shape
+        handle.dtype = self._half if self._is_half(handle) else FLOAT
+        graph.outputs[use.position] = handle
+        if graph is self._main and handle.name != port.node.name:
+            self._pass_name(old, handle)
+
+    def finish(self) -> None:
+        """Remove the model's own casts that now do nothing."""
+        for node in self._nodes.values():
+            if is_op(node, "Cast") and node.attributes["to"].value == self._half:
+                given = node.inputs[0]
+                assert given is not None
+                if self._is_half(given):
+                    self._halves.add(node.outputs[0])
+                    bypass(node)
+
+    def _is_half(self, value: ir.Value) -> bool:
+        node = value.producer()
+        if node and is_op(node, "Cast"):
+            return node.attributes["to"].value == self._half
+        if node and is_op(node, "Identity") and node.name not in self._nodes and node.inputs[0]:
+            return self._is_half(node.inputs[0])
+        tensor = _walk.constant_of(value)
+        return value in self._halves or self._half in (value.dtype, tensor and tensor.dtype)
+
+    def _pass_name(self, old: ir.Value, new: ir.Value) -> None:
+        if not old.is_graph_input():
+            name, old.name = old.name, self._names.fresh(f"{old.name}_uncast")
+            new.name = name
+
+    def _cast(self, value: ir.Value, to: ir.DataType, port: Port) -> ir.Value:
+        self.casts += 1
+        return self._add(to.name.lower(), "Cast", [value], port, to=int(to))
+
+    def _constant(self, array: Any, beside: ir.Value, port: Port) -> ir.Value:
+        node = self._names.node(f"{beside.name}_constant", "Constant", [], value=ir.tensor(array))
+        return self._place(node, beside, port)
+
+    def _add(self, word: str, op: str, inputs: Sequence[ir.Value], port: Port, **attrs: Any) -> Any:
+        node = self._names.node(f"{port.value.name}_{word}", op, inputs, **attrs)
+        return self._place(node, inputs[0], port)
+
+    def _place(self, node: ir.Node, beside: ir.Value, port: Port) -> ir.Value:
+        """Put a node in the graph that defines `beside`, so that a loop does not repeat it."""
+        graph, before = self._reader(port.key)
+        while graph is not beside.graph:
+            before = self._owners[graph]
+            assert before.graph is not None
+            graph = before.graph
+        if before is None:
+            graph.append(node)
+        else:
+            graph.insert_before(before, node)
+        return node.outputs[0]
+
+    def _reader(self, use: Use) -> tuple[ir.Graph, ir.Node | None]:
+        if use.node is None:
+            return self._main, None
+        node = self._nodes[use.node]
+        assert node.graph is not None
+        return (
+            (node.graph, node) if use.body is None else (dict(_walk.bodies(node))[use.body], None)
+        )
+
+    def _replace(self, value: ir.Value, tensor: Any) -> None:
+        if node := value.producer():
+            node.attributes.clear()
+            set_attribute(node, "value", tensor)
+        else:
+            value.const_value = tensor
+        if value.type is not None:
+            value.dtype = tensor.dtype
+
+    def _stored(self, tensor: Any, dtype: ir.DataType, change: Any, unit: int = 1) -> Any:
+        """Return a tensor of 16-bit `change(chunk, index of its first element)`."""
+        blobs = self.blobs
+
+        def chunks(_: int) -> Iterator[Any]:
+            start = 0
+            for array in arrays(tensor, blobs, unit):
+                yield change(array, start).astype(dtype.numpy()).tobytes()
+                start += array.size
+
+        if _blobs.index_of(tensor) is None:
+            array = np.frombuffer(b"".join(chunks(1)), dtype.numpy())
+            return ir.tensor(array.reshape(tensor.shape.numpy()), name=tensor.name)
+        blobs.append(_blobs.Blob(2 * tensor.size, chunks))
+        place = f"#{len(blobs) - 1}"
+        return ir.ExternalTensor(place, None, None, dtype, shape=tensor.shape, name=tensor.name)
+
+    def _packed(self, value: ir.Value, tensor: Any) -> Any:
+        rows, *others = tensor.shape.numpy()
+        if math.prod(others) < 64:  # A scale for each short row would cost more than it saves.
+            rows = 1
+        width = tensor.size // rows
+        peaks = [np.abs(a).reshape(-1, width).max(1) for a in arrays(tensor, self.blobs, width)]
+        scales = np.maximum(np.concatenate(peaks) / 32767, np.finfo(np.float32).tiny)[:, None]
+        self._scales[value] = scales.reshape(rows, *[1] * len(others))
+
+        def quantise(array: Any, start: int) -> Any:
+            block = array.reshape(-1, width)
+            return np.rint(block / scales[start // width :][: len(block)])
+
+        return self._stored(tensor, ir.DataType.INT16, quantise, width)
+
+
+class TwinEditor(OnnxEditor):
+    """Keeps the model in float32, and casts down and up wherever the converted one has half.
+
+    ONNX Runtime's CPU provider computes most float16 nodes in float32 and hides their overflow. The
+    twin rounds as a GPU does, and also runs where there is no bfloat16 arithmetic.
+    """
+
+    def store(self, value: Value, storage: Storage) -> None:
+        if storage is Storage.PACKED:
+            super().store(value, storage)
+        else:
+            self._halves.add(self._values[value.key])
+
+    def lower(self, node: Node) -> None:
+        self._halves.update(self._values[value.key] for value in node.outputs if value.tied)
+
+    def handle(self, port: Port) -> ir.Value:
+        value = super().handle(port)
+        return self.cast(value, value in self._halves, port)
+
+    def cast(self, handle: ir.Value, half: bool, port: Port) -> ir.Value:
+        return self._cast(self._cast(handle, self._half, port), FLOAT, port) if half else handle
+
+    def _is_half(self, value: ir.Value) -> bool:
+        return False
+
+    def _pass_name(self, old: ir.Value, new: ir.Value) -> None:
+        """Its outputs are taken by position."""

@@ -1,0 +1,235 @@
+"""The planner: a type for every node, and a storage for every constant."""
+
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from halfwise.conversion import _care, _cut, _ranges
+from halfwise.conversion._graph import (
+    INPUT,
+    OUTPUT,
+    TIED_ROLES,
+    Graph,
+    Node,
+    Port,
+    Role,
+    Value,
+    readers,
+    static_values,
+)
+from halfwise.conversion._rules import Force, Rule, rules_of
+from halfwise.conversion._traits import is_product
+from halfwise.policy import Policy
+
+Unit = Node | Value  # what can be promoted: a node's arithmetic, or a weight's storage
+
+PROMOTED = "promoted to meet the tolerance"
+
+# A cast costs a launch, as well as its elements.
+CAST_OVERHEAD = 256
+# Weights that feed rounding stay in float32 up to this share of all weights, or this many elements.
+_EXACT_SHARE, _EXACT_ELEMENTS = 0.12, 1 << 20
+
+
+class Storage(enum.Enum):
+    HALF = enum.auto()
+    PACKED = enum.auto()  # int16, with a float32 scale for each row
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: Policy
+    headroom: float = 8.0
+    half_weights: bool = True
+    half_io: bool = False
+
+
+@dataclass
+class Plan:
+    """Whatever is not named here stays in float32."""
+
+    half: set[Node] = field(default_factory=set)
+    storage: dict[Value, Storage] = field(default_factory=dict)
+    shifts: dict[Node, _ranges.Shifts] = field(default_factory=dict)
+    reasons: dict[Node, str] = field(default_factory=dict)
+
+    def is_half(self, value: Value) -> bool:
+        """Tell whether a value is written or stored in half."""
+        return (value.tied and value.writer in self.half) or self.storage.get(value) is Storage.HALF
+
+    def reads_half(self, port: Port) -> bool:
+        return port.node in self.half and (port.role in TIED_ROLES or port.role is Role.MASK)
+
+    def only(self, units: Collection[Unit]) -> "Plan":
+        """Return a plan in which nothing but these units rounds."""
+        kept = set(units)
+        return Plan(
+            self.half & kept,
+            {value: storage for value, storage in self.storage.items() if value in kept},
+            {node: shifts for node, shifts in self.shifts.items() if node in kept},
+        )
+
+
+class Planner:
+    """Settles what it can once, then makes a plan for any set of promoted units."""
+
+    def __init__(self, graph: Graph, options: Options, ranges: _ranges.Ranges | None) -> None:
+        self.graph, self._options = graph, options
+        dtype, headroom = options.policy.dtype, options.headroom
+        self.rules = rules_of(graph, options.policy, options.half_io)
+        self._shifts: dict[Node, _ranges.Shifts] = {}
+        self._static = static_values(graph)
+        measured = ranges is not None
+        for node, pin in list(_care.pins(graph, self.rules, dtype, headroom, measured)):
+            self._pin(node, pin)
+        for node in graph.nodes if ranges else ():
+            is_open = self.rules[node].rule != "float32" and node.op not in (INPUT, OUTPUT)
+            if ranges and is_open and (why := _ranges.trouble(node, ranges, dtype, headroom)):
+                if shifts := is_product(node.op) and _ranges.rescaling(
+                    node, ranges, dtype, headroom
+                ):
+                    self._shifts[node] = shifts
+                else:
+                    self._pin(node, Rule("float32", Force.WILDCARD, why))
+        exact = [node for node, rule in self.rules.items() if rule.exact]
+        for node in self._preparers(exact):
+            self._pin(node, Rule("float32", Force.WILDCARD, "prepares an exact weight", exact=True))
+        self._choices = [node for node in graph.nodes if node.tied_values()]
+        self._storage = self._weight_storage() if options.half_weights else {}
+        self._leaders = self._groups()
+
+    def is_binding(self, unit: Unit) -> bool:
+        """Tell whether the user asked for this unit in half, so that it may not be promoted."""
+        return isinstance(unit, Node) and self.rules[unit][:2] == ("half", Force.NAMED)
+
+    def plan(self, promoted: Collection[Unit] = ()) -> Plan:
+        raised = set(promoted)
+        for weight in [unit for unit in promoted if isinstance(unit, Value)]:
+            raised.update(node for node in readers(weight) if not self.is_binding(node))
+        plan = Plan(storage={v: s for v, s in self._storage.items() if v not in raised})
+        sides = self._sides(raised, plan.reasons)
+        plan.shifts = {n: shifts for n, shifts in self._shifts.items() if sides[n] == _cut.HALF}
+        count = max(sides.values(), default=0) + _cut.FIRST_FREE
+        half = _cut.half_side(count, *self._nets(plan, sides))
+        for node in self._choices:
+            if sides[node] in half:
+                plan.half.add(node)
+            else:
+                plan.reasons.setdefault(node, "follows its neighbours, to save casts")
+        for value in self.graph.values if self._options.half_weights else ():
+            # Any other constant takes the type that all its readers want.
+            if value.contents is not None and value.kind == "float32" and not value.is_weight:
+                ports = [port for port in value.ports if port.role is not Role.SHAPE]
+                if ports and all(_is_direct(plan, p) and p.node in plan.half for p in ports):
+                    plan.storage[value] = Storage.HALF
+        return plan
+
+    def _pin(self, node: Node, pin: Rule) -> None:
+        rule = self.rules[node]
+        if rule.rule == "float32":
+            if pin.exact and not rule.exact:
+                self.rules[node] = pin
+        elif pin.force >= rule.force:
+            self.rules[node] = pin
+
+    def _preparers(self, nodes: list[Node]) -> list[Node]:
+        """Return the nodes that reshape or combine weights for these."""
+        sources = (value for node in nodes for value in node.sources())
+        return _care.upstream(sources, lambda node: not self._static.isdisjoint(node.outputs))
+
+    def _weight_storage(self) -> dict[Value, Storage]:
+        weights = [value for value in self.graph.values if value.is_weight]
+        storage, delicate = {}, []
+        for weight in weights:
+            ports = [port for port in weight.ports if port.role is not Role.SHAPE]
+            exact = {self.rules[p.node].reason for p in ports if self.rules[p.node].exact}
+            assert weight.contents is not None
+            if not weight.contents.fits or any(
+                port.role not in TIED_ROLES or port.node.op == OUTPUT for port in ports
+            ):
+                continue
+            if weight.contents.has_tiny and any(p.node.op in _DIVIDES for p in ports):
+                continue
+            if not exact:
+                storage[weight] = Storage.HALF
+            elif exact == {_care.FEEDS_ROUNDING} and self.graph.can_pack:
+                delicate += [weight] if all(p.role is Role.FACTOR for p in ports) else []
+        room = max(_EXACT_SHARE * sum(weight.size for weight in weights), _EXACT_ELEMENTS)
+        for weight in sorted(delicate, key=lambda weight: weight.size):
+            if (room := room - weight.size) < 0:
+                storage[weight] = Storage.PACKED
+        return storage
+
+    def _groups(self) -> dict[Node, Node]:
+        """Give one leader to nodes that share a value which cannot be cast, such as a sequence."""
+        leaders: dict[Node, Node] = {}
+        for first in self._choices:
+            stack = [] if first in leaders else [first]
+            while stack:
+                node = stack.pop()
+                leaders[node] = first
+                for value in node.tied_values():
+                    sharing = [] if value.castable else [value.writer, *readers(value)]
+                    stack += [other for other in sharing if other and other not in leaders]
+        return leaders
+
+    def _sides(self, raised: set[Unit], reasons: dict[Node, str]) -> dict[Node, int]:
+        """Return each node's place in the cut, and note why some are settled in float32."""
+        settled: dict[Node, int] = {}
+        for node, leader in self._leaders.items():
+            rule = self.rules[node]
+            if rule.rule == "float32" or node in raised or _has_fixed_container(node):
+                reasons[node] = PROMOTED if node in raised else rule.reason or _IN_A_SEQUENCE
+                settled[leader] = _cut.WIDE
+            elif rule.rule == "half" or node in self._shifts:
+                settled.setdefault(leader, _cut.HALF)
+        free = _cut.FIRST_FREE
+        for node, leader in self._leaders.items():
+            if leader not in settled:
+                settled[leader], free = free, free + 1
+            elif settled[leader] == _cut.WIDE:
+                reasons.setdefault(node, _IN_A_SEQUENCE)
+        return {node: settled[leader] for node, leader in self._leaders.items()}
+
+    def _nets(
+        self, plan: Plan, sides: dict[Node, int]
+    ) -> tuple[list[tuple[int, set[int]]], set[int]]:
+        """Return what each value's cast would cost, and the nodes that training would run in half."""
+
+        def written(value: Value) -> int:
+            if value.writer and value.tied and value.writer not in plan.shifts:
+                return sides[value.writer]
+            return _cut.HALF if plan.storage.get(value) is Storage.HALF else _cut.WIDE
+
+        def is_flexible(value: Value) -> bool:
+            return value.contents is not None and not value.is_weight
+
+        nets = []
+        for value in self.graph.values:
+            if value.kind == "float32" and not is_flexible(value):
+                ports = (port for port in value.ports if port.role is not Role.SHAPE)
+                read = {sides[p.node] if _is_direct(plan, p) else _cut.WIDE for p in ports}
+                nets.append((CAST_OVERHEAD + value.size, {written(value), *read}))
+        preferred = {_cut.HALF}
+        for node in self._choices:
+            values = [p.value for p in node.ports if p.role in TIED_ROLES]
+            given = {written(value) for value in values if not is_flexible(value)}
+            if sides[node] != _cut.WIDE and given and given <= preferred:
+                preferred.add(sides[node])
+        return nets, preferred
+
+
+_DIVIDES = {"div", "reciprocal", "rsqrt", "sqrt", "log", "pow"}
+_IN_A_SEQUENCE = "shares a sequence or an optional with a float32 node"
+
+
+def _is_direct(plan: Plan, port: Port) -> bool:
+    """Tell whether a port takes its node's type with no float32 step before it."""
+    return port.role in TIED_ROLES and port not in plan.shifts.get(port.node, ())
+
+
+def _has_fixed_container(node: Node) -> bool:
+    return any(
+        not value.castable and (not value.tied or any(p.role is Role.FIXED for p in value.ports))
+        for value in node.tied_values()
+    )

@@ -1,0 +1,154 @@
+"""Finding the least to promote so that a model meets its tolerance.
+
+The errors of separate roundings add about in quadrature, so a part's share shows when it alone is
+rounded. Halving the worst groups finds the few parts that matter in few runs. They are promoted in
+order of error removed for speed and size lost, and what proves needless is then put back.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from halfwise._errors import PrecisionError
+from halfwise.conversion._graph import Node, Value, readers
+from halfwise.conversion._plan import Plan, Planner, Unit
+from halfwise.conversion._traits import work
+
+# Promotion aims below the tolerance, since it fits the plan to the examples.
+_MARGIN = 0.8
+_MOST_BLAMED = 5
+
+
+class Trial(NamedTuple):
+    plan: Plan
+    error: float
+
+
+class _Group(NamedTuple):
+    units: list[Unit]
+    error: float
+
+
+class Search:
+    """`measure` gives a plan's error. It is called about `budget` times."""
+
+    def __init__(
+        self, planner: Planner, first: Trial, measure: Callable[[Plan], float], budget: int
+    ) -> None:
+        self._planner, self._first, self._measure, self._budget = planner, first, measure, budget
+        graph, plan = planner.graph, first.plan
+        self._nodes = [node for node in graph.nodes if node in plan.half]
+        self._weights = [value for value in plan.storage if value.is_weight]
+        self._work = {node: work(node) for node in graph.nodes}
+        self._total_work = sum(self._work.values()) or 1
+        self._total_size = sum(value.size for value in graph.values if value.tied) or 1
+        self._total_weight = sum(value.size for value in self._weights) or 1
+        self._trials = {frozenset[Unit](): first}
+
+    def run(self, tolerance: float) -> Trial:
+        """Return a plan within the tolerance, or raise."""
+        is_binding = self._planner.is_binding
+        free = [node for node in self._nodes if not is_binding(node)]
+        floor = self._try([*free, *self._weights]).error
+        if floor > tolerance:
+            groups = self._blame([list(filter(is_binding, self._nodes))], tolerance)
+            fix = "They are half because the policy or half_io says so: change that, or raise"
+            raise self._failure(tolerance, floor, groups, fix)
+        kinds: list[list[Unit]] = [[], [], [*self._weights]]
+        for node in free:
+            kinds[bool(self._work[node])].append(node)
+        groups = self._blame(kinds, tolerance)
+        groups.sort(key=lambda group: -(group.error**2) / self._cost(group.units))
+        for target in max(_MARGIN * tolerance, floor), tolerance:
+            trial = self._try(self._prune(self._shortest_prefix(groups, target), groups, target))
+            if self._is_useful(trial.plan):
+                return trial
+        best = min(t.error for t in self._trials.values() if self._is_useful(t.plan))
+        fix = "Only the float32 original meets it. Use float16 if you have not, or raise"
+        raise self._failure(tolerance, best, groups, fix)
+
+    def _try(self, promoted: Sequence[Unit]) -> Trial:
+        if (key := frozenset(promoted)) not in self._trials:
+            plan = self._planner.plan(promoted)
+            self._trials[key] = Trial(plan, self._measure(plan))
+        return self._trials[key]
+
+    def _blame(self, kinds: list[list[Unit]], tolerance: float) -> list[_Group]:
+        def alone(units: list[Unit]) -> _Group:
+            return _Group(units, self._measure(self._first.plan.only(units)))
+
+        groups = [alone(units) for units in kinds if units]
+        for _ in range(self._budget // 4):
+            worth = [g for g in groups if len(g.units) > 1 and g.error > tolerance / 8]
+            if not worth:
+                break
+            # Among overflows, finish one before starting on the next.
+            worst = max(worth, key=lambda group: (group.error, -len(group.units)))
+            place, middle = groups.index(worst), len(worst.units) // 2
+            groups[place : place + 1] = alone(worst.units[:middle]), alone(worst.units[middle:])
+        return groups
+
+    def _shortest_prefix(self, groups: list[_Group], target: float) -> list[Unit]:
+        ranked = [unit for group in groups for unit in group.units]
+        fails, passes = 0, len(ranked)
+        while passes - fails > 1:
+            middle = (fails + passes) // 2
+            if self._try(ranked[:middle]).error <= target:
+                passes = middle
+            else:
+                fails = middle
+        return ranked[:passes]
+
+    def _prune(self, promoted: list[Unit], groups: list[_Group], target: float) -> list[Unit]:
+        kept = set(promoted)
+        parts = [part for group in groups if (part := [u for u in group.units if u in kept])]
+        for _ in range(self._budget // 3):
+            if not parts:
+                break
+            parts.remove(part := max(parts, key=self._cost))
+            rest = [unit for unit in promoted if unit not in set(part)] if part else promoted
+            if self._try(rest).error <= target:
+                promoted = rest
+            elif len(part) > 1:
+                parts += part[: len(part) // 2], part[len(part) // 2 :]
+        return promoted
+
+    def _cost(self, units: Sequence[Unit]) -> float:
+        """Return the share of the conversion's gain that promoting these gives up."""
+        cost = 0.0
+        for unit in units:
+            nodes = [unit] if isinstance(unit, Node) else readers(unit)
+            cost += sum(self._work[node] for node in nodes) / self._total_work + 1e-6
+            if isinstance(unit, Value):
+                cost += unit.size / self._total_weight
+            else:
+                cost += 0.1 * sum(value.size for value in unit.outputs) / self._total_size
+        return cost
+
+    def _is_useful(self, plan: Plan) -> bool:
+        """Tell whether a plan keeps any of the products or weights that the first had in half."""
+        products = [node for node in self._nodes if self._work[node]]
+        if not products and not self._weights:
+            return bool(plan.half) or not self._nodes
+        return any(n in plan.half for n in products) or any(
+            w in plan.storage for w in self._weights
+        )
+
+    def _failure(self, tolerance: float, best: float, groups: list[_Group], fix: str) -> Exception:
+        def name(unit: Unit) -> str:
+            return str(unit) if isinstance(unit, Node) else f"the weight {unit.name}"
+
+        def blamed(group: _Group) -> str:
+            more = f" with the next {len(group.units) - 1}" if len(group.units) > 1 else ""
+            return f"{name(group.units[0])}{more}, {_figure(group.error)}"
+
+        worst = sorted(groups, key=lambda group: -group.error)[:_MOST_BLAMED]
+        return PrecisionError(
+            f"The tolerance of {tolerance:g} cannot be met: the best error reached is "
+            f"{_figure(best)}. Most to blame, with the error from each alone: "
+            f"{'; '.join(map(blamed, worst))}. {fix} the tolerance."
+        )
+
+
+def _figure(error: float) -> str:
+    return f"{error:.2e}" if math.isfinite(error) else "inf (an overflow or a changed shape)"

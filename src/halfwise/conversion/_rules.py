@@ -1,0 +1,79 @@
+"""The rule that a policy gives each node."""
+
+import enum
+from typing import NamedTuple
+
+from halfwise._errors import warn
+from halfwise.conversion import _traits
+from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node
+from halfwise.policy import Policy
+from halfwise.policy._rules import module_rule, op_patterns, unmatched_modules
+from halfwise.policy._table import default_entry
+
+
+class Force(enum.IntEnum):
+    """How firmly something is asked for. Of two that disagree, float32 wins a tie."""
+
+    DEFAULT = enum.auto()
+    WILDCARD = enum.auto()  # `ops={"*": ...}`
+    NAMED = enum.auto()
+
+
+class Rule(NamedTuple):
+    rule: str
+    force: Force
+    reason: str = ""
+    exact: bool = False  # the weights that it reads are not rounded either
+
+
+def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
+    """Return each node's rule, before any care for its numbers."""
+    if policy.modules:
+        paths = {p for node in graph.nodes for path in node.paths for p in _enclosing(path)}
+        for message in unmatched_modules(policy.modules, paths):
+            warn(message)
+    patterns: dict[tuple[str, ...], list[str]] = {}
+    rules = {}
+    for node in graph.nodes:
+        if node.blocked:
+            rules[node] = Rule("float32", Force.NAMED, node.blocked, exact=True)
+        elif node.op in (INPUT, OUTPUT):
+            rules[node] = Rule("half" if half_io else "float32", Force.NAMED)
+        elif not node.is_real:
+            rules[node] = Rule("follow", Force.DEFAULT)
+        else:
+            names = node.op, *node.aliases
+            if names not in patterns:
+                patterns[names] = op_patterns(policy.ops, names)
+            rules[node] = _asked(node, policy, patterns[names]) or _default(node)
+    return rules
+
+
+def _enclosing(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def _asked(node: Node, policy: Policy, patterns: list[str]) -> Rule | None:
+    for path in node.paths if policy.modules else ():
+        if rule := module_rule(policy.modules, path):
+            return Rule(rule, Force.NAMED, "the policy's modules say so", rule == "float32")
+    for pattern in patterns:
+        entry = policy.ops[pattern]
+        rule = entry if isinstance(entry, str) else node.judge and node.judge(entry) or None
+        if rule:
+            force = Force.WILDCARD if pattern == "*" else Force.NAMED
+            return Rule(rule, force, "the policy's ops say so", rule == "float32")
+    return None
+
+
+def _default(node: Node) -> Rule:
+    if node.op in _traits.UNSAFE:
+        return Rule("float32", Force.DEFAULT, "the half kernel may sum in half")
+    if node.op == "grid_sample":
+        return Rule("float32", Force.DEFAULT, "reads coordinates")
+    if node.op in _traits.CHOOSES:
+        return Rule("float32", Force.DEFAULT, "compares values")
+    if node.depth == 1:
+        return Rule("float32", Force.DEFAULT, "an outer product gains nothing from half")
+    return Rule(default_entry(node.op).rule, Force.DEFAULT, "the op's default rule")
