@@ -1,4 +1,4 @@
-"""The private or version-dependent parts of `torch.export`. The rest of PyTorch's are in `_torch`."""
+"""The private or version-dependent parts of `torch.export`. `_torch` has PyTorch's others."""
 
 import contextlib
 import copy

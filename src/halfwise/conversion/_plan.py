@@ -194,7 +194,7 @@ class Planner:
     def _nets(
         self, plan: Plan, sides: dict[Node, int]
     ) -> tuple[list[tuple[int, set[int]]], set[int]]:
-        """Return what each value's cast would cost, and the nodes that training would run in half."""
+        """Return what each value's cast would cost, and the nodes that read only half values."""
 
         def written(value: Value) -> int:
             if value.writer and value.tied and value.writer not in plan.shifts:

@@ -60,7 +60,7 @@ def _asked(node: Node, policy: Policy, patterns: list[str]) -> Rule | None:
             return Rule(rule, Force.NAMED, "the policy's modules say so", rule == "float32")
     for pattern in patterns:
         entry = policy.ops[pattern]
-        rule = entry if isinstance(entry, str) else node.judge and node.judge(entry) or None
+        rule = entry if isinstance(entry, str) else node.judge(entry) if node.judge else None
         if rule:
             force = Force.WILDCARD if pattern == "*" else Force.NAMED
             return Rule(rule, force, "the policy's ops say so", rule == "float32")

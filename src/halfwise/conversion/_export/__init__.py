@@ -85,7 +85,7 @@ class ExportSource:
         return outputs, ranges
 
     def run(self, plan: Plan, quick: bool) -> list[Any]:
-        """Products on the CPU are widened, for speed, but for one example of a run that is not quick."""
+        """Slow half products are widened. Unless it is quick, one example runs unchanged."""
         real = self._edited(plan).finish()
         editor = self._edited(plan)
         for node in () if _torch.cpu_multiplies(self._dtype) else plan.half:

@@ -50,7 +50,7 @@ def capture(
                 continue
             if shapes is None:
                 notes.append(f"Every size is fixed: export failed otherwise. {_cause(fault)}")
-            return program, [args if not kwargs else kwargs for args, kwargs in calls]
+            return program, [kwargs or args for args, kwargs in calls]
     raise ValueError(f"torch.export cannot export the model. {_cause(fault)}") from fault
 
 

@@ -61,11 +61,11 @@ def describe(
             if tensor.layout == torch.strided and (value.kind == "float32" or is_cast):
                 chunks = tensor.detach().reshape(-1).split(CHUNK)
                 value.contents = inspect((c.cpu().double().numpy() for c in chunks), dtype)
-    describer.body(module, "")
+    describer.body(module)
     output = module.graph.output_node()
     specs = zip(signature.output_specs, output.args[0], strict=True)  # type: ignore[arg-type]
-    for position, (spec, result) in enumerate((s, r) for s, r in specs if isinstance(r, fx.Node)):
-        role = Role.TIED if spec.kind is OutputKind.USER_OUTPUT else Role.FIXED
+    for position, (kind, result) in enumerate((s.kind, r) for s, r in specs if operands(r)):
+        role = Role.TIED if kind is OutputKind.USER_OUTPUT else Role.FIXED
         sink = graph.add(Node(result.name, "output", OUTPUT))
         graph.read(sink, describer.value(result), role, Use(output, position))
     return graph
@@ -92,9 +92,11 @@ def _results(node: fx.Node) -> list[fx.Node]:
     """Return the nodes that stand for a call's outputs: itself, or the items of its tuple."""
     if not isinstance(node.meta.get("val"), tuple | list):
         return [node]
-    return sorted(
-        node.users, key=lambda user: user.args[1] if user.target is operator.getitem else 0
-    )  # type: ignore[arg-type,return-value]
+    return sorted(node.users, key=_item)
+
+
+def _item(node: Any) -> int:
+    return node.args[1] if node.target is operator.getitem else 0
 
 
 class _Describer:
@@ -113,24 +115,23 @@ class _Describer:
                 value.castable = fake.layout == torch.strided
         return self.values[node]
 
-    def body(self, module: fx.GraphModule, outer: str) -> None:
+    def body(self, module: fx.GraphModule, outer: str = "", prefix: str = "") -> None:
+        """Describe a graph inside the module at `outer`. Its nodes' names start with `prefix`."""
         for source in module.graph.nodes:
             if source.op != "call_function" or source.target is operator.getitem:
                 continue
             stack = source.meta.get("nn_module_stack") or {"": (outer, "")}
             path = list(stack.values())[-1][0]
             path = outer if path.startswith("L[") or not path else path
-            if isinstance(source.target, HigherOrderOperator) and self._control(
-                module, source, path
-            ):
-                continue
-            self._call(source, path, outer_name=getattr(module, "meta", {}).get("prefix", ""))
+            is_control = isinstance(source.target, HigherOrderOperator)
+            if not (is_control and self._control(module, source, path, prefix)):
+                self._call(source, path, prefix)
 
-    def _call(self, source: fx.Node, path: str, outer_name: str) -> None:
+    def _call(self, source: fx.Node, path: str, prefix: str) -> None:
         target: Any = source.target
         is_op = isinstance(target, OpOverload)
         op = op_name(target) if is_op else getattr(target, "__name__", "").removeprefix("sym_")
-        name = f"{path}:{outer_name}{source.name}" if path else f"{outer_name}{source.name}"
+        name = f"{path}:{prefix}{source.name}" if path else f"{prefix}{source.name}"
         node = self.graph.add(Node(name, op, op if op != "int" else "trunc", source, paths=[path]))
         results = _results(source)
         inputs = operands((source.args, source.kwargs))
@@ -164,9 +165,7 @@ class _Describer:
         has_input = any(value.kind == "float32" for value in read)
         is_fixed = is_op and has_input and op != "to" and arguments(source).get("dtype") is not None
         for result in results:
-            is_statistic = (
-                result is not source and result.args[1] and default_entry(op).kind is Kind.NORM
-            )
+            is_statistic = _item(result) and default_entry(op).kind is Kind.NORM
             self.graph.write(
                 node, self.value(result), not (node.blocked or is_fixed or is_statistic)
             )
@@ -186,7 +185,7 @@ class _Describer:
             return "computes with integers"
         return None
 
-    def _control(self, module: fx.GraphModule, source: fx.Node, path: str) -> bool:
+    def _control(self, module: fx.GraphModule, source: fx.Node, path: str, prefix: str) -> bool:
         """Give each value that enters or leaves a body a node, which fixes one type for it."""
         target: Any = source.target
         inputs = list(enumerate(operands((source.args, source.kwargs))))
@@ -208,9 +207,8 @@ class _Describer:
             for body in bodies:
                 self.graph.write(node, self.value(_placeholders(body)[index]))
         for name, body in module.named_children():
-            if body in bodies:
-                body.meta["prefix"] = f"{module.meta.get('prefix', '')}{name}/"
-                self.body(body, path)
+            if isinstance(body, fx.GraphModule) and body in bodies:
+                self.body(body, path, f"{prefix}{name}/")
         exits = entries[:carried]
         exits += [
             self.graph.add(Node(source.name, target.name(), BOUNDARY))
@@ -222,7 +220,7 @@ class _Describer:
             for position, (node, item) in enumerate(p for p in pairs if isinstance(p[1], fx.Node)):
                 self.graph.read(node, self.value(item), Role.TIED, Use(output, position))
         for result in _results(source):
-            self.graph.write(exits[result.args[1]], self.value(result))  # type: ignore[index]
+            self.graph.write(exits[_item(result)], self.value(result))
         return True
 
 

@@ -83,7 +83,7 @@ def point(tensor: TensorProto, **fields: object) -> None:
 
 def embed(tensor: TensorProto, data: bytes) -> None:
     for name in "external_data", "data_location", "float_data", "int64_data", "double_data":
-        tensor.ClearField(name)  # type: ignore[arg-type]
+        tensor.ClearField(name)
     tensor.raw_data = data
 
 

@@ -103,7 +103,7 @@ class _Describer:
         if (value.kind == "float32" or is_cast) and (
             tensor := _walk.constant_of(source)
         ) is not None:
-            value.shape = tensor.shape.numpy()
+            value.shape = tuple(tensor.shape.numpy())
             if value.kind in ("float32", "float", "integer") and tensor.dtype.bitwidth >= 16:
                 value.contents = inspect(arrays(tensor, self._blobs), self._dtype)
 
@@ -114,7 +114,7 @@ class _Describer:
             if is_op(node, "Constant"):
                 if (tensor := _walk.constant_of(node.outputs[0])) is not None:
                     self._types[str(node.outputs[0].name)] = Type(
-                        tensor.dtype, tensor.shape.numpy()
+                        tensor.dtype, tuple(tensor.shape.numpy())
                     )
             elif is_op(node, "If", "Loop", "Scan") and self._is_regular(node):
                 self._control(node)
@@ -142,13 +142,13 @@ class _Describer:
         ]
         tied = {(v, f) for v, f in formals if f in allowed}
         node.blocked = self._obstacle(source, [(v, allowed[f]) for v, f in tied if v not in fixed])
-        for position, value in enumerate(inputs):
-            if value is not None:
+        for position, given in enumerate(inputs):
+            if given is not None:
                 role = roles.get(position, Role.TIED)
                 is_variable = bool(reads) and reads[min(position, len(reads) - 1)] in allowed
                 if role is not Role.SHAPE and (node.blocked or not is_variable):
                     role = Role.FIXED
-                self.graph.read(node, self._value(value), role, Use(source.name, None, position))
+                self.graph.read(node, self._value(given), role, Use(source.name, None, position))
         for name, body in _walk.bodies(source):
             self._body(body)
             for position, value in enumerate(body.outputs):

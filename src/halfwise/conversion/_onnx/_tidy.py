@@ -15,7 +15,7 @@ from halfwise._errors import first_line
 from halfwise.conversion._onnx import _blobs, _walk
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 
-# The nodes that we add need the first. Convolutions and recurrent layers take bfloat16 from the last.
+# The nodes that we add need the first. From the last, convolutions and LSTMs take bfloat16.
 _OLDEST_OPSET, _USUAL_OPSET, _BFLOAT16_OPSET = 9, 13, 22
 
 
@@ -137,7 +137,7 @@ def _hoist(main: ir.Graph) -> None:
             name = str(value.name)
             if value.is_graph_output():
                 name = names.fresh(name)
-            hoisted = ir.Value(name=name, const_value=tensor, shape=tensor.shape)
+            hoisted = ir.Value(name=name, const_value=tensor, shape=ir.Shape(tensor.shape))
             hoisted.dtype = tensor.dtype
             main.register_initializer(hoisted)
             if value.is_graph_output():
@@ -156,7 +156,7 @@ def _inferred(proto: onnx.ModelProto) -> dict[str, Type]:
     # Inference is only a help: what it leaves unknown is worked out later, or stays in float32.
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         proto = onnx.shape_inference.infer_shapes(proto, data_prop=False)
-    types = {}
+    types: dict[str, Type] = {}
     for graph in _blobs.graphs(proto.graph):
         types |= {t.name: Type(t.data_type, tuple(t.dims)) for t in graph.initializer}
         for value in (*graph.value_info, *graph.output, *graph.input):

@@ -42,7 +42,7 @@ def main() -> None:
     ort.set_default_logger_severity(4)
     with os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)
-        while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             request = pickle.load(sys.stdin.buffer)
             try:
                 answer: Any = _run(*request)
