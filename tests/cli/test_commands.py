@@ -11,6 +11,7 @@ import torch
 import halfwise as hw
 from halfwise import kernels
 from halfwise.cli import _demo, _race, _training
+from halfwise.kernels._triton import support
 
 TINY = ("--width", 32, "--batch-size", 1)
 RUNS = ("float32", "torch.autocast", "halfwise")
@@ -131,8 +132,13 @@ def test_info_describes_a_gpu(run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    # What is known about a real GPU 0 must neither be used nor be overwritten.
+    monkeypatch.setattr(support, "_obstacle", support._obstacle.__wrapped__)
+    monkeypatch.setattr(support, "_failures", {})
+    monkeypatch.delenv("HALFWISE_KERNELS", raising=False)
     out = " ".join(run("info").out.split())
-    assert "Tesla T4, 15 GiB, capability 7.5 bfloat16 no tensor cores" in out
+    assert "Tesla T4, 15 GiB, capability 7.5 kernels reference" in out
+    assert "(its compute capability is 7.5) bfloat16 no tensor cores" in out
     assert " float16 tensor cores" in out
     assert _demo.choose_policy(None, "master", _demo.choose_device(None)).dtype == torch.float16
 
