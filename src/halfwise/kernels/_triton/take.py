@@ -115,13 +115,14 @@ def _sum_segments(
     # A segment's last place holds its sum.
     closes = live & (key != tl.load(keys + at + 1, at + 1 < end, -1))
     first, last = tl.load(keys + begin), tl.load(keys + end - 1)
-    deferred = (count > HEIGHT) & ((key == first) | (key == last))
+    # Broadcast scalars before comparing: the interpreter would broadcast the result as integers.
+    deferred = (tl.broadcast_to(count, key.shape) > HEIGHT) & ((key == first) | (key == last))
     target = out + key.to(tl.int64) * columns + column
     tl.store(target, sums.to(out.dtype.element_ty), closes & ~deferred)
     place = 2 * tile + (key != first).to(tl.int64)
     tl.store(next_slices + place * columns + column, sums, closes & deferred)
     spare = next_slices + (2 * tile + 1) * columns + column
-    tl.store(spare, 0.0, (first == last) & (column < columns))
+    tl.store(spare, 0.0, (tl.broadcast_to(first, column.shape) == last) & (column < columns))
     if piece == 0:
         tl.store(next_keys + 2 * tile, first)
         tl.store(next_keys + 2 * tile + 1, last)

@@ -119,7 +119,8 @@ def _count_steps(
 ) -> None:
     """Add one to each count of steps, and work out the two factors that depend on it."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = (rows < count) & (tl.load(apply) != 0)
+    # Broadcast before comparing: the interpreter would broadcast the result as integers.
+    live = (rows < count) & (tl.broadcast_to(tl.load(apply), rows.shape) != 0)
     counts = tl.load(table + rows * _WIDTH + _STEP, live, 0).to(tl.pointer_type(tl.float32))
     before = tl.load(counts, live, 0.0)
     step = before.to(tl.float64) + 1
