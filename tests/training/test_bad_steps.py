@@ -293,3 +293,19 @@ def test_a_step_never_waits_for_the_gpu(policy):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert optimizer.last_step.grad_norm > 0
+
+
+@pytest.mark.parametrize("has_grad", [True, False])
+def test_a_bad_first_batch_leaves_a_lazy_norm_as_new(has_grad, policy, device):
+    model = nn.Sequential(nn.Linear(8, 2), nn.LazyBatchNorm1d())
+    model, optimizer = prepared(model, policy)
+    with torch.set_grad_enabled(has_grad):
+        output = model(batch()[0] * torch.inf)
+    if has_grad:
+        optimizer.backward(output.sum())
+        optimizer.step()
+        assert_same(model[1].state_dict(), nn.BatchNorm1d(2).state_dict())
+    step(model, optimizer)
+    assert model[1].running_mean.isfinite().all()
+    assert model[1].running_var.isfinite().all()
+    assert not model[1]._forward_pre_hooks

@@ -15,6 +15,7 @@ from halfwise.training._gradients import sum_in_float32
 # Larger integer buffers are tables or packed weights, not statistics.
 _LARGEST_COUNTER = 1 << 16
 _HOOKED = "_halfwise_tracked"
+_LAZY_HOOK = "_halfwise_lazy_hook"
 
 _Copies = list[tuple[nn.Module, str, Tensor]]
 
@@ -41,6 +42,10 @@ class Tracker:
                 if any(_torch.persistent_buffers(module)) and not hasattr(module, _HOOKED):
                     module.register_load_state_dict_post_hook(_after_load)
                     vars(module)[_HOOKED] = True
+                is_lazy = any(map(nn.parameter.is_lazy, module.buffers(recurse=False)))
+                if is_lazy and not hasattr(module, _LAZY_HOOK):
+                    # It runs after the module's own hook, which makes the buffers.
+                    vars(module)[_LAZY_HOOK] = module.register_forward_pre_hook(_after_lazy_init)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tracker_of, (self.model,)
@@ -71,6 +76,14 @@ class Tracker:
             self._before_no_grad = [e for e in self._before_no_grad if e[0] is not module]
         if module not in self._unsaved:
             self._unsaved.append(module)
+
+    def after_lazy_init(self, module: nn.Module) -> None:
+        """Save the statistics that a lazy module did not have when this pass began."""
+        with outside_policy():
+            if self.has_batch and module not in self._unsaved:
+                self._saved += _copies([module])
+            elif self._before_no_grad is not None:
+                self._before_no_grad += _copies([module])
 
     def after_backward(self) -> None:
         """Let `.grad` take either type again, so that it can be assigned."""
@@ -163,20 +176,25 @@ def _are_sound(copies: _Copies) -> Tensor | bool:
     return bool(are_sound.tolist()) if are_sound.is_cpu else are_sound
 
 
-def _after_load(module: nn.Module, _: object) -> None:
+def _trackers(module: nn.Module) -> list[Tracker]:
     forward = forward_of(module)
-    for watcher in forward.rules.watchers if forward else ():
-        if isinstance(watcher, Tracker):
-            watcher.after_load(module)
+    return [w for w in forward.rules.watchers if isinstance(w, Tracker)] if forward else []
+
+
+def _after_load(module: nn.Module, _: object) -> None:
+    for tracker in _trackers(module):
+        tracker.after_load(module)
+
+
+def _after_lazy_init(module: nn.Module, _: object) -> None:
+    vars(module).pop(_LAZY_HOOK).remove()
+    for tracker in _trackers(module):
+        tracker.after_lazy_init(module)
 
 
 def tracker_of(model: nn.Module) -> Tracker:
     """Return the model's tracker."""
-    forward = forward_of(model)
-    for watcher in forward.rules.watchers if forward else ():
-        if isinstance(watcher, Tracker) and watcher.model is model:
-            return watcher
-    return Tracker(model)
+    return next((t for t in _trackers(model) if t.model is model), None) or Tracker(model)
 
 
 def is_trained_half(weight: Tensor) -> bool:
