@@ -181,3 +181,19 @@ def test_a_scripted_part_keeps_its_weights(policy):
     step(model, optimizer)
     assert optimizer.last_step.applied
     assert {weight.dtype for weight in model[0].parameters()} == {torch.float32}
+
+
+def test_a_weight_too_large_for_float16_stays_float32(device):
+    model = nn.ModuleDict({"large": Weight(2), "infinite": Weight(2), "largest": Weight(2)})
+    for part, value in zip(model.values(), [-1e5, -torch.inf, 65_504], strict=True):
+        part.weight.data[0] = value
+    with pytest.warns(hw.PrecisionWarning, match=r"^large.weight will stay float32.*65504"):
+        hw.prepare(model, policy=hw.Policy("float16", weights="master"))
+    assert model["large"](1.0) == -99_999
+    assert model["infinite"].weight.dtype == model["largest"].weight.dtype == torch.float16
+
+
+def test_loading_a_weight_too_large_for_float16_warns(device):
+    model = hw.prepare(Weight(), policy=hw.Policy("float16", weights="master"))
+    with pytest.warns(hw.PrecisionWarning, match="weight becomes infinite"):
+        model.load_state_dict({"weight": torch.tensor([1e5])})

@@ -2,13 +2,14 @@
 
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfwise import _torch, kernels
+from halfwise._errors import type_name, warn
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime._mode import outside_policy
@@ -97,6 +98,8 @@ def store_weights(rules: Mapping[nn.Module, str | None], policy: Policy) -> None
         # No rule reaches inside TorchScript to reconcile half weights with float32 inputs.
         or (isinstance(module, torch.jit.ScriptModule) and weight.dtype == torch.float32)
     }
+    if half:
+        wide |= _too_large(next(iter(rules)), rules, wide, half)
     for module in rules:
         masters = []
         for weight in module.parameters(recurse=False):
@@ -146,6 +149,38 @@ def _is_norm(module: nn.Module, weight: Tensor) -> bool:
         return True
     is_vector = _is_storable(weight) and weight.squeeze().dim() <= 1
     return is_vector and bool(_NORM_NAME.search(type(module).__name__))
+
+
+def _too_large(
+    model: nn.Module, modules: Iterable[nn.Module], wide: set[int], half: torch.dtype
+) -> set[int]:
+    """Return the ids of the weights, outside `wide`, that `half` cannot hold. Warn of them."""
+    own = {id(weight) for module in modules for weight in module.parameters(recurse=False)} - wide
+    found = {
+        id(weight): name
+        for name, weight in model.named_parameters()
+        if id(weight) in own and _is_storable(weight) and _overflows(exact_value(weight), half)
+    }
+    if found:
+        warn(
+            f"{', '.join(found.values())} will stay float32: {_range_of(half)}. A matrix product "
+            "still casts its weight, so keep such a module out of half with "
+            'Policy(modules={"its.path": "float32"}).'
+        )
+    return set(found)
+
+
+def _overflows(value: Tensor, half: torch.dtype) -> bool:
+    """Tell whether a finite element would become infinite."""
+    if value.is_meta or not value.numel() or not _torch.is_ordinary(value):
+        return False
+    if torch.stack(value.aminmax()).to(half).isfinite().all():
+        return False
+    return bool((value.to(half).isinf() & value.isfinite()).any())
+
+
+def _range_of(half: torch.dtype) -> str:
+    return f"{type_name(half)} holds no value beyond {torch.finfo(half).max:g}"
 
 
 def _is_storable(weight: Tensor) -> bool:
@@ -205,5 +240,10 @@ def _load_masters(
             value = torch.empty_like(weight, dtype=torch.float32).copy_(loaded)
             if loaded.dtype == weight.dtype:
                 value = torch.where(value == weight, master.read(), value)
+            elif _overflows(value, weight.dtype):
+                warn(
+                    f"{prefix}{name} becomes infinite on loading: {_range_of(weight.dtype)}. "
+                    "Load the checkpoint before prepare, which keeps such a weight in float32."
+                )
             master.write(value)
         state[prefix + name] = weight.detach()  # `state` is the loader's own copy of the dict.
