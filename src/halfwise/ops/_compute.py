@@ -20,6 +20,7 @@ from halfwise.policy._arguments import Args, Kwargs, argument, with_torch_names
 from halfwise.policy._table import Kind
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
+_NOT_IN_HALF = ("not implemented for '", "Half without overflow", "BFloat16 without overflow")
 _SPARSE_FLAGS = {"embedding": "sparse", "embedding_bag": "sparse", "gather": "sparse_grad"}
 
 
@@ -85,14 +86,14 @@ def compute_in_place(
 
 
 def stock(op: Op, args: Args, kwargs: Kwargs, in_place: bool = False) -> Any:
-    """Call the stock kernel; if this device has none for the half type, widen."""
+    """Call the stock kernel; if it lacks the half type, or refuses a number for it, widen."""
     try:
         return op.func(*args, **kwargs)
     except RuntimeError as error:
         halves = [t for t in float_tensors((*args, *kwargs.values())) if t.dtype in HALVES]
-        if not halves or "not implemented for '" not in str(error) or "out" in kwargs:
+        if not halves or not any(text in str(error) for text in _NOT_IN_HALF) or "out" in kwargs:
             raise
-    if in_place:
+    if in_place or kwargs.get("inplace") is True:
         target, (args, kwargs) = args[0], map_call(Tensor.float, args, kwargs)
         op.func(*args, **kwargs)
         return target.copy_(args[0])

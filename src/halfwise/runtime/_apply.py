@@ -16,10 +16,12 @@ from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
 from halfwise.runtime._constants import (
+    ADD_MASKS,
     USE_CONSTANTS,
     WRITE_CONSTANTS,
     finite_mask,
     loses_constant,
+    with_finite_addend,
     with_finite_constants,
 )
 from halfwise.runtime._outer import is_outer_product
@@ -45,6 +47,12 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
     dtypes = {tensor.dtype for tensor in floats}
     # torch's autocast is on only so that other code can see it. The casts are ours to make.
     with _torch.without_autocast():
+        if half and op.name in ADD_MASKS:
+            if op.kind is not Kind.PRODUCT:
+                if op.in_place and floats[0].dtype in HALVES:
+                    args, kwargs = with_finite_addend(op.name, args, kwargs, floats[0].dtype)
+            elif rule == "half" and not op.in_place and torch.float64 not in dtypes:
+                args, kwargs = with_finite_addend(op.name, args, kwargs, half)
         if rule == "follow" and op.kind in _SIMPLE and len(dtypes) == 1:
             if op.name in WRITE_CONSTANTS and floats[0].dtype in HALVES:
                 args, kwargs = with_finite_constants(op.name, args, kwargs, floats[0].dtype)
@@ -98,9 +106,11 @@ def _default_rule(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> s
     """Return the table's rule, unless this call's arguments need another."""
     if op.kind is Kind.PROMOTING and len(args) == 2 and _is_complex(args[0], args[1]):
         return "float32"  # Few ops take the complex32 that float16 would give.
-    if op.name in USE_CONSTANTS and len(floats) == 1 and floats[0].dtype in HALVES:
-        values = (*args, *kwargs.values())
-        if not op.in_place and loses_constant(op.name, values, floats[0].dtype):
+    if op.name in USE_CONSTANTS and not op.in_place and floats[0].dtype in HALVES:
+        if len(floats) == 1:
+            if loses_constant(op.name, (*args, *kwargs.values()), floats[0].dtype):
+                return "float32"
+        elif "alpha" in kwargs and loses_constant("mul", [kwargs["alpha"]], floats[0].dtype):
             return "float32"
     if op.rule != "half":
         return op.rule
@@ -154,7 +164,7 @@ def _run(
         if rule == "float32":
             dtype = widest([dtype, torch.float32])
         elif op.kind is Kind.PROMOTING and all(t.dim() or t.dtype == dtype for t in floats):
-            return op.func(*args, **kwargs)
+            return stock(op, args, kwargs, in_place)
     stored = args[0].dtype if in_place else dtype
     if op.name in WRITE_CONSTANTS and stored in HALVES:
         args, kwargs = with_finite_constants(op.name, args, kwargs, stored)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise import _torch
 from halfwise.ops._floats import HALVES, map_floats, saturated
 from halfwise.policy._arguments import Args, Kwargs
 
@@ -24,6 +25,14 @@ _COUNTS = {"setitem": 1, "pad_packed_sequence": 4}
 _BOUNDS = frozenset({"clamp", "clamp_min", "clamp_max"})
 # Ops that may need float32 for the sake of a number.
 USE_CONSTANTS = _BOUNDS | {"add", "sub", "mul"}
+# Ops that may add a mask to half scores: its position and name, its factor's name, and its sign.
+ADD_MASKS = {
+    "add": (1, "other", "alpha", 1),
+    "sub": (1, "other", "alpha", -1),
+    **dict.fromkeys(["addmm", "addmv", "addbmm", "baddbmm"], (0, "input", "beta", 1)),
+}
+# An addend above this may be a real value, whose overflow has to show.
+_MASKED = -1e8
 # For each half type: the largest number that rounds to 0, the distance from 1 within which a number
 # below it rounds to 1, and the largest finite number.
 _LIMITS = {
@@ -71,5 +80,42 @@ def with_finite_constants(
 
 def finite_mask(mask: Any, dtype: torch.dtype) -> Any:
     """Cast an additive attention mask, leaving room to add a second mask and the scores."""
-    limit = torch.finfo(dtype).max / 4
+    limit = _mask_limit(dtype)
     return map_floats(lambda m: m if m.dtype == dtype else saturated(m, dtype, limit), mask)
+
+
+def with_finite_addend(
+    op: str, args: Args, kwargs: Kwargs, dtype: torch.dtype
+) -> tuple[Args, Kwargs]:
+    """Bring the masked entries of what an op adds to a result in `dtype` within its range."""
+    place, name, factor, sign = ADD_MASKS[op]
+    addend = args[place] if place < len(args) else kwargs.get(name)
+    if isinstance(addend, Tensor):
+        if addend.dtype != torch.float32:
+            return args, kwargs
+        if op != "baddbmm" and (addend.requires_grad or isinstance(addend, torch.nn.Parameter)):
+            return args, kwargs  # Usually a bias or a residual, and not worth the extra passes.
+    elif not isinstance(addend, numbers.Real):
+        return args, kwargs
+    if kwargs.get(factor, 1) != 1:
+        return args, kwargs
+    addend = _finite_addend(addend, sign, _mask_limit(dtype))
+    if place < len(args):
+        return (*args[:place], addend, *args[place + 1 :]), kwargs
+    return args, {**kwargs, name: addend}
+
+
+def _finite_addend(addend: Any, sign: int, limit: float) -> Any:
+    bound = min(_MASKED, -limit)
+    if not isinstance(addend, Tensor):
+        return -sign * limit if -math.inf < sign * float(addend) <= bound else addend
+    if addend.layout != torch.strided or addend.is_nested or not addend.numel():
+        return addend
+    added = addend.detach() if sign > 0 else -addend.detach()
+    if addend.is_cpu and _torch.is_ordinary(addend) and added.amin() > bound:
+        return addend  # Elsewhere, asking would wait for the device.
+    return addend.masked_fill((added <= bound) & (added > -math.inf), -sign * limit)
+
+
+def _mask_limit(dtype: torch.dtype) -> float:
+    return _LIMITS[dtype][2] / 4

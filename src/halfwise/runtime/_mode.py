@@ -15,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from halfwise import _torch
 from halfwise.ops._compute import warn_native
 from halfwise.ops._describe import Op, describe
-from halfwise.ops._floats import float_tensors, map_call
+from halfwise.ops._floats import HALVES, float_tensors, map_call
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._table import Kind
 from halfwise.runtime._apply import apply, chosen_rule, half_type
-from halfwise.runtime._constants import finite_mask
+from halfwise.runtime._constants import finite_mask, with_finite_constants
 from halfwise.runtime._eager import eager
 from halfwise.runtime._flags import current_flags, restore_flags, set_flags
 from halfwise.runtime._replay import Replays
@@ -28,6 +28,7 @@ from halfwise.runtime._scope import Scope
 _OPS: dict[Any, Op] = {}
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _TO_NUMPY = (Tensor.numpy, Tensor.__array__)
+_CONSTANT = torch.nn.init.constant_  # It hands a mode its arguments by name.
 
 
 class _Mode(TorchFunctionMode):
@@ -58,6 +59,8 @@ class _Mode(TorchFunctionMode):
                 return op.func(*args, **kwargs)
         if op.func in _TO_NUMPY and args[0].dtype == torch.bfloat16:
             args = (args[0].float(), *args[1:])  # NumPy has no bfloat16.
+        elif op.func is _CONSTANT and kwargs["tensor"].dtype in HALVES:
+            args, kwargs = with_finite_constants("fill", args, kwargs, kwargs["tensor"].dtype)
         elif "::" in op.name and self.scope.rules.for_op(op, args, kwargs):
             return apply(op, args, kwargs, self.scope)
         return op.func(*args, **kwargs)
