@@ -35,5 +35,21 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors inside tuples, lists, dicts and dataclasses, in order."""
+    if isinstance(value, Tensor):
+        return [value]
+    if type(value) in (tuple, list):  # Quickly, for an op's arguments.
+        return [t for item in value if not isinstance(item, int | float) for t in tensors_in(item)]
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
 def _changed(change: Callable[[Tensor], Tensor], items: Any) -> dict[Any, Any]:
     return {key: new for key, old in items if (new := map_tensors(change, old)) is not old}

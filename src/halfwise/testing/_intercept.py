@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from halfwise import _torch
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.runtime import autocast
+from halfwise.runtime._containers import tensors_in
 from halfwise.testing._isolation import Surroundings
-from halfwise.testing._tensors import address, map_arguments, tensors_in
+from halfwise.testing._tensors import address, map_arguments
 
 Call = Callable[[Any, Args, Kwargs], Any]
 # Given the next step to call, and an ATen op with its arguments.

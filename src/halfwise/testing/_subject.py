@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from halfwise.runtime._containers import map_tensors
+from halfwise.runtime._containers import map_tensors, tensors_in
 from halfwise.testing._isolation import Surroundings
-from halfwise.testing._tensors import copy_like, is_dense_float, tensors_in
+from halfwise.testing._tensors import copy_like, is_dense_float
 
 
 class BackwardError(Exception):

@@ -8,23 +8,6 @@ import torch
 from torch import Tensor
 
 from halfwise.ops._floats import FLOATS
-from halfwise.runtime._containers import map_tensors
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors inside tuples, lists, dicts and dataclasses, in order."""
-    if isinstance(value, Tensor):
-        return [value]
-    if type(value) in (tuple, list):  # Quickly, for an op's arguments.
-        return [t for item in value if not isinstance(item, int | float) for t in tensors_in(item)]
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found
 
 
 def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from halfwise.ops._floats import FLOATS, HALVES
 from halfwise.policy._arguments import Args, Kwargs
+from halfwise.runtime._containers import tensors_in
 from halfwise.testing._intercept import Call, op_name
 from halfwise.testing._tensors import (
     address,
@@ -23,7 +24,6 @@ from halfwise.testing._tensors import (
     is_dense_float,
     norm,
     overwrite,
-    tensors_in,
     unit,
 )
 

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from halfwise import _torch, kernels
 from halfwise.ops._floats import HALVES
-from halfwise.runtime._containers import map_tensors
+from halfwise.runtime._containers import tensors_in
 
 _MAY_BE_SPARSE = ("EmbeddingBackward0", "_WidenBackward")
 
@@ -109,9 +109,9 @@ class Backward:
 
         def run_and_visit(*args: Any) -> Any:
             # Its inputs are leaves too, but their gradients travel on, and must stay scaled.
-            self._visit(_tensors_in(args), prepare=False)
+            self._visit(tensors_in(args), prepare=False)
             outputs = run_function(*args)
-            self._visit(_tensors_in(outputs))
+            self._visit(tensors_in(outputs))
             return outputs
 
         node.run_function = run_and_visit
@@ -138,14 +138,3 @@ class Backward:
         handles += _torch.surround_grad_hooks(leaf, unscale, rescale)
         for handle in handles:
             self._undo.callback(handle.remove)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
-    return found
