@@ -67,7 +67,7 @@ def rebuilt(
     example_inputs: Any,
 ) -> ExportedProgram:
     """Return `program` with another graph, state dict and constants. Nothing is traced again."""
-    calls = copy.deepcopy(program.module_call_graph)
+    calls = [copy.copy(entry) for entry in program.module_call_graph]
     for entry in calls[1:]:  # These name nodes that may be gone.
         entry.signature = None
     result = ExportedProgram(

@@ -86,7 +86,7 @@ def test_a_hand_written_rms_norm_of_large_values(policy, examples, square):
         "y = Ceil(d)",
         "i = Cast<to=7>(d)  y = Cast<to=1>(i)",
         "r = Round(d)  y = Relu(r)",
-        "f = Mod<fmod=1>(d, k)  y = Sub(d, f)",
+        "y = Mod<fmod=1>(d, k)",
     ],
 )
 def test_a_value_that_feeds_rounding_is_unchanged(body, policy):
@@ -207,7 +207,8 @@ def test_only_what_matters_is_promoted():
     assert error(convert(original), original, x=X) > 0.05
     result = convert(original, (X,))
     promoted = {name for name, why in result.float32_nodes.items() if "tolerance" in why}
-    assert promoted == {"up", "down"}
+    assert promoted <= {"up", "down"}
+    assert not half_nodes(result) & {"up", "down"}
     assert result.half_share == 1
     assert error(result, original, x=normal(8, 16, seed=3)) < 3e-3
 

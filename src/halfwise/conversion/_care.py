@@ -158,7 +158,9 @@ def _integers(graph: Graph) -> Pins:
     counted: set[Value] = set()
     for node in graph.nodes:
         kinds, variables = {value.kind for value in node.sources()}, _variables(node)
-        if variables:
+        if node.op in _traits.ROUNDS:
+            is_counted = True
+        elif variables:
             is_counted = counted.issuperset(variables) and not is_product(node.op)
         else:
             is_counted = node.op in _traits.SHAPES or (node.op == "to" and "integer" in kinds)

@@ -15,7 +15,7 @@ from halfwise.conversion._plan import Plan, Planner, Unit
 from halfwise.conversion._traits import work
 
 # Promotion aims below the tolerance, since it fits the plan to the examples.
-_MARGIN = 0.8
+_MARGIN = 0.85
 _MOST_BLAMED = 5
 
 
@@ -59,8 +59,13 @@ class Search:
             kinds[bool(self._work[node])].append(node)
         groups = self._blame(kinds, tolerance)
         groups.sort(key=lambda group: -(group.error**2) / self._cost(group.units))
+        ranked = [unit for group in groups for unit in group.units]
+        # A product's error is partly its weight's, so it may pay to promote both of fewer.
+        # Where all err alike, neighbours are best promoted together, which saves their casts.
+        orders = ranked, self._with_weights(ranked), self._with_weights([*free, *self._weights])
         for target in max(_MARGIN * tolerance, floor), tolerance:
-            trial = self._try(self._prune(self._shortest_prefix(groups, target), groups, target))
+            starts = [self._shortest_prefix(order, target) for order in orders]
+            trial = self._try(self._prune(min(starts, key=self._cost), groups, target))
             if self._is_useful(trial.plan):
                 return trial
         best = min(t.error for t in self._trials.values() if self._is_useful(t.plan))
@@ -88,8 +93,7 @@ class Search:
             groups[place : place + 1] = alone(worst.units[:middle]), alone(worst.units[middle:])
         return groups
 
-    def _shortest_prefix(self, groups: list[_Group], target: float) -> list[Unit]:
-        ranked = [unit for group in groups for unit in group.units]
+    def _shortest_prefix(self, ranked: list[Unit], target: float) -> list[Unit]:
         fails, passes = 0, len(ranked)
         while passes - fails > 1:
             middle = (fails + passes) // 2
@@ -106,24 +110,30 @@ class Search:
             if not parts:
                 break
             parts.remove(part := max(parts, key=self._cost))
-            rest = [unit for unit in promoted if unit not in set(part)] if part else promoted
+            dropped = set(part)
+            rest = [unit for unit in promoted if unit not in dropped]
             if self._try(rest).error <= target:
                 promoted = rest
             elif len(part) > 1:
                 parts += part[: len(part) // 2], part[len(part) // 2 :]
         return promoted
 
-    def _cost(self, units: Sequence[Unit]) -> float:
-        """Return the share of the conversion's gain that promoting these gives up."""
-        cost = 0.0
+    def _with_weights(self, units: Sequence[Unit]) -> list[Unit]:
+        order: list[Unit] = []
         for unit in units:
-            nodes = [unit] if isinstance(unit, Node) else readers(unit)
-            cost += sum(self._work[node] for node in nodes) / self._total_work + 1e-6
-            if isinstance(unit, Value):
-                cost += unit.size / self._total_weight
-            else:
-                cost += 0.1 * sum(value.size for value in unit.outputs) / self._total_size
-        return cost
+            values = unit.sources() if isinstance(unit, Node) and self._work[unit] else []
+            order += [unit, *(v for v in values if v.is_weight and v in self._first.plan.storage)]
+        return list(dict.fromkeys(order))
+
+    def _cost(self, units: Sequence[Unit]) -> float:
+        """Return how much of the conversion's gain, in speed and in size, promoting these loses."""
+        weights = [unit for unit in units if isinstance(unit, Value)]
+        nodes = {unit for unit in units if isinstance(unit, Node)}
+        nodes.update(node for weight in weights for node in readers(weight))
+        products = math.fsum(self._work[node] for node in nodes) / self._total_work
+        traffic = sum(value.size for node in nodes for value in node.outputs) / self._total_size
+        size = sum(weight.size for weight in weights) / self._total_weight
+        return products + 0.5 * size + 0.1 * traffic + 1e-6 * len(units)
 
     def _is_useful(self, plan: Plan) -> bool:
         """Tell whether a plan keeps any of the products or weights that the first had in half."""

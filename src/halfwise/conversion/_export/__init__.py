@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
 from halfwise import _torch, _torch_export
@@ -105,7 +105,9 @@ class ExportSource:
 
     def build(self, plan: Plan) -> Built:
         editor, old = self._edited(plan), self._program
-        module, signature = editor.finish(), copy.deepcopy(old.graph_signature)
+        module = editor.finish()
+        outputs = [copy.copy(spec) for spec in old.graph_signature.output_specs]
+        signature = ExportGraphSignature(copy.deepcopy(old.graph_signature.input_specs), outputs)
         results: Any = module.graph.output_node().args[0]
         for spec, result in zip(signature.output_specs, results, strict=True):
             if isinstance(spec.arg, TensorArgument):

@@ -5,10 +5,9 @@ import io
 import json
 import logging
 import warnings
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -23,15 +22,19 @@ def load(path: Path) -> ExportedProgram:
     """Return the program in a file. A fault in it is a `ValueError`."""
     with path.open("rb") as file, _quiet():
         try:
-            if not zipfile.is_zipfile(file):
-                raise ValueError("it is truncated, or not a .pt2 file.")
-            file.seek(0)
-            _check(dict(_torch_export.archive_entries(file)))
+            _check(_entries(file))
             file.seek(0)
             return torch.export.load(file)
         except Exception as error:  # A damaged archive can trip any step of the loader.
             start = "" if type(error) is ValueError else "PyTorch cannot load it: "
             raise ValueError(f"Cannot convert {path}: {start}{first_line(error)}") from error
+
+
+def _entries(file: BinaryIO) -> dict[str, Any]:
+    try:
+        return dict(_torch_export.archive_entries(file))
+    except (RuntimeError, OSError, ValueError):
+        raise ValueError("it is truncated, or not a .pt2 file.") from None
 
 
 def _check(entries: dict[str, Any]) -> None:
