@@ -15,7 +15,7 @@ from torch import nn
 import halfwise as hw
 from halfwise.cli import main
 from halfwise.conversion import _progress
-from halfwise.conversion._onnx import _blobs
+from halfwise.conversion._onnx import _blobs, _edit
 
 X = normal(4, 64)
 
@@ -189,6 +189,7 @@ def test_external_data_is_converted_a_chunk_at_a_time(folder, monkeypatch):
     save_external("big.onnx")
     lengths, read = [], _blobs.DataFile.read
     monkeypatch.setattr(_blobs, "CHUNK", 500)
+    monkeypatch.setattr(_edit, "_MOST_ROUNDED_ELEMENTS", 1000)
     monkeypatch.setattr(
         _blobs.DataFile, "read", lambda f, at, n: lengths.append(n) or read(f, at, n)
     )

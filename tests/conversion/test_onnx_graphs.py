@@ -136,7 +136,8 @@ def test_functions():
     header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
     functions = f"""
         {header} Inner <k> (a, m) => (b) {{ p = MatMul(a, m)  b = LeakyRelu<alpha: float = @k>(p) }}
-        {header} Outer (a, m) => (b) {{ p = local.Inner<k=0.1>(a, m)  b = local.Inner<k=0.5>(p, m) }}
+        {header} Outer (a, m) => (b) {{
+            p = local.Inner<k=0.1>(a, m)  b = local.Inner<k=0.5>(p, m) }}
     """
     original = chain("y = local.Outer(h, w)", functions=functions)
     result = convert(original, (X,))

@@ -161,7 +161,8 @@ def _integers(graph: Graph) -> Pins:
         if node.op in _traits.ROUNDS:
             is_counted = True
         elif variables:
-            is_counted = counted.issuperset(variables) and not is_product(node.op)
+            ends = is_product(node.op) or node.op in _traits.BOUNDED
+            is_counted = counted.issuperset(variables) and not ends
         else:
             is_counted = node.op in _traits.SHAPES or (node.op == "to" and "integer" in kinds)
         if is_counted or ("integer" in kinds and node.op in ("add", "sub", "mul", "div")):

@@ -1,6 +1,7 @@
 """`convert`: from a model to a plan, to a checked result."""
 
 import contextlib
+import functools
 import itertools
 import math
 import numbers
@@ -65,12 +66,13 @@ def convert(
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     options = Options(as_policy(policy), _number("headroom", headroom, 1), half_weights, half_io)
-    with Progress(progress) as show:
-        show("reading the model")
-        with contextlib.closing(_open(model, examples, options, dynamic_shapes)) as source:
-            plan, error = _settle(source, options, tolerance, show)
-            show("building the converted model")
-            return Conversion(source, options, plan, source.build(plan), error, tolerance)
+    with (
+        Progress(progress) as show,
+        contextlib.closing(_open(model, examples, options, dynamic_shapes)) as source,
+    ):
+        plan, error = _settle(source, options, tolerance, show)
+        show("building the converted model")
+        return Conversion(source, options, plan, source.build(plan), error, tolerance)
 
 
 def _number(name: str, value: Any, above: float) -> float:
@@ -137,18 +139,22 @@ def _settle(
         warn("The float32 model gives NaN on the examples. Those places cannot be validated.")
     planner, runs = Planner(source.graph, options, ranges), itertools.count(1)
 
-    def measure(plan: Plan) -> float:
+    def measure(plan: Plan, quick: bool) -> float:
         show(f"looking for what to promote: run {next(runs)}")
-        return distance(source.run(plan, quick=True), wanted)
+        return distance(source.run(plan, quick), wanted)
 
     def validated(plan: Plan) -> Trial:
         show("validating")
         return Trial(plan, distance(source.run(plan, quick=False), wanted))
 
-    trial, aim = validated(planner.plan()), tolerance
-    search = Search(planner, trial, measure, _budget(source))
-    while trial.error > tolerance:  # Again only if the real kernels do worse than a quick run.
-        trial, aim = validated(search.run(aim).plan), aim / 2
+    trial = first = validated(planner.plan())
+    for quick in True, False:  # Again only if the real kernels do worse than a quick run.
+        if trial.error > tolerance:
+            search = Search(
+                planner, first, functools.partial(measure, quick=quick), _budget(source)
+            )
+            trial = search.run(tolerance)
+            trial = validated(trial.plan) if quick else trial
     return trial
 
 

@@ -8,13 +8,14 @@ from types import TracebackType
 # Quick conversions stay silent.
 _QUIET_SECONDS = 3.0
 _SECONDS_BETWEEN_LINES = 10.0
+_FIRST_STEP = "reading the model"
 
 
 class Progress:
     """Shows the current step on standard error: live in a terminal, and else a line at a time."""
 
     def __init__(self, enabled: bool) -> None:
-        self._step = ""
+        self._step, self._stream = _FIRST_STEP, sys.stderr
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._show, daemon=True) if enabled else None
 
@@ -32,10 +33,14 @@ class Progress:
             self._thread.join()
 
     def _show(self) -> None:
-        start, stream = time.monotonic(), sys.stderr
+        start, stream = time.monotonic(), self._stream
         if stream is None or self._done.wait(_QUIET_SECONDS):
             return
         is_live, width = stream.isatty(), 0
+        # Lines stay in a log, so let a bad file's error be the only one, however slow the imports.
+        while not is_live and self._step == _FIRST_STEP and time.monotonic() - start < 15:
+            if self._done.wait(_QUIET_SECONDS):
+                return
         while True:
             line = f"halfwise: {self._step} ({time.monotonic() - start:.0f} s)"
             width = max(width, len(line))

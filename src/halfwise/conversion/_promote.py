@@ -50,6 +50,11 @@ class Search:
         is_binding = self._planner.is_binding
         free = [node for node in self._nodes if not is_binding(node)]
         floor = self._try([*free, *self._weights]).error
+        if floor > tolerance and not any(map(is_binding, self._nodes)):
+            raise PrecisionError(
+                f"Two runs of the float32 model differ by {_figure(floor)}, so a tolerance of "
+                f"{tolerance:g} cannot be checked. Switch off its randomness, or allow more."
+            )
         if floor > tolerance:
             groups = self._blame([list(filter(is_binding, self._nodes))], tolerance)
             fix = "They are half because the policy or half_io says so: change that, or raise"

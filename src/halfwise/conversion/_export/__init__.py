@@ -109,9 +109,9 @@ class ExportSource:
         outputs = [copy.copy(spec) for spec in old.graph_signature.output_specs]
         signature = ExportGraphSignature(copy.deepcopy(old.graph_signature.input_specs), outputs)
         results: Any = module.graph.output_node().args[0]
-        for spec, result in zip(signature.output_specs, results, strict=True):
-            if isinstance(spec.arg, TensorArgument):
-                spec.arg = TensorArgument(result.name)
+        for output, result in zip(outputs, results, strict=True):
+            if isinstance(output.arg, TensorArgument):
+                output.arg = TensorArgument(result.name)
         if mark := self.converted_to or (self._dtype.itemsize == 2 and type_name(self._dtype)):
             for node in [n for n in module.graph.nodes if n.op == "call_function"][-1:]:
                 node.meta["custom"] = {**node.meta.get("custom", {}), MARK: mark}
@@ -127,8 +127,8 @@ class ExportSource:
         inputs = _calls.user_inputs(old, module.graph)
         example = old.example_inputs
         if example is not None:
-            flat, spec = _torch_export.flatten(example)
-            example = _torch_export.unflatten([*map(self._input, flat, inputs)], spec)
+            flat, nesting = _torch_export.flatten(example)
+            example = _torch_export.unflatten([*map(self._input, flat, inputs)], nesting)
         parts = {k: state[k] for k in old.state_dict}, {k: state[k] for k in old.constants}
         program = _torch_export.rebuilt(old, module, signature, parts, example)
         return Built(

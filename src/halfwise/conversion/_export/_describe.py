@@ -63,7 +63,7 @@ def describe(
                 value.contents = inspect((c.cpu().double().numpy() for c in chunks), dtype)
     describer.body(module)
     output = module.graph.output_node()
-    specs = zip(signature.output_specs, output.args[0], strict=True)  # type: ignore[arg-type]
+    specs: Any = zip(signature.output_specs, output.args[0], strict=True)  # type: ignore[arg-type]
     for position, (kind, result) in enumerate((s.kind, r) for s, r in specs if operands(r)):
         role = Role.TIED if kind is OutputKind.USER_OUTPUT else Role.FIXED
         sink = graph.add(Node(result.name, "output", OUTPUT))

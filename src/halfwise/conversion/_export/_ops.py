@@ -18,7 +18,7 @@ from halfwise.policy._rules import OpRule
 from halfwise.policy._table import Kind, default_entry
 
 # These have no public function, and are as safe as the public ops that they come from.
-_INTERNAL = {"to", "slice", "alias", "unsafe_view", "lift_fresh_copy", "log_softmax"}
+_INTERNAL = {"to", "slice", "alias", "unsafe_view", "lift_fresh_copy", "unique2"}
 _BIAS_FIRST = {"addmm", "addmv", "addbmm", "baddbmm"}
 _BORROWS_SHAPE = {"expand_as", "view_as", "reshape_as"}
 
@@ -29,21 +29,21 @@ def obstacle(node: fx.Node, op: str) -> str | None:
     kind = default_entry(op).kind
     if "::" in op or not (op in catalogue() or op in _INTERNAL or takes_only_shape(op)):
         return "the op is unknown"
-    if kind is Kind.UNSOUND or op in _NO_HALF_KERNEL or "_aa" in target.name():
+    if kind is Kind.UNSOUND or "_aa" in target.name():
         return "the op has no sound half kernel"
     is_quiet = kind is Kind.PRODUCT or "dropout" in op
     if torch.Tag.nondeterministic_seeded in target.tags and not is_quiet:
         return "draws random numbers"
-    if op in ("item", "as_strided", "as_strided_scatter") or target is torch.ops.aten.view.dtype:
+    if (
+        op in ("item", "as_strided", "as_strided_scatter", "hash_tensor")
+        or target is torch.ops.aten.view.dtype
+    ):
         return "reads a tensor's memory"
     if op.startswith(("quantize", "dequantize", "fake_quantize", "to_", "sparse_")):
         return "the op has no rule for half"
     if kind is Kind.NORM and any(user.args[1] and user.users for user in _items(node)):
         return "its statistics are used"
     return None
-
-
-_NO_HALF_KERNEL: set[str] = set()
 
 
 def _items(node: fx.Node) -> list[fx.Node]:

@@ -14,6 +14,8 @@ from halfwise._torch_export import HigherOrderOperator, OpOverload
 from halfwise.policy._names import canonical
 
 aten = torch.ops.aten
+_RENAMED = {"_to_copy": "to", "type_as": "to"}
+_RENAMED |= dict.fromkeys(["numpy_T", "mT", "mH", "matrix_H"], "transpose")
 
 
 def modules(root: nn.Module) -> list[fx.GraphModule]:
@@ -39,7 +41,7 @@ def op_name(target: Any) -> str:
     library, _, name = _torch_export.schema(target).name.partition("::")
     if library != "aten":
         return f"{library}::{name}"
-    return "to" if name in ("_to_copy", "type_as") else canonical(name)
+    return _RENAMED.get(name) or canonical(name)
 
 
 def takes_only_shape(op: str) -> bool:

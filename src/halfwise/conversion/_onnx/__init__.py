@@ -1,6 +1,9 @@
 """The ONNX front end."""
 
+import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +34,20 @@ _MOST_LOADED_BYTES = 256 << 20
 _CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """The garbage collector walks the whole graph again and again as it grows, to free nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class OnnxSource:
+    @_uncollected()
     def __init__(
         self, model: onnx.ModelProto | Path, examples: list[Example], options: Options
     ) -> None:
@@ -79,9 +95,12 @@ class OnnxSource:
         rewrite(self.graph, plan, editor := TwinEditor(model, self._blobs, self._dtype, False))
         try:
             return self._runtime.run(ir.to_proto(model), editor.blobs, self._feeds)
-        except RuntimeFault:  # The original ran, so rounding has changed a shape or an index.
-            return []
+        except RuntimeFault as fault:
+            if not plan.half and not plan.storage:
+                raise ValueError(f"ONNX Runtime no longer runs the model: {fault}") from None
+            return []  # The original ran, so rounding has changed a shape or an index.
 
+    @_uncollected()
     def build(self, plan: Plan) -> Built:
         skeleton = onnx.ModelProto.FromString(self._original.skeleton.SerializeToString())
         blobs, casts = self._blobs, 0

@@ -46,6 +46,7 @@ class Blob(NamedTuple):
     # Yields the bytes. It takes a number of bytes, and each chunk but the last is a multiple of it.
     chunks: Callable[[int], Iterator[Any]]
     place: tuple[Path, int] | None = None  # the file and offset, if they are on disk
+    origin: object = None  # equal for blobs that are derived from one tensor in one way
 
     def read(self) -> bytes:
         return b"".join(self.chunks(1))

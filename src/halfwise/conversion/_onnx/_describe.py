@@ -137,9 +137,7 @@ class _Describer:
         if is_op(source, "Cast") and source.attributes["to"].value not in (self._half, FLOAT):
             roles = {0: Role.FIXED}
         fixed = [v for i, v in enumerate(inputs) if roles.get(i) in (Role.FIXED, Role.SHAPE)]
-        fixed += [
-            v for i, v in enumerate(source.outputs) if i in _ops.FIXED_OUTPUTS.get(op_type, ())
-        ]
+        fixed += _ops.fixed_outputs(source)
         tied = {(v, f) for v, f in formals if f in allowed}
         node.blocked = self._obstacle(source, [(v, allowed[f]) for v, f in tied if v not in fixed])
         for position, given in enumerate(inputs):

@@ -15,6 +15,9 @@ from halfwise.conversion._onnx._tidy import bypass
 from halfwise.conversion._onnx._walk import FLOAT, is_op, set_attribute
 from halfwise.conversion._plan import Storage
 
+# The twin reads a larger weight ready rounded, from disk: a cast would hold two more copies of it.
+_MOST_ROUNDED_ELEMENTS = 1 << 25
+
 
 class OnnxEditor:
     """Edits `model`, and adds to `blobs`. A large tensor is converted only as it is read."""
@@ -192,7 +195,7 @@ class OnnxEditor:
             value.dtype = tensor.dtype
 
     def _stored(self, tensor: Any, dtype: ir.DataType, change: Any, unit: int = 1) -> Any:
-        """Return a tensor of 16-bit `change(chunk, index of its first element)`."""
+        """Return a tensor that holds `change(chunk, index of its first element)`."""
         blobs = self.blobs
 
         def chunks(_: int) -> Iterator[Any]:
@@ -201,10 +204,10 @@ class OnnxEditor:
                 yield change(array, start).astype(dtype.numpy()).tobytes()
                 start += array.size
 
-        if _blobs.index_of(tensor) is None:
+        if (index := _blobs.index_of(tensor)) is None:
             array = np.frombuffer(b"".join(chunks(1)), dtype.numpy())
             return ir.tensor(array.reshape(tensor.shape.numpy()), name=tensor.name)
-        blobs.append(_blobs.Blob(2 * tensor.size, chunks))
+        blobs.append(_blobs.Blob(tensor.size * dtype.bitwidth // 8, chunks, origin=(index, dtype)))
         place = f"#{len(blobs) - 1}"
         return ir.ExternalTensor(place, None, None, dtype, shape=tensor.shape, name=tensor.name)
 
@@ -238,10 +241,14 @@ class TwinEditor(OnnxEditor):
     """
 
     def store(self, value: Value, storage: Storage) -> None:
+        target, half = self._values[value.key], self._half.numpy()
         if storage is Storage.PACKED:
             super().store(value, storage)
+        elif value.size > _MOST_ROUNDED_ELEMENTS:
+            tensor = _walk.constant_of(target)
+            self._replace(target, self._stored(tensor, FLOAT, lambda array, _: array.astype(half)))
         else:
-            self._halves.add(self._values[value.key])
+            self._halves.add(target)
 
     def lower(self, node: Node) -> None:
         self._halves.update(self._values[value.key] for value in node.outputs if value.tied)

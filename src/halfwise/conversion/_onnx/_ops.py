@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -24,14 +24,18 @@ ROLES: dict[str, dict[int, Role]] = {
     "Resize": {1: Role.FIXED},
     "Upsample": {1: Role.FIXED},
 }
-# These outputs have a type of their own.
-FIXED_OUTPUTS = {"LayerNormalization": (1, 2), "LinearAttention": (1, 2)}
 RANDOM = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Bernoulli", "Multinomial"),
 }
 # The attribute that gives an op's output type.
 TYPE_ATTRIBUTES = {"Cast": "to", "EyeLike": "dtype", "SequenceEmpty": "dtype"}
+
+
+def fixed_outputs(node: ir.Node) -> Sequence[ir.Value]:
+    """Return the outputs that have a type of their own: statistics, or a state that was given."""
+    has_state = node.op_type == "LinearAttention" and any(node.inputs[3:4])
+    return node.outputs[1:] if has_state or node.op_type == "LayerNormalization" else ()
 
 
 def literals(node: ir.Node) -> list[float]:

@@ -28,7 +28,7 @@ class Runtime:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self._spilled: dict[_blobs.Blob, tuple[Path, int]] = {}
+        self._spilled: dict[object, tuple[Path, int]] = {}
 
     def run(self, model: onnx.ModelProto, blobs: list[_blobs.Blob], feeds: list[Any]) -> list[Any]:
         """Return the outputs for each feed, with no graph optimisation. `model` is used up."""
@@ -66,13 +66,13 @@ class Runtime:
         self._process, self._folder, self._spilled = None, None, {}
 
     def _spill(self, blob: _blobs.Blob) -> tuple[Path, int]:
-        if blob not in self._spilled:
+        if (key := blob.origin or blob) not in self._spilled:
             self._folder = self._folder or tempfile.TemporaryDirectory(prefix="halfwise-")
             with (path := Path(self._folder.name, "weights")).open("ab") as file:
                 file.write(bytes(-file.tell() % 64))
-                self._spilled[blob] = path, file.tell()
+                self._spilled[key] = path, file.tell()
                 file.writelines(blob.chunks(1))
-        return self._spilled[blob]
+        return self._spilled[key]
 
     def _ask(self, model: onnx.ModelProto, weights: list[Any], feeds: Any) -> list[Any]:
         if self._process is None:

@@ -137,7 +137,7 @@ def _hoist(main: ir.Graph) -> None:
             name = str(value.name)
             if value.is_graph_output():
                 name = names.fresh(name)
-            hoisted = ir.Value(name=name, const_value=tensor, shape=ir.Shape(tensor.shape))
+            hoisted = ir.Value(name=name, const_value=tensor, shape=ir.Shape(tensor.shape.numpy()))
             hoisted.dtype = tensor.dtype
             main.register_initializer(hoisted)
             if value.is_graph_output():
