@@ -3,6 +3,7 @@
 from halfwise import functional, testing
 from halfwise._errors import PrecisionError, PrecisionWarning
 from halfwise.conversion import convert
+from halfwise.diagnosis import audit
 from halfwise.policy import Policy
 from halfwise.runtime import Cast, autocast
 from halfwise.training import prepare
@@ -13,6 +14,7 @@ __all__ = [
     "Policy",
     "PrecisionError",
     "PrecisionWarning",
+    "audit",
     "autocast",
     "convert",
     "functional",

@@ -198,6 +198,11 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
     )
 
 
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Tell whether this is autograd's stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
+
+
 def version(tensor: Tensor) -> int:
     """Return the count of in-place changes that autograd knows of."""
     return 0 if tensor.is_inference() else tensor._version
@@ -335,3 +340,19 @@ def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
 
 # Sees every ATen call, below autograd and during backward too.
 DispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+# The node that backward is running on this thread, if any.
+running_node = _C._current_autograd_node
+# Autograd numbers each thread's nodes as it makes them, which is before their op is dispatched.
+next_node_number = _C._autograd._get_sequence_nr
+MODULE_CALL = nn.Module._call_impl.__code__
+ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def schema(op: Any) -> Any:
+    return op._schema

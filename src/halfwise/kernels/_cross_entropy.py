@@ -13,10 +13,12 @@ from halfwise._errors import type_name
 from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty
+from halfwise.kernels._observe import observed
 from halfwise.kernels._reference import cross_entropy as reference
 from halfwise.kernels._tensors import TYPE_CODES, addressable
 
 
+@observed
 def cross_entropy_forward(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float
 ) -> tuple[Tensor, Tensor]:
@@ -35,6 +37,7 @@ def cross_entropy_forward(
     return reference.forward(*inputs)
 
 
+@observed
 def cross_entropy_backward(
     grad_losses: Tensor,
     logits: Tensor,

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfwise._errors import type_name
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty_like
+from halfwise.kernels._observe import observed
 from halfwise.kernels._plans import ChannelNorm, Grads, Normalised, Plan, RowNorm, Running
 from halfwise.kernels._reference import normalise as reference
 from halfwise.kernels._tensors import HALF_CODES
@@ -17,6 +18,7 @@ from halfwise.kernels._tensors import HALF_CODES
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+@observed
 def norm_forward(
     plan: Plan, input: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running = None
 ) -> Normalised:
@@ -51,6 +53,7 @@ def norm_forward(
     return out, mean, rstd
 
 
+@observed
 def norm_backward(
     plan: Plan,
     grad: Tensor,

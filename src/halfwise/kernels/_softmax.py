@@ -9,10 +9,12 @@ from torch import Tensor
 from halfwise._errors import type_name
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty_like
+from halfwise.kernels._observe import observed
 from halfwise.kernels._reference import softmax as reference
 from halfwise.kernels._tensors import HALF_CODES
 
 
+@observed
 def softmax_forward(
     input: Tensor, dim: int, log: bool, temperature: float, dtype: torch.dtype
 ) -> Tensor:
@@ -26,6 +28,7 @@ def softmax_forward(
     return reference.forward(input.detach(), dim, log, temperature, dtype)
 
 
+@observed
 def softmax_backward(
     grad: Tensor, input: Tensor, dim: int, log: bool, temperature: float, graph: bool = False
 ) -> Tensor:

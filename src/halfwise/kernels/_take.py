@@ -10,10 +10,12 @@ from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._index import MODES, check_index
 from halfwise.kernels._memory import empty
+from halfwise.kernels._observe import observed
 from halfwise.kernels._reference import take as reference
 from halfwise.kernels._tensors import TYPE_CODES, addressable, working_type
 
 
+@observed
 def take_backward(
     grad: Tensor,
     index: Tensor,
@@ -50,6 +52,7 @@ def take_backward(
     return reference.take_backward(*problem) if result is None else result
 
 
+@observed
 def add_slices(base: Tensor, source: Tensor, index: Tensor, dim: int, alpha: float) -> Tensor:
     """Return `base` plus `alpha` times the sums of `source` by index, rounded once."""
     check_index(index, base.shape[dim], "raise")

@@ -1,0 +1,231 @@
+"""What to say about each kind of damage, and the code that mends it."""
+
+import glob
+import linecache
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from halfwise._errors import type_name
+from halfwise.diagnosis import _findings as kinds
+from halfwise.diagnosis._ops import CASTS
+from halfwise.diagnosis._records import Suspect
+from halfwise.diagnosis._sites import Site
+from halfwise.policy import Policy
+
+_EXPLICIT_CAST = re.compile(r"\.(half|bfloat16|type_as|type|to)\(|dtype ?=")
+# The ops that a policy knows, for the kernels that they run.
+_CALLERS = {
+    "mm": ("matmul", "mm", "linear"),
+    "addmm": ("addmm", "linear"),
+    "bmm": ("matmul", "bmm", "einsum"),
+    "convolution": ("conv*",),
+    "to": ("matmul", "mm", "bmm", "linear", "conv*"),
+}
+_TRAIN = "model, optimizer = hw.prepare(model, optimizer, {})"
+_BACKWARD = "optimizer.backward(loss)  # in place of loss.backward()"
+
+
+class Advice(NamedTuple):
+    message: str
+    fix: str
+    policy: Policy | None = None
+
+
+def advise(
+    suspect: Suspect,
+    value: float | None,
+    carriers: Collection[tuple[str, str]],
+    layers: Mapping[str, float],
+    scale: float | None,
+) -> Advice:
+    if suspect.kind == kinds.OVERFLOW:
+        advice = _overflow(suspect, value or 0.0, carriers)
+    elif suspect.kind == kinds.UNDERFLOW:
+        advice = _underflow(suspect, value or 0.0, layers, scale)
+    elif suspect.kind == kinds.STALL:
+        advice = _stall(suspect, value or 0.0)
+    elif suspect.kind == kinds.ROUNDING:
+        advice = _rounding(suspect, value or 0.0)
+    elif suspect.kind == kinds.UPDATE:
+        advice = _update(suspect, value or 0.0, layers)
+    else:
+        advice = _other(suspect)
+    if suspect.is_minor:
+        rest = " Mixed precision keeps this op in float32; a model that is cast whole does not."
+        return advice._replace(message=advice.message + rest)
+    return advice
+
+
+def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
+    """Return one policy with the rules of all."""
+    result = Policy(dtype)
+    for policy in filter(None, policies):
+        result = result.replace(
+            ops={**result.ops, **policy.ops},
+            modules={**result.modules, **policy.modules},
+            weights=result.weights if policy.weights == "float32" else policy.weights,
+        )
+    return result
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"
+
+
+def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, str]]) -> Advice:
+    name, limit = type_name(suspect.dtype), _number(torch.finfo(suspect.dtype).max)
+    what = "A gradient" if suspect.site.is_backward else "The result"
+    message = f"{what} reaches {_number(value)}, and {name} holds at most {limit}."
+    if suspect.variant == "inside":
+        message = f"{what} is at most {_number(value)}, but the {name} kernel overflows inside."
+    if suspect.variant == "weight":
+        message = f"The weight {suspect.detail} holds infinities: {name} holds at most {limit}."
+    if suspect.dtype.itemsize > 2:
+        return Advice(message, "x = x.double()  # or rescale: half precision is not the cause")
+    if suspect.site.phase == kinds.STEP:
+        return _with_master_weights(message, suspect.dtype)
+    if suspect.is_mask:
+        message += " It looks like a mask, but its infinities change a result."
+        return Advice(message, "mask = mask.clamp(min=torch.finfo(scores.dtype).min / 2)")
+    advice = _in_float32(message, suspect, carriers)
+    if suspect.site.is_backward and advice.policy:
+        note = "# If you scale the loss by hand, that scale may be too high: prepare finds one."
+        return advice._replace(fix=f"{note}\n{advice.fix}")
+    return advice
+
+
+def _underflow(
+    suspect: Suspect, share: float, layers: Mapping[str, float], scale: float | None
+) -> Advice:
+    name = type_name(suspect.dtype)
+    if scale is not None:
+        count = f"{len(layers):,} layer{'s' * (len(layers) != 1)}"
+        lost = (
+            f"up to {share:.0%} of a layer's become zero" if share >= 0.005 else "they lose digits"
+        )
+        message = (
+            f"Gradients are too small for {name} in {count}: {lost}. "
+            f"A loss scale of {scale:,.0f} would save them."
+        )
+        settings = f'policy="{name}", loss_scale={scale:.0f}'
+        return Advice(message, f"{_TRAIN.format(settings)}\n{_BACKWARD}", Policy(suspect.dtype))
+    message = f"Values are too small for {name}: {share:.0%} become zero, and others lose digits."
+    if suspect.variant == "zero":
+        message = (
+            f"A small value becomes zero in {name}, so {suspect.detail} gives NaN or infinity."
+        )
+    if suspect.site.phase == kinds.STEP:
+        return _with_master_weights(message, suspect.dtype)
+    return _in_float32(message, suspect)
+
+
+def _stall(suspect: Suspect, error: float) -> Advice:
+    name, site = type_name(suspect.dtype), suspect.site
+    policy = Policy(suspect.dtype)
+    if suspect.variant != "loop":
+        message = f"The {name} kernel sums or rounds in half, and gives {suspect.detail}."
+        fix = f'with hw.autocast("{name}"):  # Its ops sum in float32, in backward too.\n    ...'
+        return Advice(message, fix, policy)
+    message = f"A running sum in {name} loses what is added to it. It first held {suspect.detail}."
+    if site.op == "accumulate_grad":
+        return _with_master_weights(message, suspect.dtype)
+    return Advice(message, "total = total.float()  # before the loop; round it once, after")
+
+
+def _rounding(suspect: Suspect, largest: float) -> Advice:
+    name, size = type_name(suspect.dtype), _number(largest)
+    message = (
+        f"Values near {size} differ by less than {name} shows: {suspect.detail} of that is lost."
+    )
+    if suspect.variant == "positions":
+        message = f"Consecutive integers up to {size} merge in {name}: {suspect.detail} are left."
+    if suspect.variant == "angles":
+        error = min(largest * torch.finfo(suspect.dtype).eps / 2, 3.14)
+        message = (
+            f"Values with only {name}'s digits become angles of up to {size} radians, "
+            f"which may be off by {error:.2g}."
+        )
+    advice = _in_float32(message, suspect)
+    if suspect.variant == "angles" and advice.policy:
+        note = "# Load the model in float32 and do not cast it: its buffers must keep their digits."
+        return advice._replace(fix=f"{note}\n{advice.fix}")
+    return advice
+
+
+def _update(suspect: Suspect, share: float, layers: Mapping[str, float]) -> Advice:
+    count = f"{len(layers):,} layer{'s' * (len(layers) != 1)}"
+    message = (
+        f"Updates are too small to move {type_name(suspect.dtype)} weights in {count}: "
+        f"up to {share:.0%} of an update is lost."
+    )
+    return _with_master_weights(message, suspect.dtype)
+
+
+def _other(suspect: Suspect) -> Advice:
+    if suspect.kind == kinds.MISMATCH:
+        message = f"It was given {suspect.detail}"
+        if not suspect.site.is_backward:
+            return Advice(message, f'with hw.autocast("{type_name(suspect.dtype)}"):\n    ...')
+        fix = (
+            '@torch.amp.custom_fwd(device_type="{0}", cast_inputs=torch.float32)  # on forward\n'
+            "def forward(ctx, *inputs): ...\n"
+            '@torch.amp.custom_bwd(device_type="{0}")  # on backward\n'
+            "def backward(ctx, *grads): ..."
+        )
+        return Advice(
+            f"In backward, {message[0].lower()}{message[1:]}", fix.format(suspect.variant)
+        )
+    if suspect.variant == "weight":
+        message = f"The weight {suspect.detail} was not finite before it was used here."
+        return Advice(message, "model.load_state_dict(checkpoint)  # one from before it went bad")
+    if suspect.kind == kinds.DATA:
+        what = suspect.detail or "infinite values"
+        message = f"The data is not finite, and precision is not the cause: it has {what}."
+        return Advice(message, "x = torch.nan_to_num(x, 0.0, 0.0, 0.0)  # or drop such samples")
+    if suspect.variant == "masked":
+        message = "A row is masked whole, and gives NaN in any precision."
+        return Advice(message, "scores = scores.clamp(min=torch.finfo(scores.dtype).min)")
+    message = "Finite inputs give NaN or infinity, in a wider type too: as 0/0 or log(0) does."
+    return Advice(
+        message, "x = x.float().clamp(min=1e-12)  # or whatever keeps x in the op's domain"
+    )
+
+
+def _with_master_weights(message: str, dtype: torch.dtype) -> Advice:
+    policy = Policy(dtype, weights="master")
+    return Advice(message, f"{_TRAIN.format(f'policy=hw.{policy!r}')}\n{_BACKWARD}", policy)
+
+
+def _in_float32(
+    message: str, suspect: Suspect, carriers: Collection[tuple[str, str]] = ()
+) -> Advice:
+    site = suspect.site
+    if _is_written_out(site):
+        return Advice(message, "x = x.float()  # in place of the half type on this line")
+    places = sorted({(site.module, site.op), *carriers})
+    modules = {glob.escape(path): "float32" for path, _ in places if path}
+    names = [name for path, op in places if not path for name in _CALLERS.get(op, (op,))]
+    try:
+        policy = Policy(suspect.dtype, modules=modules, ops=dict.fromkeys(names, "float32"))
+    except ValueError:  # No rule can name this op.
+        return Advice(message, "x = x.float()  # before this line")
+    if site.is_backward:
+        return Advice(message, f"{_TRAIN.format(f'policy=hw.{policy!r}')}\n{_BACKWARD}", policy)
+    if not site.in_module:
+        return Advice(message, f"with hw.autocast(hw.{policy!r}):\n    ...", policy)
+    fix = f"policy = hw.{policy!r}\nmodel = hw.prepare(model, policy=policy)"
+    return Advice(message, fix, policy)
+
+
+def _is_written_out(site: Site) -> bool:
+    """Tell whether the user's own line asks for half, which no policy overrides."""
+    path, _, line = site.source.rpartition(":")
+    is_cast = site.op in (*CASTS, "arange", "linspace") and not site.is_backward
+    return (
+        is_cast
+        and line.isdigit()
+        and bool(_EXPLICIT_CAST.search(linecache.getline(path, int(line))))
+    )

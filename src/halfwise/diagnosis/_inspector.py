@@ -1,0 +1,215 @@
+"""Examining one call: running it again in a wider type, and judging what it wrote."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwise.diagnosis import _causes, _measure, _ops
+from halfwise.diagnosis._causes import Causes, Outcome
+from halfwise.diagnosis._findings import FORWARD, OVERFLOW, STEP
+from halfwise.diagnosis._follow import Follower
+from halfwise.diagnosis._ledger import Ledger
+from halfwise.diagnosis._magnitudes import Layers
+from halfwise.diagnosis._ops import Call, is_examinable
+from halfwise.diagnosis._records import Damage, Records, Suspect
+from halfwise.diagnosis._rerun import rerun, results
+from halfwise.diagnosis._sites import Site, Sites
+from halfwise.policy._table import default_entry
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Notes(NamedTuple):
+    """What must be worked out before a call that may change its inputs."""
+
+    damages: list[Damage]
+    other: list[Any] | None  # the results from the shadows; or, if none, in a wider type
+    before: list[Tensor] | None
+    were_finite: bool | None
+
+
+class Inspector:
+    def __init__(self, sites: Sites, ledger: Ledger, target: torch.dtype | None) -> None:
+        self.records, self.layers = Records(), Layers()
+        self.follower = Follower(self.records, ledger, target is not None)
+        self.halves: dict[torch.dtype, int] = {}
+        self._causes, self._ledger, self._target = Causes(self.records, sites), ledger, target
+
+    def before(self, call: Call, site: Site) -> Notes:
+        if site.phase == STEP or call.op.name == "local_scalar_dense":
+            for tensor in call.inputs:
+                self.follower.reach(tensor)
+        elif call.op.name == "ones_like" and is_examinable(call.args[0]) and not site.in_module:
+            self.follower.reach(call.args[0], is_loss=True)  # Backward starts with this.
+        damages = [damage for t in call.inputs if (damage := self.records.damage(t))]
+        other = before = were_finite = None
+        if damages:
+            other = self._on_shadows(call) if all(d.shadow is not None for d in damages) else None
+        elif self._target is None and self._rounds(call):
+            other = rerun(call, torch.float32)
+            if call.op.name in _ops.ADDS:
+                before = [target.clone() for target in call.targets]
+        if call.targets and not call.op.moves:
+            changed = [t for t in call.targets if any(t is given for given in call.inputs)]
+            were_finite = all(map(_measure.is_finite, changed))
+        return Notes(damages, other, before, were_finite)
+
+    def after(self, call: Call, site: Site, notes: Notes, returned: Any) -> None:
+        for index, tensor in enumerate(results(call, returned)):
+            other = notes.other[index] if notes.other and index < len(notes.other) else None
+            if not isinstance(other, Tensor) or not isinstance(tensor, Tensor):
+                other = None
+            if other is not None and other.shape != tensor.shape:
+                other = None
+            if not is_examinable(tensor):
+                if other is not None and notes.damages and call.op.name in _ops.CHOOSES:
+                    self._compare_choices(tensor, other, notes.damages)
+            elif call.targets or not any(tensor is given for given in call.inputs):
+                self._examine(call, site, notes, index, tensor, other)
+
+    def _examine(
+        self, call: Call, site: Site, notes: Notes, index: int, tensor: Tensor, other: Tensor | None
+    ) -> None:
+        if tensor.dtype in _HALVES:
+            self.halves[tensor.dtype] = self.halves.get(tensor.dtype, 0) + 1
+        low, true, dtype, is_minor = tensor, other, tensor.dtype, False
+        if self._target is not None and site.phase != STEP:
+            true, dtype, is_minor = (
+                tensor.float(),
+                self._target,
+                self._stays_wide(call, site, tensor),
+            )
+            low = self._forecast(call, site, index, true, other, is_minor and bool(notes.damages))
+        peak = _measure.peak(low)
+        were_finite = notes.were_finite
+        if were_finite and not math.isfinite(peak):
+            rest = [t for t in call.inputs if not any(t is target for target in call.targets)]
+            were_finite = all(map(_measure.is_finite, rest))
+        if true is None and not notes.damages and not call.targets and not math.isfinite(peak):
+            wider = None if call.op.moves else rerun(call, torch.float64)
+            true = wider[index] if wider else None
+        before = notes.before[index] if notes.before else None
+        outcome = Outcome(call, site, tensor, low, true, dtype, peak, before, were_finite)
+        if not call.op.moves and site.phase != STEP and (site.is_backward or not index):
+            self.layers.add(site, low if true is None else true, peak)
+        if notes.damages:
+            self._follow(outcome, notes.damages)
+        else:
+            self._judge(outcome, is_minor or call.op.name in _ops.ACCUMULATES)
+        if not tensor.dim() and site.phase == FORWARD and not site.in_module and not call.targets:
+            if len(call.inputs) and call.inputs[0].dim():  # A reduction to one number is a result.
+                self.follower.reach(tensor)
+
+    def _judge(self, outcome: Outcome, is_minor: bool) -> None:
+        if found := self._causes.find(outcome):
+            suspect, true = found
+            suspect.is_minor = is_minor and self._target is not None
+            suspects = [self._ledger.opened(suspect)]
+            self.follower.settle(outcome.tensor, outcome.site, suspects, outcome.low, true)
+        else:
+            self.follower.heal(outcome.tensor)
+        certain = self._causes.certain(outcome) if self._target is None else self._counts(outcome)
+        for suspect in certain:
+            self._ledger.confirm(self._ledger.opened(suspect))
+            self.follower.heal(outcome.tensor)
+        self._causes.mark(outcome)
+
+    def _follow(self, outcome: Outcome, damages: list[Damage]) -> None:
+        call, site, true = outcome.call, outcome.site, outcome.true
+        suspects = self.follower.suspects(damages)
+        for damage in damages:
+            damage.is_loose_end = False
+        is_known = all(damage.shadow is not None for damage in damages)
+        if is_known and not call.can_repeat:
+            for damage in damages:  # It cannot be followed through here, so assume the worst.
+                self.follower.confirm(damage)
+        if is_known and true is not None and not call.targets:
+            pairs = [(t, self.records.shadow(t)) for t in call.inputs]
+            lows, trues = zip(*(p[::-1] if self._target else p for p in pairs), strict=True)
+            largest = max(map(_measure.finite_peak, trues))
+            for suspect in suspects if call.op.is_product and not site.is_backward else ():
+                if suspect.kind == OVERFLOW and largest > torch.finfo(suspect.dtype).max:
+                    suspect.carriers.add((site.module, site.op))
+            is_own = not math.isfinite(outcome.peak) and largest <= torch.finfo(outcome.dtype).max
+            if is_own and all(map(_measure.is_finite, lows)):
+                if (fresh := _causes.overflow(outcome)) and not fresh.variant:
+                    suspects.append(self._ledger.opened(fresh))
+        self.follower.settle(
+            outcome.tensor, site, suspects, outcome.low, true if is_known else None
+        )
+
+    def _rounds(self, call: Call) -> bool:
+        """Tell whether a call may round to a half type."""
+        dtype = call.named.get("dtype")
+        types = {tensor.dtype for tensor in (*call.inputs, *call.targets)} | {dtype}
+        if types.isdisjoint(_HALVES):
+            return False
+        if call.op.name not in _ops.CASTS:
+            return not call.op.moves
+        source = call.args[call.op.name == "copy"]
+        written = call.targets[0].dtype if call.targets else dtype
+        return written in _HALVES and getattr(source, "dtype", written) != written
+
+    def _on_shadows(self, call: Call) -> list[Any] | None:
+        if self._target is None and call.op.name in _ops.CLAMPS and _hides_overflow(call):
+            shadow = self.records.shadow(call.inputs[0])
+            return [shadow.float().clone()]
+        return rerun(call, torch.float32, self.records.shadow)
+
+    def _compare_choices(self, tensor: Any, other: Tensor, damages: list[Damage]) -> None:
+        """Integers have no shadows, so an index that changes is a result."""
+        if tensor.layout == torch.strided and not torch.equal(tensor, other.to(tensor.dtype)):
+            for damage in damages:
+                self.follower.confirm(damage)
+
+    def _stays_wide(self, call: Call, site: Site, tensor: Tensor) -> bool:
+        """Tell whether mixed precision would keep this result in float32."""
+        given = (self.records.find(t) for t in call.inputs if t.dim())
+        is_wide = call.op.is_wide or default_entry(site.op).rule == "float32"
+        if not site.is_backward and not call.op.is_product:
+            is_wide = is_wide or any(record.is_wide for record in given if record)
+        if is_wide or self.records.find(tensor):
+            self.records.of(tensor).is_wide = is_wide
+        return is_wide
+
+    def _forecast(
+        self, call: Call, site: Site, index: int, true: Tensor, other: Tensor | None, as_is: bool
+    ) -> Tensor:
+        """Return the values that a result would have in the target type."""
+        half = self._target
+        assert half is not None
+        if other is None and not call.targets:
+            limit = torch.finfo(half).max
+            is_over = call.op.is_product and any(
+                _measure.finite_peak(t) > limit for t in call.inputs
+            )
+            if call.op.name in _ops.ACCUMULATES:
+                other = (rerun(call, half) or [None])[0]
+            elif is_over and "attention" not in call.op.name:
+                again = rerun(call, torch.float32, lambda tensor: tensor.to(half))
+                other = again[index] if again else None
+        low = true if other is None else other
+        return low if as_is else low.to(half).float()
+
+    def _counts(self, outcome: Outcome) -> list[Suspect]:
+        """Forecast the positions that a product would round."""
+        call, site, half = outcome.call, outcome.site, outcome.dtype
+        small = [t for t in call.inputs if t.numel() <= 1 << 20] if call.op.is_product else []
+        return [
+            suspect
+            for tensor in (small if site.phase == FORWARD else ())
+            for suspect in _causes.positions(
+                tensor.to(half), tensor, site, half, _measure.peak(tensor)
+            )
+        ]
+
+
+def _hides_overflow(call: Call) -> bool:
+    """Tell whether a clamp only cuts at the type's limit, as T5's does. That heals nothing."""
+    first, *rest = call.args
+    if not is_examinable(first) or first.dtype != torch.float16 or call.targets:
+        return False
+    bounds = [b.item() if is_examinable(b) and b.numel() == 1 else b for b in rest if b is not None]
+    return bool(bounds) and all(isinstance(b, int | float) and abs(b) > 30_000 for b in bounds)

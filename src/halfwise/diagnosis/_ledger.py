@@ -1,0 +1,141 @@
+"""Merging confirmed suspects into findings."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from halfwise.diagnosis import _advice
+from halfwise.diagnosis._findings import (
+    DATA,
+    INVALID,
+    KINDS,
+    MISMATCH,
+    OVERFLOW,
+    UNDERFLOW,
+    UPDATE,
+    Finding,
+)
+from halfwise.diagnosis._records import Suspect
+
+# These ruin a run, so the earliest of them is the one to mend first.
+_FATAL = (MISMATCH, DATA, OVERFLOW, INVALID)
+
+
+@dataclass
+class _Entry:
+    """One cause, over all its runs. The last suspect is kept, as it may yet learn more."""
+
+    first: Suspect
+    last: Suspect
+    count: int = 1
+    value: float | None = None
+    faintest: float = math.inf
+    spoils_loss: bool = False
+    carriers: set[tuple[str, str]] = field(default_factory=set)
+    layers: dict[str, float] = field(default_factory=dict)
+
+    def absorb(self, suspect: Suspect) -> None:
+        if suspect.value is not None:
+            self.value = max(self.value or 0.0, suspect.value)
+        self.faintest = min(self.faintest, suspect.faintest)
+        self.spoils_loss |= suspect.spoils_loss
+        self.carriers |= suspect.carriers
+        for path, share in suspect.layers.items():
+            self.layers[path] = max(self.layers.get(path, 0.0), share)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.step = 1
+        self.scale: float | None = None  # the largest that a dynamic loss scaler was seen to use
+        self._entries: dict[object, _Entry] = {}
+        self._order = itertools.count()
+
+    def opened(self, suspect: Suspect) -> Suspect:
+        suspect.order, suspect.step = next(self._order), self.step
+        return suspect
+
+    def confirm(self, suspect: Suspect) -> None:
+        entry = self._entries.get(key := _key(suspect))
+        if entry is None:
+            self._entries[key] = entry = _Entry(suspect, suspect)
+        elif not suspect.is_confirmed:
+            entry.absorb(entry.last)
+            entry.count += not _is_widespread(suspect) or suspect.step != entry.last.step
+            entry.first, entry.last = min(entry.first, suspect, key=lambda s: s.order), suspect
+        suspect.is_confirmed = True
+        entry.absorb(suspect)
+
+    def spoil_loss(self, suspect: Suspect) -> None:
+        suspect.spoils_loss = True
+        if suspect.is_confirmed:
+            self.confirm(suspect)
+
+    def findings(self, largest_gradient: float) -> tuple[list[Finding], int]:
+        """Return the findings, worst first, and how many overflows were a loss scaler's probing."""
+        entries = list(self._entries.values())
+        for entry in entries:
+            entry.absorb(entry.last)
+        probes = [entry for entry in entries if self._is_probe(entry)]
+        shown = sorted((entry for entry in entries if not self._is_probe(entry)), key=_rank)
+        return [self._finding(entry, largest_gradient) for entry in shown], len(probes)
+
+    def _is_probe(self, entry: _Entry) -> bool:
+        """A dynamic scale rises until gradients overflow, and that step is skipped."""
+        first = entry.first
+        if self.scale is None or first.kind != OVERFLOW or not first.site.is_backward:
+            return False
+        return (
+            not entry.spoils_loss
+            and (entry.value or 0) / self.scale <= torch.finfo(first.dtype).max
+        )
+
+    def _finding(self, entry: _Entry, largest_gradient: float) -> Finding:
+        first, scale, value = entry.first, None, entry.value
+        if first.variant == "gradients":
+            scale = _saving_scale(entry.faintest, largest_gradient, first.dtype) * (self.scale or 1)
+            value = max(entry.layers.values(), default=value)
+        advice = _advice.advise(first, value, entry.carriers, entry.layers, scale)
+        return Finding(
+            first.kind,
+            first.site.label,
+            first.site.phase,
+            first.site.module,
+            first.site.source,
+            advice.message,
+            advice.fix,
+            value,
+            scale,
+            dict(sorted(entry.layers.items(), key=lambda item: -item[1])),
+            advice.policy,
+            entry.count,
+            first.step,
+        )
+
+
+def _is_widespread(suspect: Suspect) -> bool:
+    """These have one cause and one cure, however many layers they show in."""
+    return suspect.kind == UPDATE or suspect.variant == "gradients"
+
+
+def _key(suspect: Suspect) -> object:
+    site = suspect.site
+    if _is_widespread(suspect):
+        return suspect.kind, suspect.variant
+    return suspect.kind, site.phase, site.module, site.source, site.op
+
+
+def _rank(entry: _Entry) -> tuple[bool, int, int]:
+    first = entry.first
+    is_fatal = first.kind in _FATAL or (first.kind == UNDERFLOW and first.variant == "zero")
+    return first.is_minor, 0 if is_fatal else KINDS.index(first.kind), first.order
+
+
+def _saving_scale(faintest: float, largest: float, dtype: torch.dtype) -> float:
+    """Return a power of two that lifts the faintest gradients, and leaves the largest room."""
+    info = torch.finfo(dtype)
+    wanted = math.ceil(math.log2(16 * info.tiny / faintest)) if faintest < math.inf else 16
+    allowed = math.floor(math.log2(info.max / 4 / largest)) if largest else wanted
+    return 2.0 ** max(min(wanted, allowed), 1)

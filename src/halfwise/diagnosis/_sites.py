@@ -1,0 +1,160 @@
+"""Where an op is: its phase, its module and its line. In backward, those of its forward op."""
+
+import os
+import sys
+import threading
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halfwise import _torch
+from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STEP
+from halfwise.diagnosis._ops import CASTS, Op
+from halfwise.policy._names import canonical
+from halfwise.runtime._apply import apply
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_HALFWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_TRAINING = os.path.join(_HALFWISE, "training", "")
+_FUNCTIONAL = (nn.functional.__file__, os.path.join(_HALFWISE, "functional.py"))
+_LIBRARIES = (_TORCH, _HALFWISE, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
+_FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+# A backward pass is traced to its forward ops if it starts within this many of them.
+_REMEMBERED = 1 << 18
+
+
+class Site(NamedTuple):
+    phase: str
+    module: str
+    source: str
+    op: str  # as the user called it, where that can be told
+    kernel: str
+    in_module: bool = False
+    is_ours: bool = False  # halfwise's own bookkeeping of a step
+
+    @property
+    def label(self) -> str:
+        is_plain = self.kernel == self.op or (self.kernel in CASTS and self.phase == FORWARD)
+        return self.op if is_plain else f"{self.op} ({self.kernel})"
+
+    @property
+    def is_backward(self) -> bool:
+        return self.phase in (BACKWARD, DOUBLE_BACKWARD)
+
+
+class Sites:
+    def __init__(self, model: nn.Module | None) -> None:
+        self.model = model
+        self.stepping = 0  # how many optimizers are inside `step`
+        self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._weights: dict[int, str] | None = None
+        self._known: dict[Site, Site] = {}
+        self._made: dict[int, list[Any]] = {}  # for each thread, the site of each autograd node
+        self._counts: dict[int, int] = {}
+        if model is not None:
+            self._meet(model)
+
+    def current(self, op: Op) -> Site:
+        """Return the site of the op that is being dispatched."""
+        node = _torch.running_node()
+        modules: list[nn.Module] = []
+        source = applier = name = function = ""
+        is_ours = is_recomputing = False
+        frame: FrameType | None = sys._getframe(2)
+        while frame and (node is None or frame.f_code is not _torch.ENGINE_CALL):
+            code = frame.f_code
+            if code is _torch.MODULE_CALL:
+                modules.append(frame.f_locals["self"])
+            elif not code.co_filename.startswith(_LIBRARIES):
+                source = source or f"{code.co_filename}:{frame.f_lineno}"
+                if function and not applier:
+                    applier = f"{code.co_filename}:{frame.f_lineno}"
+            elif code is _FUNCTION_CALL and source and not function:
+                function = frame.f_locals["cls"].__name__
+            elif code.co_name == "recompute_fn":
+                is_recomputing = True
+            elif not source and not modules:
+                is_ours = is_ours or code.co_filename.startswith(_OUR_TRAINING)
+                if code is apply.__code__:
+                    name = frame.f_locals["op"].name
+                elif code.co_filename in _FUNCTIONAL and code.co_name[0] != "_":
+                    name = canonical(code.co_name)
+            frame = frame.f_back
+        if node is not None and not modules and not is_recomputing:
+            site = self._backward(node, op, source)
+        else:
+            phase = STEP if self.stepping and not modules else FORWARD
+            if not name and modules and isinstance(modules[0], nn.Linear) and op.is_product:
+                name = "linear"
+            path, is_ours = self._path(modules), is_ours and phase == STEP
+            site = Site(phase, path, source, name or op.name, op.name, bool(modules), is_ours)
+        site = self._known.setdefault(site, site)
+        self._remember(site._replace(source=applier, op=function) if applier else site)
+        return site
+
+    def weight_name(self, tensor: Tensor) -> str | None:
+        """Return the name of the parameter that holds these values, if one does."""
+        if self._weights is None:
+            roots = sorted(self._roots, key=lambda root: root is self.model)
+            named = (item for root in roots for item in root.named_parameters())
+            self._weights = {_address(weight): name for name, weight in named}
+        name = self._weights.get(_address(tensor))
+        return "" if name is None and isinstance(tensor, nn.Parameter) else name
+
+    def forget_weights(self) -> None:
+        self._weights = None
+
+    def _backward(self, node: Any, op: Op, source: str) -> Site:
+        if (leaf := _torch.leaf_of(node)) is not None:
+            path = (self.weight_name(leaf) or "").rpartition(".")[0]
+            return Site(BACKWARD, path, source or _caller(), "accumulate_grad", op.name)
+        number = _torch.node_number(node)
+        # The threads number their nodes apart. The one that has only just passed it made it.
+        threads = [t for t, count in self._counts.items() if 0 < count - number <= _REMEMBERED]
+        thread = min(threads, key=self._counts.__getitem__, default=None)
+        made: Site | None = None if thread is None else self._made[thread][number % _REMEMBERED]
+        if made is None:  # Forward ran before the audit began.
+            return Site(BACKWARD, "", source or _caller(), node.name(), op.name)
+        phase = DOUBLE_BACKWARD if made.is_backward else BACKWARD
+        return made._replace(phase=phase, kernel=op.name)
+
+    def _remember(self, site: Site) -> None:
+        """Give the site to every node made since the last op, which includes this op's."""
+        thread, count = threading.get_ident(), _torch.next_node_number()
+        if thread not in self._made:
+            self._made[thread], self._counts[thread] = [None] * _REMEMBERED, max(count - 1, 0)
+        for number in range(max(self._counts[thread], count - _REMEMBERED), count):
+            self._made[thread][number % _REMEMBERED] = site
+        self._counts[thread] = count
+
+    def _path(self, modules: list[nn.Module]) -> str:
+        if not modules:
+            return ""
+        if modules[-1] not in self._paths:
+            self._meet(modules[-1])
+        return next(self._paths[module] for module in modules if module in self._paths)
+
+    def _meet(self, root: nn.Module) -> None:
+        self._roots.add(root)
+        self._weights = None
+        for path, module in root.named_modules():
+            if self.model is None or root is self.model or module not in self._paths:
+                self._paths[module] = path
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, ValueError):  # It is lazy, sparse or a wrapper.
+        return 0
+
+
+def _caller() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,185 @@
+"""The dispatch mode that sees every op, and the hooks that see models and optimizers."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from halfwise import _torch, kernels
+from halfwise._errors import first_line, type_name
+from halfwise.diagnosis import _ops
+from halfwise.diagnosis._findings import MISMATCH, STEP
+from halfwise.diagnosis._inspector import Inspector
+from halfwise.diagnosis._ledger import Ledger
+from halfwise.diagnosis._ops import Call, floats
+from halfwise.diagnosis._records import Suspect
+from halfwise.diagnosis._sites import Site, Sites
+from halfwise.diagnosis._steps import Steps
+from halfwise.kernels._observe import observers
+from halfwise.runtime._containers import tensors_in
+from halfwise.training import PreparedOptimizer
+
+
+class Watch(_torch.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module | None, target: torch.dtype | None, steps: Steps) -> None:
+        super().__init__()
+        self.sites, self.ledger, self.steps = Sites(model), Ledger(), steps
+        self.inspector = Inspector(self.sites, self.ledger, target)
+        self.ops = 0
+        self.unchecked: dict[str, str] = {}
+        self._mismatch: tuple[int, Suspect] | None = None
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, _torch.OPERATOR_TYPES):
+            self.unchecked[func.name()] = "its inside is hidden"
+            return func(*args, **kwargs)
+        op = _ops.describe(func)
+        site = self.sites.current(op)
+        if op.is_view or op.is_blank:
+            return func(*args, **kwargs)
+        self.ops += 1
+        self.steps.has_backward |= site.is_backward
+        call = notes = None
+        with self._examining(op.name):
+            call = Call(func, args, kwargs)
+            if site.is_ours or op.name.startswith("amp_"):
+                self._loss_scaling(call)
+            else:
+                notes = self.inspector.before(call, site)
+        try:
+            returned = func(*args, **kwargs)
+        except RuntimeError as error:
+            if call is not None:
+                self._note_mismatch(call, site, error)
+            raise
+        if call is not None and notes is not None:
+            with self._examining(op.name):
+                self.inspector.after(call, site, notes, returned)
+                if (
+                    call.targets
+                    and not site.in_module
+                    and site.phase != STEP
+                    and not site.is_backward
+                ):
+                    self.steps.has_stepped |= self.sites.weight_name(call.targets[0]) is not None
+        return returned
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        modules = nn.modules.module
+        with (
+            modules.register_module_forward_pre_hook(self._before_module),
+            modules.register_module_forward_hook(self._after_module),
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ):
+            observers.append(_run_kernel)
+            try:
+                yield
+            finally:
+                observers.remove(_run_kernel)
+
+    def note_failure(self, error: BaseException | None) -> None:
+        """A mismatch in forward is a finding only if nothing caught its error."""
+        if self._mismatch and self._mismatch[0] == id(error):
+            self.ledger.confirm(self._mismatch[1])
+
+    @contextlib.contextmanager
+    def _examining(self, name: str) -> Iterator[None]:
+        """Keep the audit's own work from being seen, and its failure from ending the run."""
+        try:
+            with _torch.without_modes(), _torch.without_autocast(), torch.no_grad():
+                yield
+        except Exception as error:
+            self.unchecked.setdefault(name, first_line(error))
+
+    def _loss_scaling(self, call: Call) -> None:
+        """Gradients that get here are results, and what a scaler makes of them is no damage."""
+        for tensor in call.inputs:
+            self.inspector.follower.reach(tensor)
+        if call.op.name == "amp_update_scale":
+            self.steps.has_stepped = True
+            self._note_scale(call.args[0].item())
+        elif "inv_scale" in call.named:
+            self._note_scale(1 / call.named["inv_scale"].item())
+
+    def _note_scale(self, scale: float) -> None:
+        self.ledger.scale = max(self.ledger.scale or 0.0, scale)
+
+    def _note_mismatch(self, call: Call, site: Site, error: RuntimeError) -> None:
+        tensors = [*call.targets, *call.inputs]
+        types = sorted({tensor.dtype for tensor in tensors}, key=lambda dtype: dtype.itemsize)
+        if len(types) > 1 and "type" in str(error).lower():
+            detail = f"{' and '.join(map(type_name, types))}, and raised: {first_line(error)}"
+            suspect = Suspect(MISMATCH, site, types[0], tensors[0].device.type, detail=detail)
+            self._mismatch = id(error), self.ledger.opened(suspect)
+            if site.is_backward:
+                self.ledger.confirm(suspect)
+
+    def _is_outermost(self, module: nn.Module) -> bool:
+        if self not in _torch.dispatch_modes() or _torch.running_node() is not None:
+            return False
+        return module is self.sites.model or len(_torch.running_modules()) == 1
+
+    def _before_module(self, module: nn.Module, _: Any) -> None:
+        if self._is_outermost(module) and not self.sites.stepping:
+            self.sites.forget_weights()
+            self.steps.before_model(module)
+            self.ledger.step = self.steps.finished + 1
+
+    def _after_module(self, module: nn.Module, _: Any, output: Any) -> None:
+        if self._is_outermost(module):
+            with _torch.without_dispatch_modes(), self._examining("a model's output"):
+                for tensor in floats(tensors_in(output)):
+                    self.inspector.follower.reach(tensor)
+
+    def _before_step(self, *_: Any) -> None:
+        if self in _torch.dispatch_modes():
+            self.steps.before_optimizer()
+            self.ledger.step = self.steps.finished + 1
+            self.sites.stepping += 1
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        if self in _torch.dispatch_modes():
+            self.sites.stepping = max(self.sites.stepping - 1, 0)
+            self.steps.after_optimizer()
+            if isinstance(optimizer, PreparedOptimizer):
+                with _torch.without_dispatch_modes():
+                    if optimizer._stepper.guard.scaler.is_dynamic:
+                        self._note_scale(optimizer.last_step.scale)
+
+
+def _run_kernel(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Watch a native kernel's PyTorch reference, but return the kernel's own bits."""
+    watches = [mode for mode in _torch.dispatch_modes() if isinstance(mode, Watch)]
+    if not watches or kernels.active() == "reference":
+        return kernel(*args, **kwargs)
+    with _torch.without_dispatch_modes(), _torch.without_modes(), torch.no_grad():
+        # The only tuple of tensors that a kernel takes holds running statistics, which it changes.
+        copies = [_copied(argument) for argument in args]
+    with kernels.use("reference"), torch.no_grad():
+        twin = kernel(*copies, **kwargs)
+    with _torch.without_dispatch_modes():
+        result = kernel(*args, **kwargs)
+        for watch in watches:
+            site = watch.sites.current(_ops.describe(torch.ops.aten.clone.default))
+            with watch._examining(kernel.__name__):
+                for tensor, same in zip(floats([result]), floats([twin]), strict=True):
+                    watch.inspector.follower.adopt(tensor, same, site)
+    return result
+
+
+def _copied(argument: Any) -> Any:
+    is_tensors = type(argument) is tuple and all(isinstance(item, Tensor) for item in argument)
+    return tuple(item.clone() for item in argument) if is_tensors else argument
