@@ -207,7 +207,7 @@ def many_micro_batches(fix=None, _=None):
         optimizer.backward(loss) if fix else loss.backward()
 
 
-@planted("rounding", "to")
+@planted("rounding", "matmul")
 def positions_in_an_outer_product(fix=None, _=None):
     positions, rates = torch.arange(4096.0), 0.5 ** torch.arange(8.0)
     with under(fix, BF16):

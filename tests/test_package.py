@@ -8,8 +8,9 @@ import pytest
 import halfwise as hw
 
 PUBLIC = {
-    hw: "Cast Policy PrecisionError PrecisionWarning autocast convert functional prepare testing",
+    hw: "Cast Policy PrecisionError PrecisionWarning audit autocast convert functional prepare testing",
     hw.conversion: "Conversion convert",
+    hw.diagnosis: "Finding Report audit tune",
     hw.functional: """
         batch_norm cross_entropy embedding group_norm instance_norm layer_norm log_softmax norm
         rms_norm softmax take

@@ -1,8 +1,6 @@
 """What to say about each kind of damage, and the code that mends it."""
 
 import glob
-import linecache
-import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,12 +8,9 @@ import torch
 
 from halfwise._errors import type_name
 from halfwise.diagnosis import _findings as kinds
-from halfwise.diagnosis._ops import CASTS
 from halfwise.diagnosis._records import Suspect
-from halfwise.diagnosis._sites import Site
 from halfwise.policy import Policy
 
-_EXPLICIT_CAST = re.compile(r"\.(half|bfloat16|type_as|type|to)\(|dtype ?=")
 # The ops that a policy knows, for the kernels that they run.
 _CALLERS = {
     "mm": ("matmul", "mm", "linear"),
@@ -79,8 +74,12 @@ def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, st
     name, limit = type_name(suspect.dtype), _number(torch.finfo(suspect.dtype).max)
     what = "A gradient" if suspect.site.is_backward else "The result"
     message = f"{what} reaches {_number(value)}, and {name} holds at most {limit}."
+    if suspect.site.is_backward and len(carriers) > 1:
+        message += f" Gradients overflow at {len(carriers) - 1:,} more ops."
     if suspect.variant == "inside":
         message = f"{what} is at most {_number(value)}, but the {name} kernel overflows inside."
+    if suspect.variant == "unknown":
+        message = f"{what} is not finite in {name}. This op cannot be run again for its true size."
     if suspect.variant == "weight":
         message = f"The weight {suspect.detail} holds infinities: {name} holds at most {limit}."
     if suspect.dtype.itemsize > 2:
@@ -101,15 +100,17 @@ def _underflow(
     suspect: Suspect, share: float, layers: Mapping[str, float], scale: float | None
 ) -> Advice:
     name = type_name(suspect.dtype)
-    if scale is not None:
+    if suspect.variant == "gradients":
         count = f"{len(layers):,} layer{'s' * (len(layers) != 1)}"
         lost = (
             f"up to {share:.0%} of a layer's become zero" if share >= 0.005 else "they lose digits"
         )
-        message = (
-            f"Gradients are too small for {name} in {count}: {lost}. "
-            f"A loss scale of {scale:,.0f} would save them."
-        )
+        message = f"Gradients are too small for {name} in {count}: {lost}."
+        if scale is None:
+            message += " No loss scale would save them and not overflow others."
+            fix = _TRAIN.format('policy="bfloat16"')
+            return Advice(message, f"{fix}\n{_BACKWARD}", Policy(torch.bfloat16))
+        message += f" A loss scale of {scale:,.0f} would save them."
         settings = f'policy="{name}", loss_scale={scale:.0f}'
         return Advice(message, f"{_TRAIN.format(settings)}\n{_BACKWARD}", Policy(suspect.dtype))
     message = f"Values are too small for {name}: {share:.0%} become zero, and others lose digits."
@@ -129,7 +130,7 @@ def _stall(suspect: Suspect, error: float) -> Advice:
         message = f"The {name} kernel sums or rounds in half, and gives {suspect.detail}."
         fix = f'with hw.autocast("{name}"):  # Its ops sum in float32, in backward too.\n    ...'
         return Advice(message, fix, policy)
-    message = f"A running sum in {name} loses what is added to it. It first held {suspect.detail}."
+    message = f"A running sum in {name} loses what is added to it. It holds {suspect.detail}."
     if site.op == "accumulate_grad":
         return _with_master_weights(message, suspect.dtype)
     return Advice(message, "total = total.float()  # before the loop; round it once, after")
@@ -149,7 +150,7 @@ def _rounding(suspect: Suspect, largest: float) -> Advice:
             f"which may be off by {error:.2g}."
         )
     advice = _in_float32(message, suspect)
-    if suspect.variant == "angles" and advice.policy:
+    if suspect.variant == "angles":
         note = "# Load the model in float32 and do not cast it: its buffers must keep their digits."
         return advice._replace(fix=f"{note}\n{advice.fix}")
     return advice
@@ -203,7 +204,7 @@ def _in_float32(
     message: str, suspect: Suspect, carriers: Collection[tuple[str, str]] = ()
 ) -> Advice:
     site = suspect.site
-    if _is_written_out(site):
+    if site.is_written_cast:
         return Advice(message, "x = x.float()  # in place of the half type on this line")
     places = sorted({(site.module, site.op), *carriers})
     modules = {glob.escape(path): "float32" for path, _ in places if path}
@@ -218,14 +219,3 @@ def _in_float32(
         return Advice(message, f"with hw.autocast(hw.{policy!r}):\n    ...", policy)
     fix = f"policy = hw.{policy!r}\nmodel = hw.prepare(model, policy=policy)"
     return Advice(message, fix, policy)
-
-
-def _is_written_out(site: Site) -> bool:
-    """Tell whether the user's own line asks for half, which no policy overrides."""
-    path, _, line = site.source.rpartition(":")
-    is_cast = site.op in (*CASTS, "arange", "linspace") and not site.is_backward
-    return (
-        is_cast
-        and line.isdigit()
-        and bool(_EXPLICIT_CAST.search(linecache.getline(path, int(line))))
-    )

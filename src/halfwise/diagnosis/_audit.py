@@ -26,7 +26,7 @@ class audit:
     type. The run's own results and random numbers do not change.
 
     Args:
-        model: modules are named by their paths in it. By default, in the outermost module that runs.
+        model: modules are named by their paths in it; by default, in the outermost that runs.
         target: `"float16"` or `"bfloat16"`, to forecast that type from a run in float32.
 
     Example:
@@ -86,17 +86,18 @@ class _Run:
         return Summary(
             findings,
             layers,
-            dtype and type_name(dtype),
+            type_name(dtype) if dtype else None,
             self._target is not None,
             watch.steps.count,
             watch.ops,
             tuple(_notes(watch, dtype, probes)),
             failure,
-            dtype and _advice.merged(dtype, (finding.policy for finding in findings)),
+            _advice.merged(dtype, (finding.policy for finding in findings)) if dtype else None,
         )
 
     def finish(self, error: BaseException | None) -> None:
-        assert isinstance(watch := self._state, Watch)
+        watch = self._state
+        assert isinstance(watch, Watch)
         watch.note_failure(error)
         is_failure = isinstance(error, Exception)
         failure = f"{type(error).__name__}: {first_line(error)}" if error and is_failure else None
@@ -110,6 +111,6 @@ def _notes(watch: Watch, dtype: torch.dtype | None, probes: int) -> Iterator[str
     elif dtype is None:
         yield 'Nothing ran in half precision. To forecast it, give a target: target="float16".'
     if probes:
-        yield "Gradients overflowed at a dynamic loss scale that was too high. That is how it is found."
+        yield "Gradients overflowed while a dynamic loss scale was too high, which is harmless."
     for name, why in list(watch.unchecked.items())[:5]:
         yield f"{name} could not be checked: {why}"

@@ -131,6 +131,8 @@ class Causes:
             flushed = next((record.flushed for record in self._given(call) if record.flushed), None)
             if flushed:
                 return Suspect(UNDERFLOW, flushed, torch.float16, "zero", detail=site.label), None
+            if outcome.true is None and dtype.itemsize == 2:
+                return Suspect(OVERFLOW, site, dtype, "unknown"), None
             return Suspect(INVALID, site, dtype, is_mask=is_masked), None
         takes_mask = not call.op.is_product or "attention" in call.op.name
         for tensor in unsound:
@@ -144,7 +146,7 @@ class Causes:
                 )
                 detail = f"{counts} values in a tensor of shape {tuple(tensor.shape)}"
                 return Suspect(DATA, site, dtype, detail=detail), None
-        if is_masked or site.is_backward and not low.isnan().any():
+        if is_masked or (site.is_backward and not low.isnan().any()):
             return None
         return Suspect(INVALID if "softmax" in call.op.name else DATA, site, dtype, "masked"), None
 
@@ -158,7 +160,7 @@ class Causes:
                 is_lost = error > _UNDERFLOW_ERROR
                 return Suspect(UNDERFLOW, site, dtype, variant, share) if is_lost else None
             if error < math.inf:
-                return Suspect(STALL, site, dtype, value=error, detail=_worst(low, true))
+                return Suspect(STALL, site, dtype, value=error, detail=_measure.worst(low, true))
         is_large = site.phase == FORWARD and _LARGE < outcome.peak < 1e30
         if (
             is_large
@@ -184,7 +186,7 @@ class Causes:
             lost = rounding if lost is None or lost.shape != true.shape else lost + rounding
             total = outcome.low + lost
             if _SUM_ERROR < (error := _measure.error(outcome.low, total)) < math.inf:
-                detail = _worst(outcome.low, total)
+                detail = _measure.worst(outcome.low, total)
                 return Suspect(STALL, site, outcome.dtype, "loop", error, detail), total
         self._records.of(outcome.tensor).sums = site, count + 1, lost
         return None
@@ -215,8 +217,3 @@ def positions(
 
 def _is_small_and_whole(tensor: Tensor) -> bool:
     return tensor.numel() <= 1 << 16 and _measure.is_whole(tensor)
-
-
-def _worst(low: Tensor, true: Tensor) -> str:
-    place = int((true - low).abs().nan_to_num(0, 0).argmax())
-    return f"{low.flatten()[place].item():.6g} where the true value is {true.flatten()[place].item():.6g}"

@@ -45,11 +45,21 @@ class Follower:
             shadow = low if self._is_forecast else true if about_mean else _snapped(low, true)
             if is_damaged and site.is_backward:
                 _note_gradient(suspects, site, low, true)
+            for loop in (s for s in suspects if s.variant == "loop" and s.site == site):
+                loop.value, loop.detail = _measure.error(low, true), _measure.worst(low, true)
+        if not is_damaged and true is not None and not _measure.only_masked(low):
+            is_damaged, shadow = True, None  # The shadow has NaNs too, but these are not data.
         if not is_damaged:
             self.heal(tensor, shadow)
             return
         block = None if shadow is None else self._records.with_values(tensor, shadow)
         self._hold(tensor, site, Damage(suspects, block, is_masked))
+
+    def blame(self, tensors: list[Tensor], suspects: list[Suspect]) -> None:
+        """Put the NaNs and infinities that these tensors already hold down to the suspects."""
+        for tensor in tensors:
+            if not self._records.damage(tensor) and not _measure.only_masked(tensor):
+                self._records.of(tensor).damage = Damage(suspects)
 
     def heal(self, tensor: Tensor, values: Tensor | None = None) -> None:
         record = self._records.find(tensor)

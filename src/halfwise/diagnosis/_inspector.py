@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfwise.diagnosis import _causes, _measure, _ops
 from halfwise.diagnosis._causes import Causes, Outcome
-from halfwise.diagnosis._findings import FORWARD, OVERFLOW, STEP
+from halfwise.diagnosis._findings import DATA, FORWARD, OVERFLOW, STEP
 from halfwise.diagnosis._follow import Follower
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._magnitudes import Layers
@@ -98,9 +98,9 @@ class Inspector:
             self._follow(outcome, notes.damages)
         else:
             self._judge(outcome, is_minor or call.op.name in _ops.ACCUMULATES)
-        if not tensor.dim() and site.phase == FORWARD and not site.in_module and not call.targets:
-            if len(call.inputs) and call.inputs[0].dim():  # A reduction to one number is a result.
-                self.follower.reach(tensor)
+        is_total = not tensor.dim() and bool(call.inputs) and call.inputs[0].dim() > 0
+        if is_total and site.phase == FORWARD and not site.in_module and not call.targets:
+            self.follower.reach(tensor)
 
     def _judge(self, outcome: Outcome, is_minor: bool) -> None:
         if found := self._causes.find(outcome):
@@ -108,6 +108,8 @@ class Inspector:
             suspect.is_minor = is_minor and self._target is not None
             suspects = [self._ledger.opened(suspect)]
             self.follower.settle(outcome.tensor, outcome.site, suspects, outcome.low, true)
+            if suspect.kind == DATA:  # Backward reads it again.
+                self.follower.blame(outcome.call.inputs, suspects)
         else:
             self.follower.heal(outcome.tensor)
         certain = self._causes.certain(outcome) if self._target is None else self._counts(outcome)
@@ -133,9 +135,9 @@ class Inspector:
                 if suspect.kind == OVERFLOW and largest > torch.finfo(suspect.dtype).max:
                     suspect.carriers.add((site.module, site.op))
             is_own = not math.isfinite(outcome.peak) and largest <= torch.finfo(outcome.dtype).max
-            if is_own and all(map(_measure.is_finite, lows)):
-                if (fresh := _causes.overflow(outcome)) and not fresh.variant:
-                    suspects.append(self._ledger.opened(fresh))
+            is_own = is_own and all(map(_measure.is_finite, lows))
+            if is_own and (fresh := _causes.overflow(outcome)) and not fresh.variant:
+                suspects.append(self._ledger.opened(fresh))
         self.follower.settle(
             outcome.tensor, site, suspects, outcome.low, true if is_known else None
         )
@@ -191,7 +193,8 @@ class Inspector:
                 again = rerun(call, torch.float32, lambda tensor: tensor.to(half))
                 other = again[index] if again else None
         low = true if other is None else other
-        return low if as_is else low.to(half).float()
+        is_scale = site.is_backward and not true.dim()  # A loss and its scale stay in float32.
+        return low if as_is or is_scale else low.to(half).float()
 
     def _counts(self, outcome: Outcome) -> list[Suspect]:
         """Forecast the positions that a product would round."""

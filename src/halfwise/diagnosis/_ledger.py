@@ -8,7 +8,9 @@ import torch
 
 from halfwise.diagnosis import _advice
 from halfwise.diagnosis._findings import (
+    BACKWARD,
     DATA,
+    FORWARD,
     INVALID,
     KINDS,
     MISMATCH,
@@ -18,6 +20,7 @@ from halfwise.diagnosis._findings import (
     Finding,
 )
 from halfwise.diagnosis._records import Suspect
+from halfwise.diagnosis._sites import Site
 
 # These ruin a run, so the earliest of them is the one to mend first.
 _FATAL = (MISMATCH, DATA, OVERFLOW, INVALID)
@@ -42,6 +45,8 @@ class _Entry:
         self.faintest = min(self.faintest, suspect.faintest)
         self.spoils_loss |= suspect.spoils_loss
         self.carriers |= suspect.carriers
+        if suspect.kind == OVERFLOW and suspect.site.is_backward:
+            self.carriers.add((suspect.site.module, suspect.site.op))
         for path, share in suspect.layers.items():
             self.layers[path] = max(self.layers.get(path, 0.0), share)
 
@@ -52,25 +57,35 @@ class Ledger:
         self.scale: float | None = None  # the largest that a dynamic loss scaler was seen to use
         self._entries: dict[object, _Entry] = {}
         self._order = itertools.count()
+        self._casts: list[Suspect] = []
 
     def opened(self, suspect: Suspect) -> Suspect:
         suspect.order, suspect.step = next(self._order), self.step
+        if suspect.site.op == "to" and suspect.site.phase == FORWARD:
+            self._casts = [*self._casts[-7:], suspect]
         return suspect
 
+    def name_casts(self, site: Site) -> None:
+        """Autocast casts an op's inputs just before it. Their damage is that op's to the user."""
+        if self._casts and site.kernel != "to":
+            for suspect in self._casts:
+                if suspect.site.source == site.source and not suspect.site.is_written_cast:
+                    suspect.site = site._replace(kernel=f"to_copy, {site.kernel}")
+            self._casts = []
+
     def confirm(self, suspect: Suspect) -> None:
-        entry = self._entries.get(key := _key(suspect))
-        if entry is None:
-            self._entries[key] = entry = _Entry(suspect, suspect)
-        elif not suspect.is_confirmed:
+        is_new, suspect.key = suspect.key is None, suspect.key or _key(suspect)
+        if (entry := self._entries.get(suspect.key)) is None:
+            self._entries[suspect.key] = entry = _Entry(suspect, suspect)
+        elif is_new:
             entry.absorb(entry.last)
             entry.count += not _is_widespread(suspect) or suspect.step != entry.last.step
             entry.first, entry.last = min(entry.first, suspect, key=lambda s: s.order), suspect
-        suspect.is_confirmed = True
         entry.absorb(suspect)
 
     def spoil_loss(self, suspect: Suspect) -> None:
         suspect.spoils_loss = True
-        if suspect.is_confirmed:
+        if suspect.key:
             self.confirm(suspect)
 
     def findings(self, largest_gradient: float) -> tuple[list[Finding], int]:
@@ -95,7 +110,8 @@ class Ledger:
     def _finding(self, entry: _Entry, largest_gradient: float) -> Finding:
         first, scale, value = entry.first, None, entry.value
         if first.variant == "gradients":
-            scale = _saving_scale(entry.faintest, largest_gradient, first.dtype) * (self.scale or 1)
+            scale = _saving_scale(entry.faintest, largest_gradient, first.dtype)
+            scale = scale and scale * (self.scale or 1)
             value = max(entry.layers.values(), default=value)
         advice = _advice.advise(first, value, entry.carriers, entry.layers, scale)
         return Finding(
@@ -117,13 +133,14 @@ class Ledger:
 
 def _is_widespread(suspect: Suspect) -> bool:
     """These have one cause and one cure, however many layers they show in."""
-    return suspect.kind == UPDATE or suspect.variant == "gradients"
+    is_scale = suspect.kind == OVERFLOW and suspect.site.phase == BACKWARD
+    return is_scale or suspect.kind == UPDATE or suspect.variant == "gradients"
 
 
 def _key(suspect: Suspect) -> object:
     site = suspect.site
     if _is_widespread(suspect):
-        return suspect.kind, suspect.variant
+        return (suspect.kind,)
     return suspect.kind, site.phase, site.module, site.source, site.op
 
 
@@ -133,9 +150,10 @@ def _rank(entry: _Entry) -> tuple[bool, int, int]:
     return first.is_minor, 0 if is_fatal else KINDS.index(first.kind), first.order
 
 
-def _saving_scale(faintest: float, largest: float, dtype: torch.dtype) -> float:
+def _saving_scale(faintest: float, largest: float, dtype: torch.dtype) -> float | None:
     """Return a power of two that lifts the faintest gradients, and leaves the largest room."""
     info = torch.finfo(dtype)
     wanted = math.ceil(math.log2(16 * info.tiny / faintest)) if faintest < math.inf else 16
     allowed = math.floor(math.log2(info.max / 4 / largest)) if largest else wanted
-    return 2.0 ** max(min(wanted, allowed), 1)
+    # A power of two short leaves a digit less. Ten short leave none.
+    return 2.0 ** max(min(wanted, allowed), 1) if allowed > max(wanted - 10, 0) else None

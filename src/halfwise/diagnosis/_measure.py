@@ -75,3 +75,10 @@ def is_count(tensor: Tensor) -> bool:
     return (
         flat.numel() > 1 and is_whole(flat) and (flat.diff().abs() == 1).float().mean().item() > 0.5
     )
+
+
+def worst(low: Tensor, true: Tensor) -> str:
+    """Describe the element that is most wrong."""
+    place = int((true - low).abs().nan_to_num(0, 0).argmax())
+    got, wanted = (tensor.flatten()[place].item() for tensor in (low, true))
+    return f"{got:.6g} where the true value is {wanted:.6g}"

@@ -25,7 +25,7 @@ class Suspect:
     is_minor: bool = False  # in a forecast: it needs more in half than mixed precision puts there
     order: int = 0
     step: int = 1
-    is_confirmed: bool = False
+    key: object = None  # of its finding, once it is confirmed
     spoils_loss: bool = False
     carriers: set[tuple[str, str]] = field(default_factory=set)  # products that its values overflow
     layers: dict[str, float] = field(default_factory=dict)

@@ -1,6 +1,8 @@
 """Where an op is: its phase, its module and its line. In backward, those of its forward op."""
 
+import linecache
 import os
+import re
 import sys
 import threading
 import weakref
@@ -15,6 +17,8 @@ from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STE
 from halfwise.diagnosis._ops import CASTS, Op
 from halfwise.policy._names import canonical
 from halfwise.runtime._apply import apply
+from halfwise.training._guard import Guard
+from halfwise.training._scale import Scaler
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HALFWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -22,6 +26,10 @@ _OUR_TRAINING = os.path.join(_HALFWISE, "training", "")
 _FUNCTIONAL = (nn.functional.__file__, os.path.join(_HALFWISE, "functional.py"))
 _LIBRARIES = (_TORCH, _HALFWISE, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
 _FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_WRITTEN_CAST = re.compile(r"\.(half|bfloat16|type_as|type|to|copy_)\(|dtype ?=")
+# These come to the dispatcher as `mm`, `bmm` or `addmm`.
+_WRITTEN_PRODUCT = re.compile(r"linear(?=\()|einsum|matmul|@")
+_SCALED = (Guard.backward.__code__, Guard.grad.__code__)
 # A backward pass is traced to its forward ops if it starts within this many of them.
 _REMEMBERED = 1 << 18
 
@@ -37,8 +45,19 @@ class Site(NamedTuple):
 
     @property
     def label(self) -> str:
-        is_plain = self.kernel == self.op or (self.kernel in CASTS and self.phase == FORWARD)
-        return self.op if is_plain else f"{self.op} ({self.kernel})"
+        kernel = "to_copy" if self.kernel == "to" else self.kernel
+        return self.op if kernel == self.op else f"{self.op} ({kernel})"
+
+    @property
+    def line(self) -> str:
+        path, _, number = self.source.rpartition(":")
+        return linecache.getline(path, int(number)) if number.isdigit() else ""
+
+    @property
+    def is_written_cast(self) -> bool:
+        """Tell whether the user's own line asks for a type, which no policy overrides."""
+        is_cast = self.op in (*CASTS, "arange", "linspace") and not self.is_backward
+        return is_cast and bool(_WRITTEN_CAST.search(self.line))
 
     @property
     def is_backward(self) -> bool:
@@ -49,6 +68,7 @@ class Sites:
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
         self.stepping = 0  # how many optimizers are inside `step`
+        self.scaler: Scaler | None = None  # of a prepared optimizer that is starting backward
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._weights: dict[int, str] | None = None
@@ -79,7 +99,9 @@ class Sites:
                 is_recomputing = True
             elif not source and not modules:
                 is_ours = is_ours or code.co_filename.startswith(_OUR_TRAINING)
-                if code is apply.__code__:
+                if code in _SCALED:
+                    self.scaler = frame.f_locals["self"].scaler
+                elif code is apply.__code__:
                     name = frame.f_locals["op"].name
                 elif code.co_filename in _FUNCTIONAL and code.co_name[0] != "_":
                     name = canonical(code.co_name)
@@ -92,7 +114,7 @@ class Sites:
                 name = "linear"
             path, is_ours = self._path(modules), is_ours and phase == STEP
             site = Site(phase, path, source, name or op.name, op.name, bool(modules), is_ours)
-        site = self._known.setdefault(site, site)
+        site = self._known.get(site) or self._known.setdefault(site, _as_written(site))
         self._remember(site._replace(source=applier, op=function) if applier else site)
         return site
 
@@ -144,6 +166,12 @@ class Sites:
         for path, module in root.named_modules():
             if self.model is None or root is self.model or module not in self._paths:
                 self._paths[module] = path
+
+
+def _as_written(site: Site) -> Site:
+    is_product = site.op in ("mm", "bmm", "addmm", "mv") and not site.is_backward
+    match = _WRITTEN_PRODUCT.search(site.line) if is_product else None
+    return site._replace(op=match[0].replace("@", "matmul")) if match else site
 
 
 def _address(tensor: Tensor) -> int:

@@ -23,7 +23,6 @@ from halfwise.diagnosis._sites import Site, Sites
 from halfwise.diagnosis._steps import Steps
 from halfwise.kernels._observe import observers
 from halfwise.runtime._containers import tensors_in
-from halfwise.training import PreparedOptimizer
 
 
 class Watch(_torch.DispatchMode):
@@ -49,9 +48,13 @@ class Watch(_torch.DispatchMode):
         if op.is_view or op.is_blank:
             return func(*args, **kwargs)
         self.ops += 1
+        self.ledger.name_casts(site)
         self.steps.has_backward |= site.is_backward
         call = notes = None
         with self._examining(op.name):
+            scaler, self.sites.scaler = self.sites.scaler, None
+            if scaler and scaler.is_dynamic:
+                self._note_scale(scaler.value.item())
             call = Call(func, args, kwargs)
             if site.is_ours or op.name.startswith("amp_"):
                 self._loss_scaling(call)
@@ -150,14 +153,10 @@ class Watch(_torch.DispatchMode):
             self.ledger.step = self.steps.finished + 1
             self.sites.stepping += 1
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
+    def _after_step(self, *_: Any) -> None:
         if self in _torch.dispatch_modes():
             self.sites.stepping = max(self.sites.stepping - 1, 0)
             self.steps.after_optimizer()
-            if isinstance(optimizer, PreparedOptimizer):
-                with _torch.without_dispatch_modes():
-                    if optimizer._stepper.guard.scaler.is_dynamic:
-                        self._note_scale(optimizer.last_step.scale)
 
 
 def _run_kernel(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
