@@ -12,7 +12,7 @@ import typer
 
 import halfwise
 from halfwise import kernels
-from halfwise.cli import _convert, _corpus, _demo, _info
+from halfwise.cli import _audit, _convert, _corpus, _demo, _info
 from halfwise.cli._terminal import InputError, complain
 from halfwise.cli._training import Recipe
 from halfwise.ops._products import cpu_multiplies
@@ -27,11 +27,7 @@ app = typer.Typer(
 
 def run(arguments: Sequence[str] | None) -> None:
     """Run the command that `arguments` name, or else the process's own."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for file names that it cannot encode
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
-        app(arguments, prog_name="halfwise")
+    app(arguments, prog_name="halfwise")
 
 
 @app.callback(invoke_without_command=True)
@@ -104,6 +100,45 @@ def demo(
         _demo.run(corpus, recipe, policy, _demo.SECONDS if steps is None else None)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def audit(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script, unmodified.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ARGS]...", help="The script's own: all that follows its name."),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Stop the script after this many steps.")
+    ] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the report as a page, with a chart.")
+    ] = None,
+    json: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the report as JSON.")
+    ] = None,
+    policy_out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the fixes as one policy, in TOML.")
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Forecast float16 or bfloat16 from a float32 run."),
+    ] = None,
+) -> None:
+    """Find the op that breaks a half-precision run.
+
+    Runs a script as python would, and reports even if it fails. The exit status is 0 if it is
+    clean, 1 if there are findings or the script fails, and 2 for misuse.
+    """
+    # Not under `_command`: the script's warnings and output must be left alone.
+    outputs = {"--html": html, "--json": json, "--policy-out": policy_out}
+    try:
+        status = _audit.run([script, *(arguments or ())], steps, target, outputs)
+    except InputError as error:
+        complain(error)
+        status = _audit.MISUSE
+    raise typer.Exit(status)
+
+
 @app.command()
 def convert(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A float32 .onnx or .pt2 file.")],
@@ -164,13 +199,17 @@ def info() -> None:
 
 @contextlib.contextmanager
 def _command() -> Iterator[None]:
-    """Check the HALFWISE_* variables, and end an expected failure with one line."""
+    """Check the HALFWISE_* variables, and give a warning or an expected failure one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for file names that it cannot encode
     try:
-        with _user_values():
-            kernels.active()
-            halfwise.Policy()
-            cpu_multiplies(torch.bfloat16)
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
+            with _user_values():
+                kernels.active()
+                halfwise.Policy()
+                cpu_multiplies(torch.bfloat16)
+            yield
     except (InputError, halfwise.PrecisionError) as error:
         complain(error)
         raise typer.Exit(1) from None
