@@ -55,6 +55,11 @@ def test_links_lead_both_ways_and_never_outside():
     assert not re.search(r"url\(|@import|https?:", text)
 
 
+def test_a_library_is_named_without_its_folder():
+    text = page(report(findings=[overflow(source="/home/me/site-packages/models/t5.py:12")]))
+    assert "<code>models/t5.py:12</code>" in text
+
+
 def test_a_notebook_gets_no_script_and_no_stray_style():
     first, second = report(SAVED)._repr_html_(), report(SAVED)._repr_html_()
     assert "<script" not in first + report(hostile())._repr_html_()

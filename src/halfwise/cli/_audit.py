@@ -146,4 +146,5 @@ def _save(report: Report, option: str, path: Path) -> tuple[bool, str]:
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
     if not stream.closed:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        stream.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import uuid
 from collections.abc import Iterator
 from importlib import resources
@@ -98,7 +99,9 @@ def _finding(rank: int, finding: Finding, sources: Sources, chart: Chart) -> Ite
     if finding.source:
         line = sources.line(finding)
         quote = f'<code class="hw-quote">{escape(line)}</code>' if line else ""
-        yield f"<dt>source</dt><dd><code>{escape(sources.place(finding))}</code>{quote}</dd>"
+        # A page is read on other machines, where a library's folder says nothing.
+        place = re.split(r"(?:site|dist)-packages[/\\]", sources.place(finding))[-1]
+        yield f"<dt>source</dt><dd><code>{escape(place)}</code>{quote}</dd>"
     if layers := wording.worst_layers(finding):
         shares = [
             f'<div><span class="hw-share">{escape(wording.share(lost))}</span> '

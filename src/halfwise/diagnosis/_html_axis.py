@@ -58,6 +58,10 @@ class Axis:
             knots[-1:] = [(high, 100 - _TAIL), (last + (last - high) / 4, 100.0)]
         self._decades, self._places = zip(*knots, strict=True)
         self.breaks = [place for place in self._places if 0 < place < 100]
+        if _TAIL not in self.breaks:
+            low = math.ceil(knots[0][0])
+        if 100 - _TAIL not in self.breaks:
+            high = math.floor(knots[-1][0])
         step = math.ceil((high - low) / _MOST_TICKS)
         powers = [power for power in range(low, high + 1) if power % step == 0]
         self.ticks = [(p, self._place(p)) for p in powers if 3 < self._place(p) < 97]

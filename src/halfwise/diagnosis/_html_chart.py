@@ -92,7 +92,9 @@ class Chart:
         )
         if self._axis.breaks:
             yield "The axis is compressed where it is grey."
-        if not self._limits:
+        if self._limits:
+            yield "An op that runs in float32 may leave the range unharmed."
+        else:
             yield "No half type was seen, so no range is drawn."
         yield "</span></p>"
 
