@@ -8,7 +8,10 @@ import pytest
 import halfwise as hw
 
 PUBLIC = {
-    hw: "Cast Policy PrecisionError PrecisionWarning audit autocast convert functional prepare testing",
+    hw: """
+        Cast Policy PrecisionError PrecisionWarning audit autocast convert functional prepare
+        testing tune
+    """,
     hw.conversion: "Conversion convert",
     hw.diagnosis: "Finding Report audit tune",
     hw.functional: """

@@ -63,6 +63,17 @@ def test_the_fix_runs_as_pasted():
     assert (names["model"](x) - exact).norm() < 2e-3 * exact.norm()
 
 
+def test_a_fix_covers_the_next_overflow_and_keeps_the_rules_in_force():
+    layers = [layer for _ in range(3) for layer in (nn.Linear(16, 16), nn.LayerNorm(16))]
+    model, x = nn.Sequential(*layers), torch.randn(8, 16)
+    for index in 0, 4:
+        model[index].weight.data *= 1e5
+    policy = hw.Policy("float16", ops={"gelu": "float32"})
+    (finding,) = audited(hw.prepare(model, policy=policy), x)
+    assert finding.policy == policy.replace(modules={"0": "float32", "4": "float32"})
+    assert not audited(hw.prepare(model, policy=finding.policy), x)
+
+
 def test_underflow_has_a_share_for_each_layer():
     (finding,) = audited(FAULTS["gradients_with_no_loss_scale"].run)
     assert {"0", "2", "4"} <= set(finding.layers)
@@ -79,6 +90,7 @@ def test_damage_is_followed_through_our_own_kernels():
     (finding,) = report.findings
     assert (finding.kind, finding.module) == ("overflow", "0")
     assert finding.op.startswith("linear")
+    assert not any("could not be checked" in note for note in report.notes)
 
 
 def test_an_overflow_inside_our_own_kernel():

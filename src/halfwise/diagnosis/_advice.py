@@ -19,6 +19,7 @@ _CALLERS = {
     "convolution": ("conv*",),
     "to": ("matmul", "mm", "bmm", "linear", "conv*"),
 }
+_WIDTH = 88
 _TRAIN = "model, optimizer = hw.prepare(model, optimizer, {})"
 _BACKWARD = "optimizer.backward(loss)  # in place of loss.backward()"
 
@@ -58,10 +59,14 @@ def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
     """Return one policy with the rules of all."""
     result = Policy(dtype)
     for policy in filter(None, policies):
+        is_kept = policy.weights == "float32" or (policy.weights, dtype) == (
+            "stochastic",
+            torch.float16,
+        )
         result = result.replace(
             ops={**result.ops, **policy.ops},
             modules={**result.modules, **policy.modules},
-            weights=result.weights if policy.weights == "float32" else policy.weights,
+            weights=result.weights if is_kept else policy.weights,
         )
     return result
 
@@ -76,6 +81,8 @@ def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, st
     message = f"{what} reaches {_number(value)}, and {name} holds at most {limit}."
     if suspect.site.is_backward and len(carriers) > 1:
         message += f" Gradients overflow at {len(carriers) - 1:,} more ops."
+    elif carriers and not suspect.site.is_backward:
+        message += f" The fix also covers {len(carriers):,} more that would overflow next."
     if suspect.variant == "inside":
         message = f"{what} is at most {_number(value)}, but the {name} kernel overflows inside."
     if suspect.variant == "unknown":
@@ -85,7 +92,7 @@ def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, st
     if suspect.dtype.itemsize > 2:
         return Advice(message, "x = x.double()  # or rescale: half precision is not the cause")
     if suspect.site.phase == kinds.STEP:
-        return _with_master_weights(message, suspect.dtype)
+        return _with_master_weights(message, suspect)
     if suspect.is_mask:
         message += " It looks like a mask, but its infinities change a result."
         return Advice(message, "mask = mask.clamp(min=torch.finfo(scores.dtype).min / 2)")
@@ -102,9 +109,7 @@ def _underflow(
     name = type_name(suspect.dtype)
     if suspect.variant == "gradients":
         count = f"{len(layers):,} layer{'s' * (len(layers) != 1)}"
-        lost = (
-            f"up to {share:.0%} of a layer's become zero" if share >= 0.005 else "they lose digits"
-        )
+        lost = f"in the worst, {share:.0%} become zero" if share >= 0.005 else "they lose digits"
         message = f"Gradients are too small for {name} in {count}: {lost}."
         if scale is None:
             message += " No loss scale would save them and not overflow others."
@@ -119,7 +124,7 @@ def _underflow(
             f"A small value becomes zero in {name}, so {suspect.detail} gives NaN or infinity."
         )
     if suspect.site.phase == kinds.STEP:
-        return _with_master_weights(message, suspect.dtype)
+        return _with_master_weights(message, suspect)
     return _in_float32(message, suspect)
 
 
@@ -132,7 +137,7 @@ def _stall(suspect: Suspect, error: float) -> Advice:
         return Advice(message, fix, policy)
     message = f"A running sum in {name} loses what is added to it. It holds {suspect.detail}."
     if site.op == "accumulate_grad":
-        return _with_master_weights(message, suspect.dtype)
+        return _with_master_weights(message, suspect)
     return Advice(message, "total = total.float()  # before the loop; round it once, after")
 
 
@@ -162,12 +167,12 @@ def _update(suspect: Suspect, share: float, layers: Mapping[str, float]) -> Advi
         f"Updates are too small to move {type_name(suspect.dtype)} weights in {count}: "
         f"up to {share:.0%} of an update is lost."
     )
-    return _with_master_weights(message, suspect.dtype)
+    return _with_master_weights(message, suspect)
 
 
 def _other(suspect: Suspect) -> Advice:
     if suspect.kind == kinds.MISMATCH:
-        message = f"It was given {suspect.detail}"
+        message = f"The op raised on {suspect.detail}"
         if not suspect.site.is_backward:
             return Advice(message, f'with hw.autocast("{type_name(suspect.dtype)}"):\n    ...')
         fix = (
@@ -176,9 +181,7 @@ def _other(suspect: Suspect) -> Advice:
             '@torch.amp.custom_bwd(device_type="{0}")  # on backward\n'
             "def backward(ctx, *grads): ..."
         )
-        return Advice(
-            f"In backward, {message[0].lower()}{message[1:]}", fix.format(suspect.variant)
-        )
+        return Advice(message, fix.format(suspect.variant))
     if suspect.variant == "weight":
         message = f"The weight {suspect.detail} was not finite before it was used here."
         return Advice(message, "model.load_state_dict(checkpoint)  # one from before it went bad")
@@ -195,27 +198,36 @@ def _other(suspect: Suspect) -> Advice:
     )
 
 
-def _with_master_weights(message: str, dtype: torch.dtype) -> Advice:
-    policy = Policy(dtype, weights="master")
-    return Advice(message, f"{_TRAIN.format(f'policy=hw.{policy!r}')}\n{_BACKWARD}", policy)
+def _with_master_weights(message: str, suspect: Suspect) -> Advice:
+    policy = merged(suspect.dtype, [suspect.policy, Policy(suspect.dtype, weights="master")])
+    return Advice(message, _pasted(policy, _TRAIN.format("policy=policy"), _BACKWARD), policy)
 
 
 def _in_float32(
     message: str, suspect: Suspect, carriers: Collection[tuple[str, str]] = ()
 ) -> Advice:
     site = suspect.site
-    if site.is_written_cast:
+    if site.is_written_cast and not (suspect.variant == "angles" and site.module):
         return Advice(message, "x = x.float()  # in place of the half type on this line")
-    places = sorted({(site.module, site.op), *carriers})
+    places = dict.fromkeys([(site.module, site.op), *sorted(carriers)])
     modules = {glob.escape(path): "float32" for path, _ in places if path}
     names = [name for path, op in places if not path for name in _CALLERS.get(op, (op,))]
     try:
-        policy = Policy(suspect.dtype, modules=modules, ops=dict.fromkeys(names, "float32"))
+        rules = Policy(suspect.dtype, modules=modules, ops=dict.fromkeys(names, "float32"))
     except ValueError:  # No rule can name this op.
         return Advice(message, "x = x.float()  # before this line")
+    policy = merged(suspect.dtype, [suspect.policy, rules])
     if site.is_backward:
-        return Advice(message, f"{_TRAIN.format(f'policy=hw.{policy!r}')}\n{_BACKWARD}", policy)
+        return Advice(message, _pasted(policy, _TRAIN.format("policy=policy"), _BACKWARD), policy)
     if not site.in_module:
-        return Advice(message, f"with hw.autocast(hw.{policy!r}):\n    ...", policy)
-    fix = f"policy = hw.{policy!r}\nmodel = hw.prepare(model, policy=policy)"
-    return Advice(message, fix, policy)
+        return Advice(message, _pasted(policy, "with hw.autocast(policy):", "    ..."), policy)
+    return Advice(message, _pasted(policy, "model = hw.prepare(model, policy=policy)"), policy)
+
+
+def _pasted(policy: Policy, *lines: str) -> str:
+    """Return code that makes the policy, with a line for each module if it is long."""
+    code = f"policy = hw.{policy!r}"
+    if len(code) > _WIDTH and policy.modules:
+        rules = "".join(f"    {path!r}: {rule!r},\n" for path, rule in policy.modules.items())
+        code = f"policy = hw.{repr(policy.replace(modules={}))[:-1]}, modules={{\n{rules}}})"
+    return "\n".join([code, *lines])

@@ -92,7 +92,9 @@ class _Run:
             watch.ops,
             tuple(_notes(watch, dtype, probes)),
             failure,
-            _advice.merged(dtype, (finding.policy for finding in findings)) if dtype else None,
+            _advice.merged(dtype, [watch.sites.policy, *(f.policy for f in findings)])
+            if dtype
+            else None,
         )
 
     def finish(self, error: BaseException | None) -> None:

@@ -104,7 +104,8 @@ class Follower:
         if damage := self._records.damage(twin):
             damage.is_loose_end = False
             shadow = self._records.shadow(twin)
-            block = None if shadow is twin else self._records.with_values(tensor, shadow)
+            values = None if shadow is twin else shadow.reshape(tensor.shape)
+            block = None if values is None else self._records.with_values(tensor, values)
             self._hold(tensor, site, Damage(damage.suspects, block, damage.is_masked))
 
     def _hold(self, tensor: Tensor, site: Site, damage: Damage) -> None:

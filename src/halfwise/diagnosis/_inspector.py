@@ -92,8 +92,10 @@ class Inspector:
             true = wider[index] if wider else None
         before = notes.before[index] if notes.before else None
         outcome = Outcome(call, site, tensor, low, true, dtype, peak, before, were_finite)
-        if not call.op.moves and site.phase != STEP and (site.is_backward or not index):
-            self.layers.add(site, low if true is None else true, peak)
+        is_new = not call.op.moves or call.op.name == "embedding"
+        is_new = is_new or (other is not None and call.op.name == "to" and site.op != "to")
+        if is_new and site.phase != STEP and (site.is_backward or not index):
+            self.layers.add(site, low if true is None else true, peak, not self._is_wide(outcome))
         if notes.damages:
             self._follow(outcome, notes.damages)
         else:
@@ -128,19 +130,38 @@ class Inspector:
             for damage in damages:  # It cannot be followed through here, so assume the worst.
                 self.follower.confirm(damage)
         if is_known and true is not None and not call.targets:
-            pairs = [(t, self.records.shadow(t)) for t in call.inputs]
-            lows, trues = zip(*(p[::-1] if self._target else p for p in pairs), strict=True)
-            largest = max(map(_measure.finite_peak, trues))
-            for suspect in suspects if call.op.is_product and not site.is_backward else ():
-                if suspect.kind == OVERFLOW and largest > torch.finfo(suspect.dtype).max:
-                    suspect.carriers.add((site.module, site.op))
-            is_own = not math.isfinite(outcome.peak) and largest <= torch.finfo(outcome.dtype).max
-            is_own = is_own and all(map(_measure.is_finite, lows))
-            if is_own and (fresh := _causes.overflow(outcome)) and not fresh.variant:
-                suspects.append(self._ledger.opened(fresh))
+            suspects += self._further_overflow(outcome, true, suspects)
         self.follower.settle(
             outcome.tensor, site, suspects, outcome.low, true if is_known else None
         )
+
+    def _further_overflow(
+        self, outcome: Outcome, true: Tensor, suspects: list[Suspect]
+    ) -> list[Suspect]:
+        """Return an overflow of this op's own. Note those that would follow the suspects' fix."""
+        call, site, limit = outcome.call, outcome.site, torch.finfo(outcome.dtype).max
+        pairs = [(t, self.records.shadow(t)) for t in call.inputs]
+        lows, trues = zip(*(p[::-1] if self._target else p for p in pairs), strict=True)
+        # The most negative values may be masks, which need no room.
+        largest = max(t.nan_to_num(0, 0, 0).max().item() for t in trues)
+        is_own = largest <= limit < true.nan_to_num(0, 0, 0).max().item()
+        if (
+            largest <= limit
+            and not math.isfinite(outcome.peak)
+            and all(map(_measure.is_finite, lows))
+        ):
+            fresh = _causes.overflow(outcome)
+            if fresh and not fresh.variant and max(map(_measure.finite_peak, trues)) <= limit:
+                return [self._ledger.opened(fresh)]
+        is_next = is_own or (call.op.is_product and largest > limit)
+        for suspect in suspects if is_next and not site.is_backward else ():
+            if suspect.kind == OVERFLOW and not suspect.is_mask and not self._is_wide(outcome):
+                suspect.carriers.add((site.module, site.op))
+        return []
+
+    def _is_wide(self, outcome: Outcome) -> bool:
+        record = self.records.find(outcome.tensor)
+        return outcome.dtype.itemsize > 2 or (record is not None and record.is_wide)
 
     def _rounds(self, call: Call) -> bool:
         """Tell whether a call may round to a half type."""

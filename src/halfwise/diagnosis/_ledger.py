@@ -20,7 +20,7 @@ from halfwise.diagnosis._findings import (
     Finding,
 )
 from halfwise.diagnosis._records import Suspect
-from halfwise.diagnosis._sites import Site
+from halfwise.diagnosis._sites import Site, Sites
 
 # These ruin a run, so the earliest of them is the one to mend first.
 _FATAL = (MISMATCH, DATA, OVERFLOW, INVALID)
@@ -52,8 +52,8 @@ class _Entry:
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.step = 1
+    def __init__(self, sites: Sites) -> None:
+        self._sites, self.step = sites, 1
         self.scale: float | None = None  # the largest that a dynamic loss scaler was seen to use
         self._entries: dict[object, _Entry] = {}
         self._order = itertools.count()
@@ -61,6 +61,7 @@ class Ledger:
 
     def opened(self, suspect: Suspect) -> Suspect:
         suspect.order, suspect.step = next(self._order), self.step
+        suspect.policy = self._sites.policy
         if suspect.site.op == "to" and suspect.site.phase == FORWARD:
             self._casts = [*self._casts[-7:], suspect]
         return suspect

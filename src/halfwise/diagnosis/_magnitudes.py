@@ -31,22 +31,25 @@ class _Histogram:
 
 class Layers:
     def __init__(self) -> None:
-        self._by_module: dict[str, tuple[_Histogram, _Histogram]] = {}
-        self.largest_gradient = 0.0
+        self._wide: dict[str, tuple[_Histogram, _Histogram]] = {}
+        self._half: dict[str, tuple[_Histogram, _Histogram]] = {}
 
-    def add(self, site: Site, values: Tensor, peak: float) -> None:
+    @property
+    def largest_gradient(self) -> float:
+        return max((gradients.largest for _, gradients in self._half.values()), default=0.0)
+
+    def add(self, site: Site, values: Tensor, peak: float, is_half: bool) -> None:
         if not 0 < peak < -_MASK:
             values = values.nan_to_num(0, 0, 0)
             values = (
                 values.masked_fill_(values < _MASK, 0) if values.dtype != torch.float16 else values
             )
             peak = _measure.peak(values)
-        if site.module not in self._by_module:
-            self._by_module[site.module] = _Histogram(), _Histogram()
-        histogram = self._by_module[site.module][site.is_backward]
+        for table in (self._wide, self._half) if is_half else (self._wide,):
+            if site.module not in table:
+                table[site.module] = _Histogram(), _Histogram()
+        histogram = (self._half if is_half else self._wide)[site.module][site.is_backward]
         histogram.largest = max(histogram.largest, peak)
-        if site.is_backward:
-            self.largest_gradient = max(self.largest_gradient, peak)
         # An odd step, so that the sample does not keep to one column.
         step = values.numel() // _SAMPLE | 1
         sample = values.take(torch.arange(0, values.numel(), step, device=values.device))
@@ -55,5 +58,7 @@ class Layers:
         histogram.counts += powers.bincount(minlength=len(histogram.counts))
 
     def layers(self) -> list[Layer]:
-        found = [(path, a.magnitudes(), g.magnitudes()) for path, (a, g) in self._by_module.items()]
+        """A layer's float32 values are shown only if it has no half ones: they need no room."""
+        pairs = {path: self._half.get(path, wide) for path, wide in self._wide.items()}
+        found = [(path, a.magnitudes(), g.magnitudes()) for path, (a, g) in pairs.items()]
         return [Layer(*layer) for layer in found if layer[1] or layer[2]]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfwise.diagnosis._sites import Site
+from halfwise.policy import Policy
 
 
 @dataclass(eq=False)
@@ -25,9 +26,10 @@ class Suspect:
     is_minor: bool = False  # in a forecast: it needs more in half than mixed precision puts there
     order: int = 0
     step: int = 1
+    policy: Policy | None = None  # that the run is under, which a fix builds on
     key: object = None  # of its finding, once it is confirmed
     spoils_loss: bool = False
-    carriers: set[tuple[str, str]] = field(default_factory=set)  # products that its values overflow
+    carriers: set[tuple[str, str]] = field(default_factory=set)  # ops that would overflow next
     layers: dict[str, float] = field(default_factory=dict)
     faintest: float = float("inf")  # the least typical size of the gradients that it damaged
 

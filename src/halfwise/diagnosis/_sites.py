@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from halfwise import _torch
 from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STEP
 from halfwise.diagnosis._ops import CASTS, Op
+from halfwise.policy import Policy
 from halfwise.policy._names import canonical
 from halfwise.runtime._apply import apply
 from halfwise.training._guard import Guard
@@ -68,6 +69,7 @@ class Sites:
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
         self.stepping = 0  # how many optimizers are inside `step`
+        self.policy: Policy | None = None  # the last that an op ran under
         self.scaler: Scaler | None = None  # of a prepared optimizer that is starting backward
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -102,7 +104,8 @@ class Sites:
                 if code in _SCALED:
                     self.scaler = frame.f_locals["self"].scaler
                 elif code is apply.__code__:
-                    name = frame.f_locals["op"].name
+                    names = frame.f_locals
+                    name, self.policy = names["op"].name, names["scope"].rules.policy
                 elif code.co_filename in _FUNCTIONAL and code.co_name[0] != "_":
                     name = canonical(code.co_name)
             frame = frame.f_back

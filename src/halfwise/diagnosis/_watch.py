@@ -30,7 +30,8 @@ class Watch(_torch.DispatchMode):
 
     def __init__(self, model: nn.Module | None, target: torch.dtype | None, steps: Steps) -> None:
         super().__init__()
-        self.sites, self.ledger, self.steps = Sites(model), Ledger(), steps
+        self.sites, self.steps = Sites(model), steps
+        self.ledger = Ledger(self.sites)
         self.inspector = Inspector(self.sites, self.ledger, target)
         self.ops = 0
         self.unchecked: dict[str, str] = {}
@@ -124,7 +125,9 @@ class Watch(_torch.DispatchMode):
         tensors = [*call.targets, *call.inputs]
         types = sorted({tensor.dtype for tensor in tensors}, key=lambda dtype: dtype.itemsize)
         if len(types) > 1 and "type" in str(error).lower():
-            detail = f"{' and '.join(map(type_name, types))}, and raised: {first_line(error)}"
+            detail = (
+                f"{' and '.join(map(type_name, types))} together. PyTorch says: {first_line(error)}"
+            )
             suspect = Suspect(MISMATCH, site, types[0], tensors[0].device.type, detail=detail)
             self._mismatch = id(error), self.ledger.opened(suspect)
             if site.is_backward:
