@@ -1,17 +1,24 @@
-"""Modules that spell out, op by op, a function that PyTorch has as one kernel."""
+"""Code in other libraries that keeps a fused kernel from running, and what stands in for it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.policy._rules import op_rules
 
 # Its cube is a float32 op, so the rest of it, and all that it saves, would be float32 too.
 _TANH_GELU = "transformers.activations.NewGELUActivation"
 _TANH_GELU_OPS = ("add", "gelu", "mul", "pow", "tanh")
+
+_TRANSFORMERS_MODELS = "transformers.modeling_utils"
+_TRANSFORMERS_LOSSES = "transformers.loss.loss_utils"
+# Each copies the logits to float32, and then only flattens them for `F.cross_entropy`.
+_LANGUAGE_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss")
 
 
 def fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] | None:
@@ -27,3 +34,59 @@ def fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] | 
 
 def _tanh_gelu(input: Tensor) -> Tensor:
     return F.gelu(input, approximate="tanh")
+
+
+def fuse_loss(module: nn.Module) -> None:
+    """Let a Transformers model's half logits reach cross-entropy, unless it has its own loss."""
+    getter = getattr(getattr(type(module), "loss_function", None), "fget", None)
+    is_stock = getattr(getter, "__module__", None) == _TRANSFORMERS_MODELS
+    if is_stock and not hasattr(module, "_loss_function") and _is_language_loss(_loss_of(module)):
+        model: Any = module
+        model.loss_function = _LanguageLoss(module)
+
+
+class _LanguageLoss:
+    """Runs Transformers' own loss, so that shifting and weighting stay theirs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loss = _loss_of(self.model)
+        if _is_language_loss(loss):
+            if args:
+                args = (_kept_half(args[0]), *args[1:])
+            elif "logits" in kwargs:
+                kwargs["logits"] = _kept_half(kwargs["logits"])
+        return loss(*args, **kwargs)
+
+
+class _HalfLogits:
+    """Logits that `.float()` leaves as they are."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
+
+    def float(self) -> Tensor:
+        return self.logits.contiguous()  # As a copy would be: the loss takes a view of it.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.logits, name)
+
+
+def _kept_half(logits: Tensor) -> Tensor | _HalfLogits:
+    # Outside a policy, nothing else would make the loss float32.
+    is_under_policy = not logits.is_meta and torch.is_autocast_enabled(logits.device.type)
+    return _HalfLogits(logits) if is_under_policy and logits.dtype in HALVES else logits
+
+
+def _loss_of(model: nn.Module) -> Callable[..., Any]:
+    """Return what the model's `loss_function` would be, without its log line about the default."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    return LOSS_MAPPING.get(getattr(model, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
+
+
+def _is_language_loss(loss: Callable[..., Any]) -> bool:
+    name = getattr(loss, "__name__", None)
+    return name in _LANGUAGE_LOSSES and loss.__module__ == _TRANSFORMERS_LOSSES

@@ -17,7 +17,7 @@ from halfwise.policy import Policy
 from halfwise.policy._rules import unmatched_modules
 from halfwise.runtime._containers import map_tensors
 from halfwise.runtime._eager import eager
-from halfwise.runtime._fusions import fused_forward
+from halfwise.runtime._fusions import fuse_loss, fused_forward
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
 
@@ -129,6 +129,7 @@ def attach(model: nn.Module, policy: Policy) -> dict[nn.Module, str | None]:
         chosen[module] = "float32" if "float32" in found else rules.for_module(names[0])
         if not isinstance(module, torch.jit.ScriptModule):
             module.forward = Forward(module, rules, names[0], chosen[module])
+            fuse_loss(module)
             if _torch.has_forward_pre_hooks(module):
                 _torch.replace_call(module, HookedCall(module, rules, names[0], chosen[module]))
     return chosen

@@ -1,0 +1,88 @@
+"""What the tests of the integrations share."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import halfwise as hw
+from halfwise.kernels import _observe
+from halfwise.training import float32_state_dict
+
+VOCABULARY = 97
+
+every_policy = pytest.mark.parametrize(
+    "policy",
+    [
+        hw.Policy("float16"),
+        hw.Policy("float16", weights="master"),
+        hw.Policy("bfloat16"),
+        hw.Policy("bfloat16", weights="master"),
+        hw.Policy("bfloat16", weights="stochastic"),
+    ],
+    ids=lambda policy: f"{str(policy.dtype)[6:]}-{policy.weights}",
+)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 4))
+
+
+def batches(count=8, bad=()):
+    """Return batches for `network`. Those at the positions in `bad` hold a NaN."""
+    x = torch.randn(count, 16, 8, generator=torch.Generator().manual_seed(1))
+    y = x[..., :4].argmax(-1)
+    x[list(bad), 0, 0] = torch.nan
+    return list(zip(x, y, strict=True))
+
+
+def language_model(dropout=0.0):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCABULARY, "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+    return GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
+
+
+def weights(model):
+    """Return every parameter's exact value, in one vector."""
+    state = float32_state_dict(model)
+    return torch.cat([state[name].flatten() for name, _ in model.named_parameters()])
+
+
+def assert_follows(model, reference, start, policy):
+    """The model has moved from `start` as the float32 run did, and in the policy's types."""
+    ours, exact = weights(model), weights(reference)
+    error = (ours - exact).norm() / (exact - weights(start)).norm()
+    bound = 0.2 if policy.weights == "stochastic" else 8 * torch.finfo(policy.dtype).eps
+    assert 0 < error < bound
+    stored = torch.float32 if policy.weights == "float32" else policy.dtype
+    assert next(model.parameters()).dtype == stored
+
+
+class Record(TorchDispatchMode):
+    """Notes the kernels that run, and the size of every float32 tensor that an op returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernels, self.float32_sizes = [], set()
+
+    def __enter__(self):
+        _observe.observers.append(self._kernel)
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        _observe.observers.remove(self._kernel)
+        return super().__exit__(*exception)
+
+    def _kernel(self, kernel, args, kwargs):
+        self.kernels.append(kernel.__name__)
+        return kernel(*args, **kwargs)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32:
+            self.float32_sizes.add(result.numel())
+        return result
