@@ -1,0 +1,191 @@
+"""A policy for one `Accelerator`."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfwise.integrations._owner import owner_of
+from halfwise.policy._policy import PolicyLike, as_policy
+from halfwise.runtime import autocast
+from halfwise.training import LossScale, PreparedOptimizer, Step, prepare
+from halfwise.training._scale import as_loss_scale
+
+AnyAccelerator = TypeVar("AnyAccelerator", bound=Accelerator)
+
+# These keep their own copies of the weights, and run their own steps.
+_UNSUPPORTED = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
+_METHODS = (
+    "autocast",
+    "backward",
+    "prepare",
+    "prepare_model",
+    "prepare_optimizer",
+    "prepare_scheduler",
+)
+
+
+def prepare_accelerator(
+    accelerator: AnyAccelerator,
+    policy: PolicyLike = "bfloat16",
+    *,
+    loss_scale: str | float | LossScale | None = "auto",
+) -> AnyAccelerator:
+    """Make an `Accelerator` train under a policy. It takes the place of `mixed_precision=`.
+
+    Args:
+        accelerator: changed in place, and returned. Call this before its `prepare`.
+        policy: a `Policy`, a dtype or a dtype's name.
+        loss_scale: as for `halfwise.prepare`.
+
+    Example:
+        >>> accelerator = prepare_accelerator(Accelerator(), "float16")
+    """
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(
+            f"prepare_accelerator takes an Accelerator, not {type(accelerator).__name__}."
+        )
+    if accelerator._models or accelerator._optimizers:
+        raise ValueError(
+            "This Accelerator has already prepared a model or an optimizer. "
+            "Call prepare_accelerator before accelerator.prepare."
+        )
+    Adapter(accelerator, policy, loss_scale).install()
+    return accelerator
+
+
+class Adapter:
+    """Stands in for some methods of one `Accelerator`.
+
+    Accelerate has no plugin for precision, and a subclass would not reach the one in a `Trainer`.
+    """
+
+    def __init__(self, accelerator: Any, policy: PolicyLike, loss_scale: object) -> None:
+        self.accelerator = accelerator
+        self.policy = as_policy(policy)
+        self._scale = as_loss_scale(loss_scale, self.policy.dtype)
+        self._stock = type(accelerator)
+        self._models: list[weakref.ref[nn.Module]] = []  # `free_memory` must free them.
+        if accelerator.mixed_precision != "no":
+            raise ValueError(
+                f"Accelerate's own mixed precision is on ({accelerator.mixed_precision}), and "
+                "halfwise takes its place. Turn it off: mixed_precision='no', or "
+                "accelerate launch --mixed_precision no."
+            )
+        if (kind := accelerator.distributed_type.value) in _UNSUPPORTED:
+            raise ValueError(
+                f"halfwise does not work with Accelerate's {kind} back end. "
+                "Launch one process, or plain data-parallel ones."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_models": []}
+
+    def install(self) -> None:
+        for name in _METHODS:
+            setattr(self.accelerator, name, getattr(self, name))
+
+    def adopt(self, model: nn.Module, device_placement: bool | None = None) -> None:
+        """Put a model under the policy, once."""
+        if not isinstance(model, nn.Module):
+            return
+        model = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        if any(known() is model for known in self._models):
+            return
+        if device_placement is None:
+            device_placement = self.accelerator.device_placement
+        if device_placement and not hasattr(model, "hf_device_map"):
+            # Accelerate moves it next, but how a master is stored depends on the device.
+            model.to(self.accelerator.device)
+        self._models.append(weakref.ref(prepare(model, policy=self.policy)))
+
+    def prepare(self, *args: Any, device_placement: list[Any] | None = None) -> Any:
+        # An optimizer may be listed before its model.
+        for item, is_placed in zip(args, device_placement or [None] * len(args), strict=False):
+            self.adopt(item, is_placed)
+        return self._stock.prepare(self.accelerator, *args, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        self.adopt(model, device_placement)
+        return self._stock.prepare_model(self.accelerator, model, device_placement, evaluation_mode)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        if not isinstance(optimizer, _Optimizer):
+            model = self._model_of(optimizer)
+            _, prepared = prepare(model, optimizer, policy=self.policy, loss_scale=self._scale)
+            if device_placement is None:
+                device_placement = self.accelerator.device_placement
+            # Placing copies the whole state, masters included, so spare a new optimizer that.
+            optimizer = _Optimizer(prepared, device_placement and bool(prepared.state))
+        return self._stock.prepare_optimizer(self.accelerator, optimizer, device_placement)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        result = self._stock.prepare_scheduler(self.accelerator, scheduler)
+        # Accelerate does not see its optimizer inside ours, and would stop it for any one's skip.
+        groups = result.scheduler.optimizer.param_groups
+        own = [optimizer for optimizer in result.optimizers if optimizer.param_groups is groups]
+        result.optimizers = own or result.optimizers
+        return result
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        accelerator = self.accelerator
+        if not accelerator._optimizers:
+            self._stock.backward(accelerator, loss, **kwargs)
+            return
+        owner = owner_of(loss, [optimizer.optimizer for optimizer in accelerator._optimizers])
+        owner.backward(loss / accelerator.gradient_accumulation_steps, **kwargs)
+
+    def autocast(self, autocast_handler: Any = None) -> contextlib.AbstractContextManager[Any]:
+        handler = autocast_handler or self.accelerator.autocast_handler
+        if handler is not None and not handler.enabled:
+            return torch.autocast(self.accelerator.device.type, enabled=False)
+        return autocast(self.policy)
+
+    def _model_of(self, optimizer: Optimizer) -> nn.Module:
+        models = [model for known in self._models if (model := known()) is not None]
+        if not models:
+            raise ValueError(
+                "This optimizer came before its model. Pass both to one call: "
+                "accelerator.prepare(model, optimizer)."
+            )
+        weights = {weight for group in optimizer.param_groups for weight in group["params"]}
+        # It may hold only loose parameters, such as a learned temperature.
+        return next((m for m in models if not weights.isdisjoint(m.parameters())), models[0])
+
+
+class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """Tells Accelerate of skipped steps, so that it holds the schedule."""
+
+    def __init__(self, optimizer: PreparedOptimizer, device_placement: bool) -> None:
+        super().__init__(optimizer, device_placement=device_placement)
+        self._is_accelerate_prepared = True
+        self._skips_before = optimizer._stepper.log.skipped
+        optimizer._awaits_scheduler = False
+
+    @property
+    def last_step(self) -> Step:
+        """What the last `step` did."""
+        return self.optimizer.last_step
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether the last step was skipped."""
+        return self._skips() > self._skips_before
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self.gradient_state.sync_gradients:
+            self._skips_before = self._skips()
+        return super().step(closure)
+
+    def _skips(self) -> int:
+        log = self.optimizer._stepper.log
+        log.wait()
+        return log.skipped

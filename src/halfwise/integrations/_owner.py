@@ -1,0 +1,39 @@
+"""Choosing the optimizer to run a backward pass that the framework ties to none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from halfwise import _torch
+from halfwise.training import PreparedOptimizer
+
+
+def owner_of(loss: Tensor, optimizers: Sequence[PreparedOptimizer]) -> PreparedOptimizer:
+    """Return an optimizer that this loss trains.
+
+    Any would leave true gradients. But the step is judged on that one's gradients too, so one that
+    holds an old overflow would make the others skip.
+    """
+    if len(optimizers) == 1:
+        return optimizers[0]
+    leaves = _leaves(loss)
+
+    def fitness(optimizer: PreparedOptimizer) -> tuple[bool, bool]:
+        guard = optimizer._stepper.guard
+        weights = guard.weights()
+        is_clean = guard.was_zeroed or all(weight.grad is None for weight in weights)
+        return not leaves.isdisjoint(weights), is_clean
+
+    return max(optimizers, key=fitness)
+
+
+def _leaves(loss: Tensor) -> set[Tensor]:
+    seen: set[Any] = set()
+    stack: list[Any] = [loss.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            stack += [after for after, _ in node.next_functions]
+    return {leaf for node in seen if (leaf := _torch.leaf_of(node)) is not None}

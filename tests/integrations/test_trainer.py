@@ -1,0 +1,169 @@
+"""A policy in the Transformers `Trainer`."""
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from frameworks import VOCABULARY, Record, assert_follows, every_policy, language_model, weights
+from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+import halfwise as hw
+from halfwise.integrations import prepare_trainer
+from halfwise.training import LossScale, float32_state_dict
+
+SGD = {"optim": "sgd", "learning_rate": 0.5}
+
+
+def examples():
+    """Rows that count upwards, with unequal numbers of labels so that their weighting shows."""
+    ids = (torch.arange(24)[:, None] + torch.arange(11)) % VOCABULARY
+    labels = ids.masked_fill(torch.arange(11) < torch.arange(24)[:, None] % 9, -100)
+    return [{"input_ids": i, "labels": label} for i, label in zip(ids, labels, strict=True)]
+
+
+def trainer_for(policy, model=None, loss_scale="auto", given=None, kind=Trainer, **options):
+    defaults = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0.3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+    arguments = TrainingArguments(
+        "run", use_cpu=True, report_to="none", disable_tqdm=True, **defaults | options
+    )
+    given = given or {}
+    model = None if "model_init" in given else model or language_model()
+    trainer = kind(model, arguments, train_dataset=examples(), eval_dataset=examples(), **given)
+    return prepare_trainer(trainer, policy, loss_scale=loss_scale) if policy else trainer
+
+
+def trained(*args, **kwargs):
+    trainer = trainer_for(*args, **kwargs)
+    trainer.train()
+    return trainer
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+@every_policy
+def test_it_follows_float32_with_clipping_and_accumulation(policy):
+    ours, exact = trained(policy, **SGD), trained(None, **SGD)
+    assert_follows(ours.model, exact.model, language_model(), policy)
+    assert min(logged(exact, "grad_norm")) > 0.3
+    for key in "loss", "grad_norm", "learning_rate":
+        assert logged(ours, key) == pytest.approx(logged(exact, key), rel=0.03)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(exact.evaluate()["eval_loss"], rel=1e-3)
+
+
+def test_a_float32_policy_gives_the_trainers_bits():
+    assert torch.equal(weights(trained("float32").model), weights(trained(None).model))
+
+
+def test_the_kernels_run_and_the_logits_are_never_float32(half, monkeypatch):
+    monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")  # A widened product is float32 inside.
+    trainer = trainer_for(hw.Policy(half, weights="master"), max_steps=1)
+    with Record() as seen:
+        trainer.train()
+    assert seen.kernels.count("cross_entropy_backward") == 2
+    assert 3 * 11 * VOCABULARY not in seen.float32_sizes
+
+
+@every_policy
+def test_a_bad_step_holds_the_weights_and_the_schedule(policy):
+    class Spoil(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            seen.append(weights(model))
+            if state.global_step == 1:
+                model.lm_head.weight.grad[0, 0] = torch.inf
+
+    seen = []
+    trainer = trained(policy, given={"callbacks": [Spoil()]}, **SGD)
+    assert [torch.equal(a, seen[1]) for a in seen] == [False, True, True, False]
+    assert logged(trainer, "learning_rate") == [0.5, 0.375, 0.375, 0.25]
+
+
+def test_an_overflow_lowers_the_scale():
+    trainer = trained("float16", loss_scale=LossScale(initial=2.0**24), max_steps=2)
+    assert trainer.optimizer.last_step.scale == 2.0**23
+    assert trainer.lr_scheduler.last_epoch == 0
+    assert torch.equal(weights(trainer.model), weights(language_model()))
+
+
+@every_policy
+def test_resuming_is_exact(policy):
+    options = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-3}
+    options["loss_scale"] = LossScale(initial=4.0, growth_interval=3)
+    whole = trained(policy, language_model(dropout=0.1), **options)
+    resumed = trainer_for(policy, language_model(dropout=0.1), **options)
+    resumed.train(resume_from_checkpoint="run/checkpoint-2")
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert resumed.optimizer.last_step == whole.optimizer.last_step
+
+
+def test_predictions_are_float32_before_any_training(half):
+    ours, exact = (trainer_for(p).predict(examples()).predictions for p in (half, None))
+    assert ours.dtype == numpy.float32
+    assert 0 < numpy.abs(ours - exact).max() < 2 * torch.finfo(half).eps
+
+
+def test_custom_losses_get_float32_logits():
+    def loss(outputs, labels, num_items_in_batch=None):
+        types.append(outputs.logits.dtype)
+        return F.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten())
+
+    class Custom(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return loss(model(inputs["input_ids"]), inputs["labels"])
+
+    types = []
+    trained("float16", given={"compute_loss_func": loss}, max_steps=1)
+    trained("float16", kind=Custom, max_steps=1)
+    assert types == [torch.float32] * 4
+
+
+@pytest.mark.parametrize("form", ["model_init", "optimizers", "checkpointing", "twice"])
+def test_other_ways_to_train(form):
+    def run(policy):
+        model, given = language_model(), {}
+        if form == "model_init":
+            given = {"model_init": lambda: language_model()}
+        elif form == "optimizers":
+            optimizer = torch.optim.SGD(model.parameters(), 0.5)
+            given = {"optimizers": (optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2))}
+        checkpointing = form == "checkpointing"
+        trainer = trained(policy, model, given=given, activation_checkpointing=checkpointing, **SGD)
+        if form == "twice":
+            trainer.train()
+        return trainer.model
+
+    policy = hw.Policy("float16", weights="master", modules={"*.mlp": "float32"})
+    assert_follows(run(policy), run(None), language_model(), policy)
+
+
+def test_saved_models_load_without_halfwise():
+    trainer = trained(hw.Policy(weights="master"))
+    model = trainer.model
+    trainer.save_model("half")
+    model.save_pretrained("exact", state_dict=float32_state_dict(model))
+    assert GPT2LMHeadModel.from_pretrained("half").dtype == torch.bfloat16
+    exact = GPT2LMHeadModel.from_pretrained("exact", dtype=torch.float32)
+    assert torch.equal(weights(exact), weights(model))
+
+
+@pytest.mark.parametrize("option", ["bf16", "fp16", "bf16_full_eval"])
+def test_the_trainers_own_precision_is_refused(option):
+    model = language_model()
+    with pytest.raises(ValueError, match=f"own mixed precision is on.*{option}=False"):
+        trainer_for("float16", model, **{option: True})
+    assert "forward" not in vars(model)
+
+
+def test_wrong_calls_are_refused():
+    with pytest.raises(ValueError, match="before train"):
+        prepare_trainer(trained(None, max_steps=1))
+    with pytest.raises(TypeError, match=r"transformers\.Trainer, not .*GPT2LMHeadModel"):
+        prepare_trainer(language_model())
