@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 from onnx_models import F16, F32, convert, error, half_nodes, model, nodes, normal, stored, weight
-from onnx_tools import graphs, loads_at_default_options, run
+from onnx_tools import graphs, in_real_half, loads_at_default_options, run
 from torch import nn
 
 import halfwise as hw
@@ -282,3 +282,20 @@ def test_a_transposed_batch_before_a_product_does_not_crash_the_runtime(shape, m
     result = convert(original, policy=hw.Policy("fp16", modules=modules))
     assert loads_at_default_options(result.model)
     assert error(result, original, x=normal(16, 16, 16)) < 2e-3
+
+
+@pytest.mark.parametrize("policy", ["float16", "bfloat16"])
+def test_maps_as_inputs_and_outputs(policy):
+    labels = list(range(16))
+    body = f"""
+        v = ai.onnx.ml.DictVectorizer<int64_vocabulary={labels}>(x)  h = MatMul(v, w)
+        p = Softmax(h)  y = ai.onnx.ml.ZipMap<classlabels_int64s={labels}>(p)
+    """
+    original = model(body, "map(int64,float) x", "seq(map(int64,float)) y", 11, w=9 * weight())
+    original.opset_import.add(domain="ai.onnx.ml", version=1)
+    feed = {"x": dict(enumerate(normal(16).tolist()))}
+    result = convert(original, feed, policy=policy, tolerance=0.05)
+    assert "h" in half_nodes(result)
+    assert result.model.graph.output[0].type.HasField("sequence_type")
+    got, wanted = (run(m, feed)[0][0] for m in (in_real_half(result.model), original))
+    assert got == pytest.approx(wanted, abs=0.05)

@@ -18,7 +18,9 @@ def distance(got: Any, wanted: Any) -> float:
             return math.inf
         return max(map(distance, got, wanted), default=0.0)
     if isinstance(wanted, dict):
-        return distance(list(got.values()), list(wanted.values()))
+        # A classifier's scores by label are one vector.
+        join = np.array if all(map(np.isscalar, wanted.values())) else list
+        return distance(join([*got.values()]), join([*wanted.values()]))
     got, wanted = np.asarray(got), np.asarray(wanted)
     if got.shape != wanted.shape:
         return math.inf

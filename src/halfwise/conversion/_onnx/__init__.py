@@ -16,7 +16,7 @@ from halfwise._errors import first_line, type_name, warn
 from halfwise.conversion import _examples
 from halfwise.conversion._examples import Example, Input
 from halfwise.conversion._graph import Graph
-from halfwise.conversion._onnx import _write
+from halfwise.conversion._onnx import _serde, _write
 from halfwise.conversion._onnx._blobs import Blob
 from halfwise.conversion._onnx._describe import HALVES, describe
 from halfwise.conversion._onnx._edit import OnnxEditor, TwinEditor
@@ -61,7 +61,9 @@ class OnnxSource:
             self._tidy = skeleton
             if self._dtype in HALVES and not self.converted_to:
                 self._tidy, types = tidied(skeleton, HALVES[self._dtype], self.notes)
-                self.graph = describe(ir.from_proto(self._tidy), types, self._blobs, self._dtype)
+                self.graph = describe(
+                    _serde.from_proto(self._tidy), types, self._blobs, self._dtype
+                )
         except (OSError, MemoryError):
             raise
         except Exception as error:  # A damaged model can trip any step of the libraries.
@@ -74,11 +76,11 @@ class OnnxSource:
 
     def measure(self) -> tuple[list[Any], Ranges]:
         values = {v.key: v for v in self.graph.values if v.kind == "float32" and v.castable}
-        model = ir.from_proto(self._tidy)
+        model = _serde.from_proto(self._tidy)
         count = len(model.graph.outputs)
         measured, shaped = add_probes(model, {k for k, v in values.items() if v.contents is None})
         try:
-            runs = self._runtime.run(ir.to_proto(model), self._blobs, self._feeds)
+            runs = self._runtime.run(_serde.to_proto(model), self._blobs, self._feeds)
         except RuntimeFault as fault:
             raise ValueError(
                 f"ONNX Runtime cannot run the float32 model on the examples: {fault}"
@@ -91,10 +93,10 @@ class OnnxSource:
         return [run[:count] for run in runs], ranges
 
     def run(self, plan: Plan, quick: bool) -> list[Any]:
-        model = ir.from_proto(self._tidy)
+        model = _serde.from_proto(self._tidy)
         rewrite(self.graph, plan, editor := TwinEditor(model, self._blobs, self._dtype, False))
         try:
-            return self._runtime.run(ir.to_proto(model), editor.blobs, self._feeds)
+            return self._runtime.run(_serde.to_proto(model), editor.blobs, self._feeds)
         except RuntimeFault as fault:
             if not plan.half and not plan.storage:
                 raise ValueError(f"ONNX Runtime no longer runs the model: {fault}") from None
@@ -105,11 +107,11 @@ class OnnxSource:
         skeleton = onnx.ModelProto.FromString(self._original.skeleton.SerializeToString())
         blobs, casts = self._blobs, 0
         if plan.half or plan.storage:
-            model = ir.from_proto(self._tidy)
+            model = _serde.from_proto(self._tidy)
             editor = OnnxEditor(model, blobs, self._dtype, self._options.half_weights)
             rewrite(self.graph, plan, editor)
             editor.finish()
-            skeleton, blobs, casts = ir.to_proto(model), editor.blobs, editor.casts
+            skeleton, blobs, casts = _serde.to_proto(model), editor.blobs, editor.casts
             self._check(skeleton, blobs)
         else:
             self.notes[:] = [note for note in self.notes if "unchanged" in note]
@@ -186,7 +188,7 @@ def _feed(graph: onnx.GraphProto, example: Example, place: str) -> dict[str, Any
                 value = np.asarray(value, described.dtype if is_alike else None)
             value = _array(value)
             _examples.check(value, described, place)
-        elif value is not None:
+        elif value is not None and not wanted.type.HasField("map_type"):
             value = [*map(_array, value)] if isinstance(value, list | tuple) else _array(value)
         feed[wanted.name] = value
     return feed

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 
 from halfwise._errors import first_line
-from halfwise.conversion._onnx import _blobs, _walk
+from halfwise.conversion._onnx import _blobs, _serde, _walk
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 
 # The nodes that we add need the first. From the last, convolutions and LSTMs take bfloat16.
@@ -29,7 +29,7 @@ def tidied(
     skeleton: onnx.ModelProto, half: ir.DataType, notes: list[str]
 ) -> tuple[onnx.ModelProto, dict[str, Type]]:
     """Return the tidy model, and the type of each value that has a known one."""
-    model = ir.from_proto(skeleton)
+    model = _serde.from_proto(skeleton)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     if model.functions:
@@ -42,9 +42,9 @@ def tidied(
     model = _upgraded(model, half, notes)
     _name(model.graph)
     _hoist(model.graph)
-    types = _inferred(ir.to_proto(model))
+    types = _inferred(_serde.to_proto(model))
     _simplify(model.graph, types)
-    return ir.to_proto(model), types
+    return _serde.to_proto(model), types
 
 
 def _fix_weights(model: ir.Model, notes: list[str]) -> None:
@@ -60,7 +60,7 @@ def _fix_weights(model: ir.Model, notes: list[str]) -> None:
 
 def _check(model: ir.Model) -> None:
     """Run ONNX's checker, but let pass what runtimes do: their own ops, and unstated shapes."""
-    proto, opset = ir.to_proto(model), model.opset_imports[""]
+    proto, opset = _serde.to_proto(model), model.opset_imports[""]
     for value in (*proto.graph.input, *proto.graph.output):
         if not value.HasField("type") or value.type.HasField("tensor_type"):
             value.type.tensor_type.shape.SetInParent()
@@ -89,12 +89,12 @@ def _upgraded(model: ir.Model, half: ir.DataType, notes: list[str]) -> ir.Model:
     fault = None
     for target in targets:
         try:
-            proto = onnx.version_converter.convert_version(ir.to_proto(model), target)
+            proto = onnx.version_converter.convert_version(_serde.to_proto(model), target)
         except Exception as error:  # It raises many kinds.
             fault = first_line(error)
             continue
         proto.ir_version = max(proto.ir_version, 7 if target == _USUAL_OPSET else 10)
-        upgraded = ir.from_proto(proto)
+        upgraded = _serde.from_proto(proto)
         upgraded.metadata_props.update(model.metadata_props)
         notes.append(f"The opset was raised from {opset} to {target}, for the sake of half types.")
         return upgraded

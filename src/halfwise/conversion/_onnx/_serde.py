@@ -1,0 +1,47 @@
+"""Between protos and onnx-ir, which has no map type. A classifier's `ZipMap` returns one."""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from halfwise.conversion._onnx import _blobs
+
+# A value with such a type has none in onnx-ir, and keeps it in its metadata, under this key.
+_KEY = "halfwise.type"
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    for value in _values(proto):
+        if _holds_map(value.type):
+            value.metadata_props.add(key=_KEY, value=value.type.SerializeToString().hex())
+            value.ClearField("type")
+    try:
+        return ir.from_proto(proto)
+    finally:
+        _restore(proto)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    _restore(proto := ir.to_proto(model))
+    return proto
+
+
+def _restore(proto: onnx.ModelProto) -> None:
+    for value in _values(proto):
+        for entry in [entry for entry in value.metadata_props if entry.key == _KEY]:
+            value.type.ParseFromString(bytes.fromhex(entry.value))
+            value.metadata_props.remove(entry)
+
+
+def _values(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+    """Only another domain's ops make or read a map."""
+    if any(opset.domain for opset in proto.opset_import):
+        for graph in _blobs.graphs(proto.graph):
+            yield from (*graph.input, *graph.value_info, *graph.output)
+
+
+def _holds_map(kind: onnx.TypeProto) -> bool:
+    while (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, which).elem_type
+    return which == "map_type"
