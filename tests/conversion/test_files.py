@@ -164,7 +164,7 @@ def test_wrong_files_and_options(refuses, folder):
     refuses("m.onnx --examples x.npz -o x.npz", "overwrite the input")
 
 
-def test_invalid_graphs(refuses):
+def test_invalid_graphs(refuses, caplog):
     header = '<domain: "local", opset_import: ["local": 1]>'
     endless = model("y = local.F(x)", functions=f"{header} F (a) => (b) {{ b = local.F(a) }}")
     short = original()
@@ -177,6 +177,23 @@ def test_invalid_graphs(refuses):
     ]:
         onnx.save(broken, "bad.onnx")
         refuses("bad.onnx", message)
+    assert not caplog.records
+
+
+def test_a_damaged_weight_in_a_program_file(command, refuses, folder):
+    layer = nn.Linear(64, 64)
+    program = torch.export.export(layer, (torch.ones(2, 64),))
+    torch.export.save(program, "m.pt2")
+    data = bytearray((folder / "m.pt2").read_bytes())
+    data[data.index(layer.weight.detach().numpy().tobytes()) + 2] ^= 1
+    (folder / "bad.pt2").write_bytes(data)
+    refuses("bad.pt2", "it is damaged")
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.export.save(program, "unsummed.pt2")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert command("unsummed.pt2 -o out.pt2")[0] == 0
 
 
 def test_names_in_the_report_stay_text():

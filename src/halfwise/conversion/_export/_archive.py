@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,7 +23,9 @@ def load(path: Path) -> ExportedProgram:
     """Return the program in a file. A fault in it is a `ValueError`."""
     with path.open("rb") as file, _quiet():
         try:
-            _check(_entries(file))
+            entries = _entries(file)
+            _check_sums(path)
+            _check(entries)
             file.seek(0)
             return torch.export.load(file)
         except Exception as error:  # A damaged archive can trip any step of the loader.
@@ -35,6 +38,19 @@ def _entries(file: BinaryIO) -> dict[str, Any]:
         return dict(_torch_export.archive_entries(file))
     except (RuntimeError, OSError, ValueError):
         raise ValueError("it is truncated, or not a .pt2 file.") from None
+
+
+def _check_sums(path: Path) -> None:
+    """PyTorch writes checksums but never reads them, so it would load a damaged weight."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:  # Writing them can be switched off.
+                    with archive.open(entry) as data:
+                        while data.read(1 << 22):
+                            pass
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"it is damaged: {first_line(error)}") from None
 
 
 def _check(entries: dict[str, Any]) -> None:

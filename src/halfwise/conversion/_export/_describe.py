@@ -58,7 +58,8 @@ def describe(
             weights[key] = value = describer.value(node)
             value.name = str(spec.target)
             is_cast = any(user.target is _torch_export.CAST for user in node.users)
-            if tensor.layout == torch.strided and (value.kind == "float32" or is_cast):
+            is_plain = tensor.layout == torch.strided and not tensor.is_complex()
+            if is_plain and (value.kind == "float32" or is_cast):
                 chunks = tensor.detach().reshape(-1).split(CHUNK)
                 value.contents = inspect((c.cpu().double().numpy() for c in chunks), dtype)
     describer.body(module)

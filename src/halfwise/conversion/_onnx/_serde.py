@@ -1,5 +1,7 @@
 """Between protos and onnx-ir, which has no map type. A classifier's `ZipMap` returns one."""
 
+import contextlib
+import logging
 from collections.abc import Iterator
 
 import onnx
@@ -17,14 +19,28 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
             value.metadata_props.add(key=_KEY, value=value.type.SerializeToString().hex())
             value.ClearField("type")
     try:
-        return ir.from_proto(proto)
+        with _quiet():
+            return ir.from_proto(proto)
     finally:
         _restore(proto)
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    _restore(proto := ir.to_proto(model))
+    with _quiet():
+        _restore(proto := ir.to_proto(model))
     return proto
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """onnx-ir logs the faults that it passes over. The checker then names those that matter."""
+    logger = logging.getLogger("onnx_ir")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _restore(proto: onnx.ModelProto) -> None:
