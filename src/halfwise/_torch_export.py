@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -82,6 +83,23 @@ def rebuilt(
         verifiers=program.verifiers,
     )
     result._guards_code = program._guards_code
+    return result
+
+
+def savable(program: ExportedProgram) -> ExportedProgram:
+    """Return a program with plain tuples for results such as `topk`'s, which no file can hold."""
+
+    def plain(spec: Any) -> Any:
+        if spec.is_leaf():
+            return spec
+        is_named = getattr(spec.type, "__module__", "") == "torch.return_types"
+        kind, context = (tuple, None) if is_named else (spec.type, spec.context)
+        return _pytree.TreeSpec(kind, context, [*map(plain, spec.children())])
+
+    result, (top, *others) = copy.copy(program), program.module_call_graph
+    if top.signature is not None:
+        signature = dataclasses.replace(top.signature, out_spec=plain(top.signature.out_spec))
+        result._module_call_graph = [dataclasses.replace(top, signature=signature), *others]
     return result
 
 

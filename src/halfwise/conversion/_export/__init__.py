@@ -212,4 +212,4 @@ def _save(program: ExportedProgram, originals: list[Path], path: Path) -> None:
     if path.suffix.lower() == ".onnx":
         raise ValueError(f"{path}: this is a PyTorch program, so name the file .pt2.")
     with replacing(path, "model") as file, warnings.catch_warnings(action="ignore"):
-        torch.export.save(program, file)
+        torch.export.save(_torch_export.savable(program), file)

@@ -4,25 +4,33 @@ import contextlib
 import inspect
 import io
 import logging
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.export import Dim, ExportedProgram
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch_export
-from halfwise._errors import first_line
+from halfwise._errors import _LIBRARIES, first_line
 from halfwise.conversion._distance import distance
 from halfwise.conversion._examples import Example
 from halfwise.conversion._export import _calls
 from halfwise.conversion._export._calls import Call
 from halfwise.conversion._export._programs import functional, leaves, repeatable
+from halfwise.conversion._export._sizes import grown, tensors_in
 from halfwise.runtime._modules import detached
 
 # The exported graph runs the module's own kernels, so only the order of sums may differ.
 _MOST_DRIFT = 1e-3
+_PACKED = (
+    "It takes no packed sequences. Give the layer the padded tensor, or convert the model's "
+    "ONNX export, from torch.onnx.export(..., dynamo=False)."
+)
 
 
 def capture(
@@ -55,7 +63,18 @@ def capture(
 
 
 def _cause(error: Exception | None) -> str:
-    return "" if error is None else first_line(error)
+    if error is None:
+        return ""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    own = [
+        f"At {file}:{line}: "
+        for file, line in places
+        if not file.startswith((*_LIBRARIES, "<", contextlib.__file__))
+    ]
+    values = (value for frame, _ in frames for value in frame.f_locals.values())
+    is_packed = any(type(value) is PackedSequence for value in values)
+    return "".join([*own[-1:], _PACKED if is_packed else first_line(error)])
 
 
 @contextlib.contextmanager
@@ -89,13 +108,23 @@ def _alike(module: nn.Module, examples: list[Example]) -> list[Call]:
     return calls
 
 
+class _NoFastPath(TorchFunctionMode):
+    """Under any mode, transformer layers take the path that is exported.
+
+    Their inference-only path gives other numbers at padded places.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
 def _results(module: nn.Module, calls: list[Call], failure: str) -> list[Any]:
     """Run the module on copies of its buffers and of the inputs, which it may change."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     results = []
     for number, call in enumerate(calls, 1):
         try:
-            with repeatable():
+            with repeatable(), _NoFastPath():
                 results.append(
                     leaves(torch.func.functional_call(module, buffers, *_calls.tensors(call)))
                 )
@@ -116,50 +145,23 @@ def _attempts(module: nn.Module, calls: list[Call], asked: Any) -> Iterator[tupl
     """Yield calls to export, each with its dynamic shapes, the most general first."""
 
     def ones(call: Call) -> int:
-        return sum(size <= 1 for tensor in _tensors(call) for size in tensor.shape)
+        return sum(size <= 1 for tensor in tensors_in(call) for size in tensor.shape)
+
+    def runs(call: Call) -> bool:
+        with contextlib.suppress(ValueError):
+            return bool(_results(module, [call], ""))
+        return False
 
     call = min(calls, key=ones)
     if asked is not None:
         yield call, asked
         return
-    for grown in [*_grown(module, call, calls), call]:
+    for larger in [*grown(call, calls, runs), call]:
         shapes = torch.export.ShapesCollection()
-        for tensor in _tensors(grown):
+        for tensor in tensors_in(larger):
             shapes[tensor] = {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if size > 1}
-        yield grown, shapes
+        yield larger, shapes
     yield call, None
-
-
-def _tensors(call: Call) -> list[Tensor]:
-    return [leaf for leaf in _torch_export.flatten(call)[0] if isinstance(leaf, Tensor)]
-
-
-def _grown(module: nn.Module, call: Call, calls: list[Call]) -> list[Call]:
-    """Export fixes any size of 1. Return the call with a batch of 2, if the module takes one."""
-    guesses: list[
-        Callable[[int, int], bool]
-    ] = [  # of a tensor's place in the call, and a dimension
-        lambda place, dim: dim == 0,
-        lambda place, dim: dim == 1,  # time first
-        lambda place, dim: dim == min(place, 1),  # batch first, then recurrent states
-    ]
-    flat, spec = _torch_export.flatten(call)
-    others = [_tensors(other) for other in calls]
-    for is_batch in guesses:
-        doubled = {}
-        for place, tensor in enumerate(_tensors(call)):
-            peers = [t[place] for t in others if len(t) > place and t[place].ndim == tensor.ndim]
-            times = [
-                1 + (size == 1 and (is_batch(place, dim) or any(p.shape[dim] > 1 for p in peers)))
-                for dim, size in enumerate(tensor.shape)
-            ]
-            if 2 in times:
-                doubled[id(tensor)] = tensor.repeat(times)
-        grown = _torch_export.unflatten([doubled.get(id(leaf), leaf) for leaf in flat], spec)
-        with contextlib.suppress(ValueError):
-            if doubled and _results(module, [grown], ""):
-                return [grown]
-    return []
 
 
 @contextlib.contextmanager

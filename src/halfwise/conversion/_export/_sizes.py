@@ -1,0 +1,60 @@
+"""Export fixes any size of 0 or 1, so a call is first given larger ones where it can take them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from halfwise import _torch_export
+from halfwise.conversion._export._calls import Call
+
+Axis = tuple[int, int]  # a tensor's place in the call, and a dimension
+
+_MOST_SPLITS = 4
+
+
+def tensors_in(call: Call) -> list[Tensor]:
+    return [leaf for leaf in _torch_export.flatten(call)[0] if isinstance(leaf, Tensor)]
+
+
+def grown(call: Call, calls: list[Call], runs: Callable[[Call], bool]) -> list[Call]:
+    """Return larger forms of one of the calls that the model runs, the most general first."""
+    tensors, others = tensors_in(call), [tensors_in(other) for other in calls]
+    axes = [(place, dim) for place, tensor in enumerate(tensors) for dim in range(tensor.ndim)]
+    ones, empty = ([(p, d) for p, d in axes if tensors[p].shape[d] == n] for n in (1, 0))
+
+    def varies(place: int, dim: int) -> bool:
+        peers = [t[place] for t in others if len(t) > place and t[place].ndim > dim]
+        return any(peer.shape[dim] > 1 for peer in peers)
+
+    def batches() -> Iterator[list[Axis]]:
+        # Batch first; time first; then batch first, before recurrent states that have it second.
+        for split in len(tensors), 0, *range(min(len(tensors) - 1, _MOST_SPLITS), 0, -1):
+            yield [(p, d) for p, d in ones if d == (p >= split) or varies(p, d)]
+
+    found: list[Call] = []
+    sizes: dict[Axis, int] = {}
+
+    def takes(group: list[Axis]) -> bool:
+        # Each group has a size of its own, so that none fits another by chance.
+        wanted = dict.fromkeys(group, 2 + len(found)) | sizes
+        if wanted != sizes and runs(larger := _resized(call, wanted)):
+            sizes.update(wanted)
+            found.insert(0, larger)
+            return True
+        return False
+
+    any(map(takes, batches()))
+    takes(empty)  # A cache, at the first step.
+    for dim in sorted({dim for _, dim in ones}):  # One token, at the later steps.
+        takes([axis for axis in ones if axis[1] == dim])
+    return found
+
+
+def _resized(call: Call, sizes: dict[Axis, int]) -> Call:
+    larger: dict[int, Any] = {}
+    for place, tensor in enumerate(tensors_in(call)):
+        shape = [sizes.get((place, dim), size) for dim, size in enumerate(tensor.shape)]
+        filled = tensor.expand(shape) if tensor.numel() else tensor.new_zeros(shape)
+        larger[id(tensor)] = filled.contiguous()
+    return _torch_export.map_only(Tensor, lambda tensor: larger[id(tensor)], call)
