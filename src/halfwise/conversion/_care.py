@@ -20,6 +20,7 @@ FEEDS_ROUNDING = "feeds rounding, an integer or a shape"
 
 # A single tiny element of a constant is lost in what these add it to.
 _ABSORBS = {"add", "sub", "batch_norm", "instance_norm", "layer_norm", "group_norm", "rms_norm"}
+_JOINS = {"add", "sub", "minimum", "where"}  # How a mask meets the scores.
 _FLOATS = ("float32", "float")
 
 
@@ -33,6 +34,7 @@ def pins(
     yield from _masks(graph)
     yield from _integers(graph)
     if dtype == torch.float16:  # bfloat16 has float32's range.
+        yield from _counts(graph)
         yield from _wide_ranges(graph, rules)
 
 
@@ -115,9 +117,13 @@ def _constants(graph: Graph, dtype: torch.dtype, headroom: float, measured: bool
                 large += [value for value in node.outputs if value.kind in _FLOATS]
     yield from _pinned(_downstream(lost, lambda node, _: moves(node.op)), unfit, Force.NAMED)
 
+    adders: set[Node] = set()
+
     def spreads(node: Node, reached: set[Value]) -> bool:
         if is_product(node.op):
-            return not measured and node.op != _traits.ATTENTION
+            if any(port.role is Role.ADDEND and port.value in reached for port in node.ports):
+                adders.add(node)
+            return node in adders or (not measured and node.op != _traits.ATTENTION)
         if node.op == "div" and len(node.ports) > 1 and node.ports[1].value in reached:
             return False
         return node.op not in _traits.BOUNDED
@@ -141,16 +147,64 @@ def _masks(graph: Graph) -> Pins:
     builders = upstream(masks, lambda node: moves(node.op) or node.op in ("add", "sub", "mul"))
     yield from _pinned(builders, reason, Force.WILDCARD)
 
-    given = {value for node in graph.nodes if node.op == INPUT for value in node.outputs}
+    def keeps_masks(node: Node) -> bool:
+        is_scaling = node.op in ("mul", "div") and len(_variables(node)) == 1
+        return moves(node.op) or node.op in _JOINS or is_scaling
+
+    softmaxes = [node for node in graph.nodes if node.op in ("softmax", "log_softmax")]
+    chain = {*softmaxes, *upstream((v for node in softmaxes for v in node.sources()), keeps_masks)}
+    logits = {value for node in chain for value in node.sources()}
+    unbounded, masked, kept = _unbounded(graph), set[Value](), []
     for node in graph.nodes:
-        if moves(node.op) and not given.isdisjoint(_variables(node)):
+        if node in chain:
+            terms = _variables(node) if node.op in _JOINS and len(_variables(node)) > 1 else []
+        elif is_product(node.op) and not logits.isdisjoint(node.outputs):
+            terms = [port.value for port in node.ports if port.role is Role.ADDEND]
+        else:
+            continue
+        if not unbounded.isdisjoint(terms) or (node in chain and masked & {*node.sources()}):
+            kept.append(node)
+            masked.update(node.outputs if node.op not in ("softmax", "log_softmax") else ())
+    added = (p.value for node in kept for p in node.ports if p.role is not Role.FACTOR)
+    builders = upstream(added, lambda node: not unbounded.isdisjoint(node.outputs))
+    yield from _pinned([*kept, *builders], reason, Force.WILDCARD)
+
+
+def _unbounded(graph: Graph) -> set[Value]:
+    """Return the inputs, and what arithmetic alone makes of them.
+
+    On examples without padding such a mask is all zeros, which says nothing of its range.
+    """
+    given, learned, found = set[Value](), set[Value](), set[Value]()
+    for node in graph.nodes:
+        sources = node.sources()
+        if is_product(node.op) or any(v.is_weight or v in learned for v in sources):
+            learned.update(node.outputs)
+        elif node.op == INPUT or not given.isdisjoint(sources):
             given.update(node.outputs)
+            # Choosing between constants, and adding such masks, makes no new magnitude.
+            is_plain = moves(node.op) or node.op == "add"
+            if (not is_plain or not found.isdisjoint(sources)) and node.op not in _traits.BOUNDED:
+                found.update(value for value in node.outputs if value.kind != "bool")
+    return found
+
+
+def _counts(graph: Graph) -> Pins:
+    """A count of elements can pass 65,504 on a larger input, and dividing by that gives zeros."""
+    counts: set[Value] = set()
     for node in graph.nodes:
-        if node.op in ("softmax", "log_softmax"):
-            chain = upstream(node.sources(), lambda n: moves(n.op) or n.op in ("add", "baddbmm"))
-            if any(not moves(n.op) and not given.isdisjoint(_variables(n)) for n in chain):
-                kept = (n for n in [node, *chain] if not is_product(n.op))
-                yield from _pinned(kept, reason, Force.DEFAULT)
+        roles, sources = {port.role for port in node.ports}, node.sources()
+        if roles == {Role.SHAPE} or node.op == "sum":
+            counts.update(value for value in node.outputs if value.kind == "integer")
+        elif counts.isdisjoint(sources):
+            continue
+        elif not counts.issuperset(_variables(node)):
+            if node.op in ("mul", "div"):
+                yield from _pinned([node], "computes with integers", Force.DEFAULT)
+        elif node.op in ("add", "sub", "mul", "div", "prod", *_traits.LIMITS) or (
+            moves(node.op) and node.op != "full" and sources[0] in counts
+        ):
+            counts.update(node.outputs)
 
 
 def _integers(graph: Graph) -> Pins:
