@@ -63,3 +63,21 @@ def test_a_count_of_elements_that_half_cannot_hold():
     original = model(body, w=weight())
     result = convert(original, (normal(4, 16),))
     assert onnx_models.error(result, original, x=normal(5000, 16)) < 1e-2
+
+
+def test_headroom_covers_a_product_of_two_values_that_grow():
+    torch.manual_seed(0)
+    module, keep = Attention(lambda q, k, _: q @ k * 1e-4), torch.ones(2, 5)
+    result = hw.convert(module, [(70 * randn(2, 5, 32), keep)])
+    assert result.half_share == 1
+    assert error(result, module, 400 * randn(2, 5, 32), keep) < 1e-2
+
+
+def test_headroom_covers_a_gate_but_a_norm_stops_the_growth():
+    gate = "a = MatMul(h, w)  b = MatMul(h, v)  g = Mul(a, b)  y = MatMul(g, w)"
+    x, weights = normal(4, 16), {"w": 30 * weight(), "v": 30 * weight(2), "s": [1.0] * 16}
+    original = model(f"h = Mul(x, s) {gate}", **weights)
+    assert onnx_models.error(convert(original, (x,)), original, x=6 * x) < 1e-2
+    assert "g" in onnx_models.half_nodes(
+        convert(model(f"h = LayerNormalization(x, s) {gate}", **weights), (x,))
+    )

@@ -82,12 +82,11 @@ class Planner:
         measured = ranges is not None
         for node, pin in list(_care.pins(graph, self.rules, dtype, headroom, measured)):
             self._pin(node, pin)
+        room = _ranges.headrooms(graph, headroom) if ranges else {}
         for node in graph.nodes if ranges else ():
             is_open = self.rules[node].rule != "float32" and node.op not in (INPUT, OUTPUT)
-            if ranges and is_open and (why := _ranges.trouble(node, ranges, dtype, headroom)):
-                if shifts := is_product(node.op) and _ranges.rescaling(
-                    node, ranges, dtype, headroom
-                ):
+            if ranges and is_open and (why := _ranges.trouble(node, ranges, dtype, room)):
+                if shifts := is_product(node.op) and _ranges.rescaling(node, ranges, dtype, room):
                     self._shifts[node] = shifts
                 else:
                     self._pin(node, Rule("float32", Force.WILDCARD, why))

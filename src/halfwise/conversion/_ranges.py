@@ -1,35 +1,66 @@
 """What measured magnitudes say about each node."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 
 from halfwise._errors import type_name
-from halfwise.conversion._graph import Node, Port, Role, Value
+from halfwise.conversion._graph import INPUT, Graph, Node, Port, Role, Value
+from halfwise.conversion._traits import BOUNDED, WAVES
 
 Ranges = Mapping[Value, float]  # the largest finite magnitude that each value took
+Headrooms = Mapping[Value, float]
 Shifts = dict[Port, int]  # each is divided by 2 to this power
 
 # A factor that is scaled below this has too many subnormal elements.
 _LEAST_SCALED = 2.0**-6
+_ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 
 
-def trouble(node: Node, ranges: Ranges, dtype: torch.dtype, headroom: float) -> str | None:
+def headrooms(graph: Graph, headroom: float) -> Headrooms:
+    """Return how much larger each value may get: a product of two that grow grows twice as fast."""
+    # The power of the inputs' scale that each value grows with. A norm's result does not grow.
+    powers: dict[Value, float] = defaultdict(float)
+    for node in graph.nodes:
+        read = [powers[value] for value in node.sources()] or [0.0]
+        factors = [powers[port.value] for port in node.ports if port.role is Role.FACTOR]
+        if node.op == INPUT:
+            power = 1.0
+        elif node.op in BOUNDED or node.op in WAVES or node.op.startswith(("lstm", "gru")):
+            power = 0.0
+        elif node.op == "mul":
+            power = sum(read)
+        elif node.op == "div":
+            power = read[0] - sum(read[1:])
+        elif node.op in ("pow", "square"):
+            contents = (value.contents for value in node.sources()[1:])
+            power = read[0] * [*node.literals, *(c.largest for c in contents if c), 2][0]
+        elif node.op in _ROOTS:
+            power = read[0] * _ROOTS[node.op]
+        else:
+            power = max([*read, sum(factors)] if factors else read)
+        floats = [value for value in node.outputs if value.kind not in ("integer", "bool")]
+        powers.update(dict.fromkeys(floats, min(max(power, -2), 2)))
+    return {value: min(headroom, 1e100) ** max(powers[value], 1) for value in graph.values}
+
+
+def trouble(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -> str | None:
     """Say why the node's values do not suit the type, if they do not."""
     info, name = torch.finfo(dtype), type_name(dtype)
-    sizes = [ranges.get(value, 0.0) for value in node.tied_values() if value.contents is None]
-    largest = max(sizes, default=0.0)
-    if largest > info.max:
+    values = [value for value in node.tied_values() if value.contents is None]
+    sizes = [ranges.get(value, 0.0) for value in values]
+    if max(sizes, default=0.0) > info.max:
         return f"its values overflow {name}"
-    if largest > info.max / headroom:
-        return f"its values come within {headroom:g}x of overflowing {name}"
+    if tight := [room[value] for value in values if ranges.get(value, 0) * room[value] > info.max]:
+        return f"its values come within {min(tight):g}x of overflowing {name}"
     if any(0 < size < info.tiny for size in sizes):
         return f"its values underflow {name}"
     return None
 
 
-def rescaling(node: Node, ranges: Ranges, dtype: torch.dtype, headroom: float) -> Shifts | None:
+def rescaling(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -> Shifts | None:
     """Return the shifts that bring an overflowing product into range, if there are any."""
     info = torch.finfo(dtype)
 
@@ -37,7 +68,7 @@ def rescaling(node: Node, ranges: Ranges, dtype: torch.dtype, headroom: float) -
         return ranges.get(value, 0.0) if value.contents is None else value.contents.largest
 
     def excess(value: Value) -> int:
-        return math.ceil(math.log2(max(size(value) * headroom / info.max, 1.0)))
+        return math.ceil(math.log2(max(size(value) * room[value] / info.max, 1.0)))
 
     factors = [p for p in node.ports if p.role is Role.FACTOR and p.value.contents is None]
     addends = [port for port in node.ports if port.role is Role.ADDEND]
