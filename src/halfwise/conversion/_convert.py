@@ -17,9 +17,11 @@ from torch import nn
 from halfwise._errors import PrecisionError, type_name, warn
 from halfwise.conversion import _examples
 from halfwise.conversion._distance import distance, has_nan
+from halfwise.conversion._graph import Graph
 from halfwise.conversion._plan import Options, Plan, Planner
 from halfwise.conversion._progress import Progress
 from halfwise.conversion._promote import Search, Trial
+from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._result import Conversion
 from halfwise.conversion._source import Source
 from halfwise.conversion._traits import work
@@ -137,6 +139,7 @@ def _settle(
     wanted, ranges = source.measure()
     if has_nan(wanted):
         warn("The float32 model gives NaN on the examples. Those places cannot be validated.")
+    source.notes += _never_run(source.graph, ranges)
     planner, runs = Planner(source.graph, options, ranges), itertools.count(1)
 
     def measure(plan: Plan, quick: bool) -> float:
@@ -156,6 +159,21 @@ def _settle(
             trial = search.run(tolerance)
             trial = validated(trial.plan) if quick else trial
     return trial
+
+
+def _never_run(graph: Graph, ranges: Ranges) -> list[str]:
+    """Return a note on the nodes that no example reached, if there are any."""
+    names = [
+        node.name
+        for node in graph.nodes
+        if node.is_real and any(v.tied and v.castable and v not in ranges for v in node.outputs)
+    ]
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    note = (
+        f"No example runs the branch or loop with {', '.join(names[:3])}{more}, so it is converted "
+        "by the rules alone and not validated. Add an example that does."
+    )
+    return [note] if names else []
 
 
 def _budget(source: Source) -> int:

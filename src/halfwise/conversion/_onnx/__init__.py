@@ -20,7 +20,7 @@ from halfwise.conversion._onnx import _serde, _write
 from halfwise.conversion._onnx._blobs import Blob
 from halfwise.conversion._onnx._describe import HALVES, describe
 from halfwise.conversion._onnx._edit import OnnxEditor, TwinEditor
-from halfwise.conversion._onnx._probe import add_probes
+from halfwise.conversion._onnx._probe import UNSEEN, add_probes
 from halfwise.conversion._onnx._read import read
 from halfwise.conversion._onnx._runtime import Runtime, RuntimeFault
 from halfwise.conversion._onnx._tidy import tidied
@@ -85,11 +85,12 @@ class OnnxSource:
             raise ValueError(
                 f"ONNX Runtime cannot run the float32 model on the examples: {fault}"
             ) from None
-        peaks = np.max([run[count] for run in runs], axis=0).clip(min=0).tolist()
+        peaks = np.max([run[count] for run in runs], axis=0).tolist()
         largest = max(runs, key=lambda run: sum(np.prod(shape) for shape in run[count + 1 :]))
         for name, shape in zip(shaped, largest[count + 1 :], strict=True):
             values[name].shape = tuple(shape.tolist())
-        ranges = {values[name]: peak for name, peak in zip(measured, peaks, strict=True) if name}
+        pairs = zip(measured, peaks, strict=True)
+        ranges = {values[name]: max(peak, 0.0) for name, peak in pairs if name and peak != UNSEEN}
         return [run[:count] for run in runs], ranges
 
     def run(self, plan: Plan, quick: bool) -> list[Any]:

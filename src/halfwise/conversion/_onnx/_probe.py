@@ -9,6 +9,8 @@ import onnx_ir as ir
 from halfwise.conversion._onnx import _walk
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 
+UNSEEN = -1.0  # The magnitude of a value in a body that did not run.
+
 
 def add_probes(model: ir.Model, wanted: Collection[str]) -> tuple[list[str], list[str]]:
     """Add outputs: a vector of magnitudes, then shapes. Return the values that each is about."""
@@ -25,7 +27,7 @@ def add_probes(model: ir.Model, wanted: Collection[str]) -> tuple[list[str], lis
 class _Prober:
     def __init__(self, model: ir.Model, wanted: Collection[str]) -> None:
         self._wanted, self._names = wanted, _walk.Names(model.graph)
-        self._opset = model.opset_imports[""]
+        self._main, self._opset = model.graph, model.opset_imports[""]
 
     def add(self, graph: ir.Graph, op: str, inputs: Sequence[ir.Value], **attrs: Any) -> ir.Value:
         graph.append(node := self._names.node("probe", op, inputs, **attrs))
@@ -37,7 +39,7 @@ class _Prober:
         graph.remove(nodes)
         constants = [np.array(np.inf, np.float32), np.array(0, np.float32), np.array([1], np.int64)]
         infinity, zero, one = (self._constant(graph, array) for array in constants)
-        parts, names = [self._zeros(graph, 1)], [""]
+        parts, names = [self._unseen(graph, 1)], [""]
 
         # Straight after its writer, so that the runtime can free each value as early as before.
         def measure(values: Sequence[ir.Value]) -> None:
@@ -46,6 +48,8 @@ class _Prober:
                 is_finite = self.add(graph, "Less", [size, infinity])
                 finite = self.add(graph, "Where", [is_finite, size, zero])
                 largest = self.add(graph, "ReduceMax", [finite], keepdims=0)
+                if graph is not self._main:  # An empty tensor's is -inf, and it did run.
+                    largest = self.add(graph, "Max", [largest, zero])
                 parts.append(self.add(graph, "Reshape", [largest, one]))
                 names.append(str(value.name))
 
@@ -64,7 +68,7 @@ class _Prober:
         found = [self.vector(body) for body in bodies]
         names = [name for _, inner in found for name in inner]
         for body in bodies:
-            parts = [v if v.graph is body else self._zeros(body, len(inner)) for v, inner in found]
+            parts = [v if v.graph is body else self._unseen(body, len(inner)) for v, inner in found]
             body.outputs.append(_typed(self.add(body, "Concat", parts, axis=0), len(names)))
         return self._new_output(node), names
 
@@ -75,7 +79,7 @@ class _Prober:
         body.outputs.append(vector)
         for name in {"scan_output_axes", "scan_output_directions"} & set(node.attributes):
             _walk.set_attribute(node, name, [*node.attributes[name].as_ints(), 0])
-        steps = [self._new_output(node), self._zeros(graph, 1, len(names))]  # It may not run.
+        steps = [self._new_output(node), self._unseen(graph, 1, len(names))]  # It may not run.
         rows = self.add(graph, "Concat", steps, axis=0)
         if self._opset < 18:
             return self.add(graph, "ReduceMax", [rows], axes=[0], keepdims=0), names
@@ -87,8 +91,8 @@ class _Prober:
         node.outputs[-1].name = self._names.fresh("probe")
         return node.outputs[-1]
 
-    def _zeros(self, graph: ir.Graph, *shape: int) -> ir.Value:
-        return self._constant(graph, np.zeros(shape, np.float32))
+    def _unseen(self, graph: ir.Graph, *shape: int) -> ir.Value:
+        return self._constant(graph, np.full(shape, UNSEEN, np.float32))
 
     def _constant(self, graph: ir.Graph, array: Any) -> ir.Value:
         return self.add(graph, "Constant", [], value=ir.tensor(array))
