@@ -1,5 +1,7 @@
 """What a module takes and returns: small sizes, padding, and named results."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -71,3 +73,10 @@ def test_a_failed_export_names_the_line_and_the_fix():
     model = Call(lambda f, x, n: f(pack_padded_sequence(x, n))[1], nn.GRU(16, 16))
     with pytest.raises(ValueError, match=r"test_calls.py:\d+: It takes no packed sequences"):
         hw.convert(model, [(randn(5, 2, 16), torch.tensor([5, 3]))])
+
+
+def test_a_container_that_export_does_not_know():
+    box, x = dataclasses.make_dataclass("Box", ["value"]), randn(4, 16)
+    for function, given in (lambda f, x: box(f(x)), x), (lambda f, b: f(b.value), box(x)):
+        with pytest.raises(ValueError, match=r"takes or returns a \S*Box.*register_dataclass"):
+            hw.convert(Call(function), [(given,)])

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import io
 import logging
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -74,7 +75,13 @@ def _cause(error: Exception | None) -> str:
     ]
     values = (value for frame, _ in frames for value in frame.f_locals.values())
     is_packed = any(type(value) is PackedSequence for value in values)
-    return "".join([*own[-1:], _PACKED if is_packed else first_line(error)])
+    cause = _PACKED if is_packed else first_line(error)
+    if unknown := re.search(r"(?:Found|Unsupported input type) <class '(.+?)'>", cause):
+        cause = (
+            f"It takes or returns a {unknown[1]}, which export does not know. Register a dataclass "
+            "with torch.export.register_dataclass; leave a cache out, as with use_cache=False."
+        )
+    return "".join([*own[-1:], cause])
 
 
 @contextlib.contextmanager
