@@ -299,3 +299,22 @@ def test_maps_as_inputs_and_outputs(policy):
     assert result.model.graph.output[0].type.HasField("sequence_type")
     got, wanted = (run(m, feed)[0][0] for m in (in_real_half(result.model), original))
     assert got == pytest.approx(wanted, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("order", "step", "ops"),
+    [
+        ("1,2,0,3", "Dropout(t)", {"matmul": "float32"}),
+        ("1,2,0,3", "Add(t, zero)", {"matmul": "float32"}),
+        ("1,2,0,3", "Div(t, two)", {"*": "half"}),
+        ("1,0,2,3", "Transpose<perm=[0,2,1,3]>(t)", {"matmul": "float32"}),
+    ],
+)
+def test_a_transposed_batch_behind_steps_that_the_runtime_removes(order, step, ops):
+    first = "Identity(x)" if "*" in ops else "Conv(x, c)"
+    body = f"h = {first}  t = Transpose<perm=[{order}]>(h)  u = {step}  y = MatMul(u, w)"
+    arrays = {"w": weight(1, 4), "c": normal(4, 4, 1, 1), "zero": 0.0, "two": 2.0}
+    original = model(body, "float[4,4,4,4] x", "float[4,4,4,4] y", **arrays)
+    result = convert(original, policy=hw.Policy("fp16", ops=ops))
+    assert loads_at_default_options(result.model)
+    assert error(result, original, x=normal(4, 4, 4, 4)) < 2e-3

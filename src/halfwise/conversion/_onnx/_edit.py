@@ -11,6 +11,7 @@ import torch
 from halfwise.conversion._graph import Node, Port, Value
 from halfwise.conversion._onnx import _blobs, _ops, _walk
 from halfwise.conversion._onnx._describe import HALVES, Use, arrays
+from halfwise.conversion._onnx._shield import shield_transposes
 from halfwise.conversion._onnx._tidy import bypass
 from halfwise.conversion._onnx._walk import FLOAT, is_op, set_attribute
 from halfwise.conversion._plan import Storage
@@ -112,30 +113,8 @@ class OnnxEditor:
                 if self._is_half(given):
                     self._halves.add(node.outputs[0])
                     bypass(node)
-        for node in self._nodes.values():
-            if is_op(node, "Transpose") and _moves_batch(node):
-                self._shield(node)
-
-    def _shield(self, transpose: ir.Node) -> None:
-        """Flatten and restore a transpose of the batch on its way to a `MatMul`. It copies nothing.
-
-        ONNX Runtime crashes as it fuses the two across a cast, which may be its own. A batch-first
-        recurrent layer under a linear one is exported this way. A lone `Reshape` is optimised away.
-        """
-        result, graph = transpose.outputs[0], transpose.graph
-        casts = [node.outputs[0] for node in result.consumers() if is_op(node, "Cast")]
-        read = [*casts, result] if self._is_half(result) else casts
-        if graph is None or not any(is_op(n, "MatMul") for v in read for n in v.consumers()):
-            return
-        uses = [use for use in result.uses() if is_op(use.node, "MatMul", "Cast")]
-        shape = self._names.node(f"{result.name}_shape", "Shape", [result])
-        flat = self._names.node(f"{result.name}_flat", "Flatten", [result])
-        again = self._names.node(f"{result.name}_again", "Reshape", [*flat.outputs, *shape.outputs])
-        if self._main.opset_imports[""] >= 14:
-            set_attribute(again, "allowzero", 1)
-        graph.insert_after(transpose, [shape, flat, again])
-        for reader, position in uses:
-            reader.replace_input_with(position, again.outputs[0])
+        products = [node for node in self._nodes.values() if is_op(node, "MatMul")]
+        shield_transposes(products, self._is_half, self._names, self._main.opset_imports[""])
 
     def _is_half(self, value: ir.Value) -> bool:
         node = value.producer()
@@ -225,12 +204,6 @@ class OnnxEditor:
             return np.rint(block / scales[start // width :][: len(block)])
 
         return self._stored(tensor, ir.DataType.INT16, quantise, width)
-
-
-def _moves_batch(transpose: ir.Node) -> bool:
-    order = list(transpose.attributes.get_ints("perm", ()))
-    middle, last = list(range(1, len(order) - 1)), len(order) - 1
-    return bool(middle) and order in ([*middle, 0, last], [*middle, last, 0])
 
 
 class TwinEditor(OnnxEditor):
