@@ -1,0 +1,99 @@
+"""`hw.tune`."""
+
+import contextlib
+import math
+import numbers
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfwise._errors import PrecisionWarning, type_name, warn
+from halfwise.conversion._progress import Progress
+from halfwise.diagnosis._tune_borrow import Lender
+from halfwise.diagnosis._tune_layout import Layout
+from halfwise.diagnosis._tune_runs import Runs
+from halfwise.diagnosis._tune_stages import Tuner
+from halfwise.diagnosis._tune_values import as_loss, read_examples
+from halfwise.policy._policy import Policy, PolicyLike, as_policy
+from halfwise.policy._rules import unmatched_modules
+from halfwise.runtime._mode import outside_policy
+
+
+def tune(
+    model: nn.Module,
+    examples: Any,
+    *,
+    policy: PolicyLike = "float16",
+    tolerance: float = 1e-2,
+    loss: Callable[..., Tensor] | None = None,
+    loss_fn: Callable[..., Tensor] | None = None,
+    headroom: float = 8.0,
+    progress: bool = True,
+) -> Policy:
+    """Return `policy` with the least float32 added that keeps the model within a tolerance.
+
+    Args:
+        model: any eager module. It runs in the mode that it is in, without dropout, and is left
+            untouched.
+        examples: a list, each a tuple of arguments or a dict by name; or an `.npz` or
+            `.safetensors` file.
+        policy: where to start. Its fields and rules are kept.
+        tolerance: the most relative L2 error that any output may have on any example.
+        loss: a function of the output, and of the example if it takes a second argument. With
+            one, each parameter's gradient is held to the tolerance too.
+        loss_fn: another name for `loss`.
+        headroom: how many times larger than on the examples a value may get without overflow.
+        progress: show the steps of a long search, on standard error.
+
+    Raises:
+        PrecisionError: the tolerance cannot be met.
+
+    Example:
+        >>> model = hw.prepare(model, policy=hw.tune(model, [(x,)], tolerance=5e-3))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"tune takes an nn.Module, not {type(model).__name__}.")
+    if loss is not None and loss_fn is not None:
+        raise TypeError("loss and loss_fn are the same argument. Give one.")
+    given = as_policy(policy)
+    _check_number("tolerance", tolerance, "above 0", lambda value: value > 0)
+    _check_number("headroom", headroom, "at least 1", lambda value: value >= 1)
+    function = loss_fn if loss is None else loss
+    objective = None if function is None else as_loss(function)
+    paths = (path for path, _ in model.named_modules(remove_duplicate=False))
+    for complaint in unmatched_modules(given.modules, paths):
+        warn(complaint)
+    with outside_policy(), torch.inference_mode(False), torch.no_grad():
+        lender = Lender(model)
+        inputs = read_examples(examples, lender.device)
+        if given.dtype == torch.float32:
+            return given
+        # The policies that are tried and dropped have nothing to tell the user.
+        quiet = warnings.catch_warnings(action="ignore", category=PrecisionWarning)
+        with Progress(progress) as show, quiet, _uncompiled():
+            runs = Runs(lender, inputs, objective, show)
+            layout = Layout(model, given, runs.traces.values(), lender.prepared_parts)
+            tuned, is_useful = Tuner(runs, layout, given, tolerance).run(headroom)
+    if not is_useful:
+        warn(
+            f"The tuned policy leaves no product in {type_name(given.dtype)}, so it gains no "
+            "speed. Raise the tolerance, or try the other half type."
+        )
+    return given if tuned == given else tuned
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled parts eagerly, as a policy does, without importing the compiler for it."""
+    is_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
+
+
+def _check_number(name: str, value: Any, bound: str, is_valid: Callable[[float], bool]) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not math.isfinite(value) or not is_valid(float(value)):
+        raise ValueError(f"{name} must be finite and {bound}, not {value!r}.")

@@ -1,0 +1,151 @@
+"""Running someone's model many times, and leaving no trace on it or on the random streams.
+
+The model itself runs, with stand-ins for its tensors. A deep copy would fail on a lock or a
+computed weight, and its closures would still reach the original.
+"""
+
+import contextlib
+import functools
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halfwise import _torch
+from halfwise.ops._floats import HALVES
+from halfwise.policy import Policy
+from halfwise.runtime._modules import Forward, HookedCall, forward_of
+from halfwise.training._weights import exact_value
+
+_CONTAINERS = (dict, OrderedDict, list, set)
+
+
+class Lender:
+    """Lends out a model as if it had never been prepared."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._modules = list(model.modules())
+        tensors = [*model.parameters(), *model.buffers()]
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise ValueError("The model has lazy parameters. Run it once, then tune it.")
+        if any(tensor.is_meta for tensor in tensors):
+            raise ValueError("The model has weights on the meta device. Load it, then tune it.")
+        if isinstance(model, torch.jit.ScriptModule):
+            raise TypeError("A TorchScript module cannot carry a policy. Tune the eager module.")
+        self.device = tensors[0].device if tensors else None
+        # Parts that were prepared on their own keep their policies, whatever the whole is given.
+        self.prepared_parts: dict[nn.Module, Policy] = {
+            module: forward.rules.policy
+            for module in reversed(self._modules[1:])
+            if (forward := forward_of(module)) and not forward.scope.path
+        }
+        prepared = (module for module in self._modules if forward_of(module))
+        self._stored = {id(weight) for m in prepared for weight in m.parameters(recurse=False)}
+        self._weights = {id(weight): weight for weight in model.parameters()}
+        # Until a run has shown which weights the model writes to, all are copied.
+        self._written = set(self._weights)
+        self._stand_ins: dict[int, Tensor] = {}
+        self._contents = [(holder, holder.copy()) for holder in _holders(self._modules)]
+        self._places = list(_places(self._modules))
+        self._generators = [
+            (value, value.get_state())
+            for module in self._modules
+            for value in vars(module).values()
+            if isinstance(value, torch.Generator)
+        ]
+
+    @contextlib.contextmanager
+    def lent(self, widen: bool) -> Iterator[None]:
+        """Undo all that the block does to the model. With `widen`, its half tensors are float32."""
+        try:
+            for put, tensor in self._places:
+                if id(tensor) not in self._stand_ins:
+                    self._stand_ins[id(tensor)] = self._stand_in(tensor, widen)
+                put(self._stand_ins[id(tensor)])
+            for module in self._modules:
+                _unprepare(vars(module))
+            yield
+        finally:
+            self._stand_ins = {}
+            for holder, contents in self._contents:
+                holder.clear()
+                if contents:
+                    (holder.extend if isinstance(holder, list) else holder.update)(contents)
+            for put, tensor in self._places:
+                put(tensor)
+            for generator, state in self._generators:
+                generator.set_state(state)
+
+    def note_writes(self) -> None:
+        """Share every weight that this float32 loan has left as it was. Call it inside `lent`."""
+        self._written = {
+            key
+            for key, weight in self._weights.items()
+            if not _torch.is_ordinary(weight)
+            or not torch.equal(_value(weight, True), self._stand_ins.get(key, weight))
+        }
+
+    def _stand_in(self, tensor: Tensor, widen: bool) -> Tensor:
+        if id(tensor) not in self._weights:
+            dtype = torch.float32 if widen and tensor.dtype in HALVES else tensor.dtype
+            return tensor.detach().to(dtype, copy=True)
+        if type(tensor) is not nn.Parameter and not tensor.is_floating_point():
+            return tensor  # A quantised weight needs its class, and no policy changes it.
+        value = _value(tensor, widen or id(tensor) in self._stored)
+        is_shared = id(tensor) not in self._written and not value.is_inference()
+        stand_in = nn.Parameter(value if is_shared else value.clone(), tensor.requires_grad)
+        vars(stand_in).update(vars(tensor))
+        return stand_in
+
+
+def _value(weight: Tensor, widen: bool) -> Tensor:
+    return exact_value(weight) if widen and weight.dtype in HALVES else weight.data
+
+
+def _holders(modules: list[nn.Module]) -> list[Any]:
+    """Return the containers of the modules' attributes, tensors and hooks, and of most caches."""
+    found = [vars(module) for module in modules]
+    found += [value for held in found for value in held.values() if type(value) in _CONTAINERS]
+    return list({id(holder): holder for holder in found}.values())
+
+
+def _places(modules: list[nn.Module]) -> Iterator[tuple[Callable[[Tensor], None], Tensor]]:
+    """Yield each tensor that the modules hold, after a function that puts another in its place."""
+    for holder in _holders(modules):
+        if not isinstance(holder, set):
+            for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+                if isinstance(value, Tensor):
+                    yield functools.partial(holder.__setitem__, key), value
+    for module in modules:
+        if isinstance(module, torch.jit.ScriptModule):  # Its tensors are held in C++.
+            weights = module.named_parameters(recurse=False)
+            for name, value in (*weights, *module.named_buffers(recurse=False)):
+                yield functools.partial(setattr, module, name), value
+
+
+def _unprepare(attributes: dict[str, Any]) -> None:
+    for name, value in [item for item in attributes.items() if isinstance(item[1], Forward)]:
+        del attributes[name]
+        if value.custom and not isinstance(value, HookedCall):
+            attributes[name] = value.custom
+
+
+def saved_streams(devices: set[torch.device]) -> Callable[[], None]:
+    """Return a function that rewinds PyTorch's, NumPy's and Python's random streams to now."""
+    host, arrays, python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    others = [device for device in devices if device.type not in ("cpu", "meta")]
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in others}
+
+    def rewind() -> None:
+        torch.set_rng_state(host)
+        np.random.set_state(arrays)
+        random.setstate(python)
+        for device, state in states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return rewind

@@ -1,0 +1,231 @@
+"""Measuring a policy's error on the examples, against the float32 model."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halfwise._errors import PrecisionError, first_line
+from halfwise.conversion._distance import distance, has_nan
+from halfwise.conversion._examples import Example
+from halfwise.diagnosis._tune_borrow import Lender, saved_streams
+from halfwise.diagnosis._tune_steady import Steady, backward
+from halfwise.diagnosis._tune_trace import LOSS, Trace
+from halfwise.diagnosis._tune_values import Loss, array, arrays, fresh, tensors_within
+from halfwise.policy import Policy
+from halfwise.runtime._mode import entered
+from halfwise.runtime._modules import ModelRules, attach
+from halfwise.runtime._scope import Rules, Scope
+from halfwise.training._gradients import scaled, sum_in_float32
+from halfwise.training._scale import as_loss_scale
+from halfwise.training._tracker import is_trained_half
+from halfwise.training._weights import store_weights
+
+# The two ways to apply a policy. They differ in the weights' types, and in which module they take
+# to be running when one is shared or has its `forward` called directly.
+WAYS = ("prepare", "autocast")
+
+# A float32 gradient that moves this much with the loss scale is the rounding noise of a true zero.
+_NOISE = 0.02
+_ODD_SCALE = 1.2345  # A power of two would round alike.
+
+
+class _Result(NamedTuple):
+    outputs: list[Any]
+    gradients: list[Any]  # `None` where the true one is zero, and has no relative error
+
+
+class _OwnCode(ModelRules):
+    """A policy, plus float32 for the code of some modules but not for the modules inside them.
+
+    No policy can say that, but it lets a search round each module alone.
+    """
+
+    def __init__(self, policy: Policy, paths: Collection[str]) -> None:
+        # The runtime asks about modules only under a policy that names one.
+        super().__init__(policy.replace(modules={"": "float32"}))
+        self._given, self._promoted = Rules(policy), paths
+
+    def for_module(self, path: str) -> str | None:
+        return "float32" if path in self._promoted else self._given.for_module(path)
+
+
+class Runs:
+    """Runs the examples. It keeps the float32 results, and in `traces` what each way called."""
+
+    def __init__(
+        self,
+        lender: Lender,
+        examples: list[Example],
+        loss: Loss | None,
+        show: Callable[[str], None],
+    ) -> None:
+        self._lender, self._examples, self._loss, self._show = lender, examples, loss, show
+        self.step, self.count = "running in float32", 0
+        self.last_failure: str | None = None
+        tensors = (*lender.model.parameters(), *tensors_within(examples))
+        self._rewind = saved_streams({tensor.device for tensor in tensors})
+        self.traces = {way: Trace(sizes=True) for way in WAYS}
+        exact = Policy("float32", accumulate="float32")
+
+        def reference(way: str, scale: float) -> Generator[_Result, None, None]:
+            return self._results(exact, (), way, self.traces[way], [scale])
+
+        self._wanted = list(reference("prepare", 1.0))
+        self._check_reference()
+        self.noise = 0.0  # between two float32 runs
+        with contextlib.closing(reference("autocast", _ODD_SCALE)) as results:
+            for wanted, again in zip(self._wanted, results, strict=True):
+                self.noise = max(self.noise, distance(again.outputs, wanted.outputs))
+                for place, gradient in enumerate(wanted.gradients):
+                    if not gradient.any() or distance(again.gradients[place], gradient) > _NOISE:
+                        wanted.gradients[place] = None
+
+    def error(
+        self,
+        policy: Policy,
+        ways: Sequence[str],
+        own_code: Collection[str] = (),
+        trace: Trace | None = None,
+    ) -> float:
+        """Return the worst error. The modules in `own_code` run their own code in float32."""
+        scale = as_loss_scale("auto", policy.dtype)
+        halvings = round(math.log2(scale.initial / scale.floor))
+        scales = [scale.initial / 2**count for count in range(halvings + 1)]
+        worst = 0.0
+        for way in ways:
+            results = self._results(policy, own_code, way, trace, scales)
+            try:
+                with contextlib.closing(results):
+                    for got, wanted in zip(results, self._wanted, strict=True):
+                        worst = max(worst, _distance(got, wanted))
+                        if worst == math.inf and trace is None:
+                            return worst
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # A NaN can trip any check in a model that ran in float32.
+                self.last_failure = f"{type(error).__name__}: {first_line(error)}"
+                return math.inf
+        return worst
+
+    def _results(
+        self,
+        policy: Policy,
+        own_code: Collection[str],
+        way: str,
+        trace: Trace | None,
+        scales: list[float],
+    ) -> Generator[_Result, None, None]:
+        self.count += 1
+        self._show(f"{self.step}, run {self.count}")
+        model, is_exact = self._lender.model, policy.dtype == torch.float32
+        with self._lender.lent(widen=is_exact):
+            for part, own in () if is_exact else self._lender.prepared_parts.items():
+                store_weights(attach(part, own), own)
+            rules = _OwnCode(policy, own_code) if own_code else ModelRules(policy)
+            if way == "prepare":
+                store_weights(attach(model, policy, rules), policy)
+            for weight in filter(is_trained_half, model.parameters()):
+                sum_in_float32(weight)
+            scope = Scope(Rules(policy) if way == "prepare" else rules, policy.strict)
+            loss_scope = scope._replace(rule="float32" if LOSS in own_code else None)
+            for number, example in enumerate(self._examples):
+                if trace:
+                    trace.example = number
+                self._rewind()
+                try:
+                    yield self._run(fresh(example, is_exact), scope, loss_scope, trace, scales)
+                except Exception as error:
+                    error.add_note(f"halfwise.tune was running example {number}.")
+                    raise
+                finally:
+                    self._rewind()
+            if self.count == 1:
+                self._lender.note_writes()
+
+    def _run(
+        self,
+        example: Example,
+        scope: Scope,
+        loss_scope: Scope,
+        trace: Trace | None,
+        scales: list[float],
+    ) -> _Result:
+        model: nn.Module = self._lender.model
+        dtype, watch = scope.rules.policy.dtype, trace or contextlib.nullcontext()
+        leaves = [t for t in (*model.parameters(), *tensors_within(example)) if t.requires_grad]
+        with torch.set_grad_enabled(self._loss is not None):
+            if trace:
+                trace.is_in_loss = False
+            with Steady(), entered(scope, dtype), watch:
+                output = model(*example) if isinstance(example, tuple) else model(**example)
+            outputs = arrays(output)
+            if self._loss is None:
+                return _Result(outputs, [])
+            if trace:
+                trace.is_in_loss = True
+            with Steady(), entered(loss_scope, dtype), watch:
+                loss = self._loss(output, example)
+            _check_loss(loss, leaves)
+            return _Result(outputs, _gradients(loss, list(dict.fromkeys(leaves)), scales))
+
+    def _check_reference(self) -> None:
+        for number, (outputs, gradients) in enumerate(self._wanted):
+            if not outputs and not gradients:
+                raise ValueError("The model returns no tensors, so there is nothing to compare.")
+            if has_nan(outputs) or not _are_finite(gradients):
+                what = "output has a NaN" if has_nan(outputs) else "gradient is not finite"
+                raise PrecisionError(
+                    f"On example {number}, the model's {what} even in float32, so no policy can "
+                    "mend it. Check the example and the weights, or find the op with hw.audit."
+                )
+
+
+def _check_loss(loss: Any, leaves: list[Tensor]) -> None:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss must return a tensor with one element, not {found}.")
+    if not loss.requires_grad or not leaves:
+        raise ValueError(
+            "The loss has no gradient. Check that it is computed from the output, and that the "
+            "model has trainable parameters."
+        )
+
+
+def _gradients(loss: Tensor, leaves: list[Tensor], scales: list[float]) -> list[Any]:
+    """Return the gradients at the first scale that does not overflow, where training settles."""
+
+    def at(scale: float) -> list[Any]:
+        backward(scaled(loss, torch.tensor(scale)), leaves)
+        found = [array(torch.zeros_like(t) if t.grad is None else t.grad) / scale for t in leaves]
+        for leaf in leaves:
+            leaf.grad = None
+        return found
+
+    best = at(scales[0])
+    if _are_finite(best) or not loss.isfinite().all():
+        return best
+    fails, passes = 0, len(scales)
+    while passes - fails > 1:
+        middle = (fails + passes) // 2
+        if _are_finite(found := at(scales[middle])):
+            best, passes = found, middle
+        else:
+            fails = middle
+    return best
+
+
+def _are_finite(gradients: list[Any]) -> bool:
+    return all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def _distance(got: _Result, wanted: _Result) -> float:
+    if len(got.gradients) != len(wanted.gradients) or not _are_finite(got.gradients):
+        return math.inf
+    pairs = zip(got.gradients, wanted.gradients, strict=True)
+    errors = [distance(one, other) for one, other in pairs if other is not None]
+    return max([distance(got.outputs, wanted.outputs), *errors])

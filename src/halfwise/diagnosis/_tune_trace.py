@@ -1,0 +1,144 @@
+"""Recording which ops a run calls, in which modules, and how large their values get."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from halfwise import _torch
+from halfwise._errors import PrecisionError
+from halfwise.ops._describe import Op, describe
+from halfwise.ops._floats import HALVES, float_tensors
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._table import Kind
+from halfwise.runtime._mode import current_scope
+from halfwise.runtime._outer import is_outer_product
+
+# The path of the ops in the loss function, which no module rule reaches.
+LOSS = "<loss>"
+
+_describe = functools.cache(describe)
+_MAY_ADD_A_MASK = ("baddbmm", "addbmm", "scaled_dot_product_attention")
+
+
+class Site(NamedTuple):
+    """All the calls of one op in one module's own code."""
+
+    path: str
+    op: str
+
+
+@dataclasses.dataclass
+class Call:
+    is_half: bool
+    is_product: bool = False
+    work: float = 0.0  # multiplications, in a product
+    size: int = 0  # elements of the result
+    peak: float = 0.0  # the largest value that it would hold in half
+    is_echo: bool = False  # an input was about as large already
+
+
+class Trace(TorchFunctionMode):
+    """Enter it inside a policy. Without `sizes`, it notes only which calls give half results."""
+
+    def __init__(self, sizes: bool) -> None:
+        self.calls: dict[tuple[int, Site], list[Call]] = collections.defaultdict(list)
+        self.example = 0
+        self.is_in_loss = False
+        self.refused: str | None = None  # the op at which a strict policy raised
+        self._sizes = sizes
+        self._inner: list[Call] | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        op, kwargs = _describe(func), kwargs or {}
+        if op.kind is Kind.UNTOUCHED:
+            return func(*args, **kwargs)
+        if op.kind is Kind.COMPOSITE and self._sizes and self._inner is None:
+            return self._composite(op, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except PrecisionError:
+            self.refused = op.name
+            raise
+        with _torch.without_modes(), _torch.without_autocast(), torch.no_grad():
+            inputs, outputs = float_tensors((*args, *kwargs.values())), float_tensors([result])
+            if inputs:
+                call = Call(any(tensor.dtype in HALVES for tensor in outputs))
+                if self._sizes and outputs and _torch.is_ordinary(*inputs, *outputs):
+                    call.is_product = op.rule == "half" and not is_outer_product(
+                        op, args, kwargs, inputs
+                    )
+                    _measure(call, op, inputs, outputs)
+                self._note(op, call)
+        return result
+
+    def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Count what happens inside such an op as one call, since one rule covers it."""
+        inner = self._inner = []
+        try:
+            with self:
+                result = _torch.body_of(op.func)(*args, **kwargs)
+        finally:
+            self._inner = None
+        work, size = sum(call.work for call in inner), sum(call.size for call in inner)
+        peak = max((call.peak for call in inner if call.is_product), default=0.0)
+        self._note(op, Call(False, False, work, size, peak))
+        return result
+
+    def _note(self, op: Op, call: Call) -> None:
+        if self._inner is not None:
+            self._inner.append(call)
+        elif scope := current_scope():
+            path = LOSS if self.is_in_loss else scope.located().path
+            self.calls[self.example, Site(path, op.name)].append(call)
+
+
+def _measure(call: Call, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    call.size = sum(tensor.numel() for tensor in outputs)
+    if op.kind in (Kind.MOVE, Kind.COPY):
+        return
+    # A weight is the same on unseen inputs, and a mask is meant to be hugely negative.
+    varying = [tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)]
+    is_signed = op.name not in _MAY_ADD_A_MASK if call.is_product else _is_two_factors(op, varying)
+    call.peak = _peak(outputs, is_signed)
+    if call.is_product:
+        call.work = _work(op, inputs, outputs[0])
+        call.peak = max(call.peak, _peak(varying, is_signed))
+    else:
+        call.is_echo = _peak(varying, is_signed) > call.peak / 2
+
+
+def _is_two_factors(op: Op, tensors: list[Tensor]) -> bool:
+    return op.name == "mul" and sum(tensor.dim() > 0 for tensor in tensors) == 2
+
+
+def _peak(tensors: list[Tensor], is_signed: bool) -> float:
+    peak = 0.0
+    for tensor in tensors:
+        if tensor.numel():
+            low, high = map(float, tensor.aminmax())
+            if not math.isfinite(high - low):
+                low, high = map(float, tensor.nan_to_num(0, 0, 0).aminmax())
+            peak = max(peak, high, -low if is_signed else 0.0)
+    return peak
+
+
+def _work(op: Op, inputs: list[Tensor], output: Tensor) -> float:
+    """Estimate a product's multiplications."""
+    if op.name.startswith("conv"):
+        return output.numel() * math.prod(inputs[1].shape[1:])
+    if op.name == "scaled_dot_product_attention":
+        return 2 * output.numel() * inputs[1].shape[-2]
+    if op.name.startswith(("lstm", "gru", "rnn")):
+        weights = sum(tensor.numel() for tensor in inputs[1:] if tensor.dim() == 2)
+        return math.prod(output.shape[:-1]) * weights
+    left = inputs[-2] if "add" in op.name and len(inputs) > 1 else inputs[0]
+    return output.numel() * math.prod(left.shape[-1:])

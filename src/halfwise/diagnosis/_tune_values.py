@@ -1,0 +1,110 @@
+"""What goes into a run and what comes out: examples, the loss function, and outputs."""
+
+import copy
+import inspect
+import numbers
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halfwise.conversion._examples import Example, listed
+from halfwise.ops._floats import HALVES
+from halfwise.runtime._containers import map_tensors
+
+Loss = Callable[[Any, Example], Any]
+
+_OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes)
+
+
+def read_examples(examples: Any, device: torch.device | None) -> list[Example]:
+    """Return the examples, with arrays and the contents of a file as tensors on `device`."""
+    is_file = isinstance(examples, str) or hasattr(examples, "__fspath__")
+
+    def tensor(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            return torch.tensor(value.copy(), device=device)
+        return value.to(device) if is_file and device else value
+
+    found: list[Example] = [
+        tuple(map(tensor, item))
+        if isinstance(item, tuple)
+        else {name: tensor(value) for name, value in item.items()}
+        for item in listed(examples)
+    ]
+    if not found:
+        raise ValueError("tune needs at least one example. For one input, write [(x,)].")
+    return found
+
+
+def fresh(example: Example, widen: bool) -> Example:
+    """Return a copy for one run: a model may write to its inputs, or extend a cache."""
+    copies: dict[int, Any] = {}
+    for tensor in tensors_within(example):
+        dtype = torch.float32 if widen and tensor.dtype in HALVES else tensor.dtype
+        copies[id(tensor)] = tensor.detach().to(dtype, copy=True)
+        copies[id(tensor)].requires_grad_(tensor.requires_grad)
+    try:
+        return copy.deepcopy(example, dict(copies))
+    except (TypeError, RuntimeError):  # It holds something that cannot be copied.
+        return map_tensors(lambda tensor: copies.get(id(tensor), tensor), example)
+
+
+def tensors_within(value: Any) -> list[Tensor]:
+    """Return the tensors in a value, including those that objects such as caches hold."""
+    return [leaf for leaf in _leaves(value, set(), True) if isinstance(leaf, Tensor)]
+
+
+def arrays(output: Any) -> list[Any]:
+    """Return a copy of each tensor, array and number in an output, for `distance`."""
+    found: list[Any] = []
+    for leaf in _leaves(output, set(), True):
+        is_nested = isinstance(leaf, Tensor) and leaf.is_nested
+        found += map(array, leaf.unbind() if is_nested else [leaf])
+    return found
+
+
+def array(value: Any) -> Any:
+    """Return a tensor or a number as a NumPy array of its own."""
+    if not isinstance(value, Tensor):
+        return np.array(value)
+    dtype = torch.float32 if value.dtype in HALVES else value.dtype
+    return value.detach().to_dense().to("cpu", dtype, copy=True).numpy(force=True)
+
+
+def _leaves(value: Any, above: set[int], with_numbers: bool) -> Iterator[Any]:
+    if isinstance(value, Tensor | np.ndarray):
+        yield value
+    elif isinstance(value, numbers.Number):
+        if with_numbers:
+            yield value
+    elif not isinstance(value, _OPAQUE) and id(value) not in above:
+        if isinstance(value, Mapping):
+            items = list(value.values())
+        elif isinstance(value, list | tuple):
+            items = list(value)
+        else:
+            slots = (getattr(value, name, None) for name in getattr(value, "__slots__", ()))
+            items = [*getattr(value, "__dict__", {}).values(), *slots]
+            # An object's numbers are its settings, unless it is a record of results.
+            with_numbers &= hasattr(value, "__dataclass_fields__")
+        for item in items:
+            yield from _leaves(item, above | {id(value)}, with_numbers)
+
+
+def as_loss(function: Any) -> Loss:
+    """Return a loss function as one that takes the output and the example."""
+    if not callable(function):
+        raise TypeError(f"loss must be a function of the model's output, not {function!r}.")
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except ValueError:  # A builtin, such as `torch.sum`.
+        return lambda output, _: function(output)
+    by_place = [p for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+    # `lambda output, target=target:` does not want the example.
+    if any(p.default is p.empty or p.name == "example" for p in by_place[1:2]):
+        return function
+    return lambda output, _: function(output)
