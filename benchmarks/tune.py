@@ -16,7 +16,6 @@ from torch import nn
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
 import halfwise as hw
-from halfwise.diagnosis._tune import tune
 from halfwise.policy._rules import module_rule
 
 NAME = "google/flan-t5-small"
@@ -101,7 +100,7 @@ def main() -> int:
     ):
         source = copy.deepcopy(original).half() if is_half else original
         start = time.perf_counter()
-        policy = hw.Policy("float16") if options is None else tune(source, examples, **options)
+        policy = hw.Policy("float16") if options is None else hw.tune(source, examples, **options)
         seconds = "" if options is None else f"{time.perf_counter() - start:.0f}"
         found[name], shares = policy, half_shares(policy)
         for use, model in uses(source, policy):

@@ -3,7 +3,7 @@
 from halfwise import functional, testing
 from halfwise._errors import PrecisionError, PrecisionWarning
 from halfwise.conversion import convert
-from halfwise.diagnosis import audit
+from halfwise.diagnosis import audit, tune
 from halfwise.policy import Policy
 from halfwise.runtime import Cast, autocast
 from halfwise.training import prepare
@@ -20,4 +20,5 @@ __all__ = [
     "functional",
     "prepare",
     "testing",
+    "tune",
 ]

@@ -9,7 +9,7 @@ from types import FrameType
 
 import torch
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
 class PrecisionError(RuntimeError):
@@ -28,7 +28,7 @@ def _user_frame() -> tuple[FrameType, int]:
     """Return the nearest frame outside halfwise and torch, and its depth below the caller."""
     frame, depth = sys._getframe(1), 1
     while frame.f_back and (
-        frame.f_code.co_filename.startswith(_LIBRARIES)
+        frame.f_code.co_filename.startswith(LIBRARIES)
         or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame, depth = frame.f_back, depth + 1

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
-from halfwise.diagnosis._tune import tune
 from halfwise.diagnosis._tune_patterns import shortened
 from halfwise.runtime._containers import tensors_in
 
@@ -36,7 +35,7 @@ def errors(model, policy, x):
 def tuned(model, x, policy=FLOAT16, tolerance=1e-2, **options):
     """Tune a model that needs it, and check the result."""
     assert max(errors(model, policy, x)) > tolerance
-    result = tune(model, [(x,)], policy=policy, tolerance=tolerance, progress=False, **options)
+    result = hw.tune(model, [(x,)], policy=policy, tolerance=tolerance, progress=False, **options)
     assert max(errors(model, result, x)) <= tolerance
     return result
 
@@ -73,14 +72,14 @@ def test_only_the_layer_that_overflows_is_promoted(weights, device, tmp_path):
 
 def test_a_policy_that_is_good_enough_comes_back():
     for given in FLOAT16, hw.Policy("float32"), hw.Policy("fp16", modules={"head": "float32"}):
-        assert tune(blocks(1, 1), [(torch.randn(8, 16),)], policy=given) is given
+        assert hw.tune(blocks(1, 1), [(torch.randn(8, 16),)], policy=given) is given
 
 
 def test_there_is_headroom_for_larger_inputs():
     model, x = nn.Sequential(loud(1), loud(3e4), nn.LayerNorm(16), loud(1)), torch.randn(8, 16)
     assert max(errors(model, FLOAT16, x)) < 1e-2 < min(errors(model, FLOAT16, 6 * x))
-    assert max(errors(model, tune(model, [(x,)]), 6 * x)) < 1e-2
-    assert tune(model, [(x,)], headroom=1) == FLOAT16
+    assert max(errors(model, hw.tune(model, [(x,)]), 6 * x)) < 1e-2
+    assert hw.tune(model, [(x,)], headroom=1) == FLOAT16
 
 
 class Attention(nn.Module):
@@ -96,7 +95,7 @@ class Attention(nn.Module):
 
 
 def test_a_mask_needs_no_headroom():
-    assert tune(Attention(1), [(torch.randn(8, 16),)]) == FLOAT16
+    assert hw.tune(Attention(1), [(torch.randn(8, 16),)]) == FLOAT16
 
 
 def test_an_op_in_the_root_gets_an_op_rule():
@@ -167,7 +166,7 @@ def test_a_model_that_cannot_be_exported(weights):
     model, x = Awkward(), torch.randn(8, 16)
     with pytest.raises(AssertionError):
         errors(model, FLOAT16, x)
-    policy = tune(model, [{"x": x}], policy=FLOAT16.replace(weights=weights))
+    policy = hw.tune(model, [{"x": x}], policy=FLOAT16.replace(weights=weights))
     assert max(errors(model, policy, x)) < 1e-2
     with hw.autocast(policy):
         assert model(x).extras["tied"].dtype == torch.float16
@@ -184,7 +183,7 @@ def test_the_tensors_in_a_cache_count():
             return self[0](x), cache
 
     cache = Cache()
-    policy = tune(Cached(loud(1), Cancelling()), [(torch.randn(8, 16), cache)])
+    policy = hw.tune(Cached(loud(1), Cancelling()), [(torch.randn(8, 16), cache)])
     assert policy != FLOAT16
     assert not cache.layers
 
@@ -231,9 +230,9 @@ def test_a_loss_holds_gradients_to_the_tolerance(weights, keyword):
     def loss(output, target=x):
         return (output - target).square().mean()
 
-    assert tune(model, [(x,)], policy=given) == given
+    assert hw.tune(model, [(x,)], policy=given) == given
     assert gradient_error(model, given, x, loss) > 1e-2
-    policy = tune(model, [(x,)], policy=given, **{keyword: loss})
+    policy = hw.tune(model, [(x,)], policy=given, **{keyword: loss})
     assert policy.modules == {"side": "float32"}
     assert gradient_error(model, policy, x, loss) < 1e-2
 
@@ -246,7 +245,7 @@ def test_what_the_loss_scale_mends_needs_no_float32(factor):
     def loss(output, example):
         return factor * F.mse_loss(output, example[0], reduction="sum")
 
-    assert tune(model, [(torch.randn(32, 16),)], loss=loss) == FLOAT16
+    assert hw.tune(model, [(torch.randn(32, 16),)], loss=loss) == FLOAT16
 
 
 class Noisy(nn.Module):
@@ -266,7 +265,9 @@ class Noisy(nn.Module):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_and_noise_are_not_error(reentrant, device):
-    policy = tune(Noisy(reentrant), [(torch.randn(8, 16),)], loss=lambda out: out.square().mean())
+    policy = hw.tune(
+        Noisy(reentrant), [(torch.randn(8, 16),)], loss=lambda out: out.square().mean()
+    )
     assert policy == FLOAT16
 
 
@@ -290,12 +291,12 @@ def test_a_thousand_modules_take_few_runs_and_one_pattern():
 def test_a_rule_that_stands_in_the_way_is_blamed():
     given = FLOAT16.replace(modules={"blocks.*.down": "half"})
     with pytest.raises(hw.PrecisionError, match=r"best error .* inf.* alone: blocks\.1\.down, inf"):
-        tune(blocks(1, 1e6), [(torch.randn(8, 16),)], policy=given)
+        hw.tune(blocks(1, 1e6), [(torch.randn(8, 16),)], policy=given)
 
 
 def test_a_tolerance_finer_than_the_type_is_refused():
     with pytest.raises(hw.PrecisionError, match=r"best error reached is \d.* to blame.*: [01], "):
-        tune(nn.Sequential(loud(1), loud(1)), [(torch.randn(8, 16),)], tolerance=1e-6)
+        hw.tune(nn.Sequential(loud(1), loud(1)), [(torch.randn(8, 16),)], tolerance=1e-6)
 
 
 def test_a_policy_with_no_half_product_warns():

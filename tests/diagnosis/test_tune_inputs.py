@@ -11,7 +11,6 @@ from torch import nn
 
 import halfwise as hw
 from halfwise.conversion import _progress
-from halfwise.diagnosis._tune import tune
 
 RULES = {"1": "float32"}
 
@@ -61,9 +60,9 @@ def test_nothing_is_changed(fails):
     before, policy = state(), hw.Policy("float16", weights="master")
     if fails:
         with pytest.raises(TypeError, match="one element"):
-            tune(model, [(x,)], policy=policy, loss=loss)
+            hw.tune(model, [(x,)], policy=policy, loss=loss)
     else:
-        assert tune(model, [(x,)], policy=policy, loss=loss, tolerance=0.1) != policy
+        assert hw.tune(model, [(x,)], policy=policy, loss=loss, tolerance=0.1) != policy
     assert state() == before
     assert not torch.is_autocast_enabled("cpu")
 
@@ -75,7 +74,7 @@ def test_a_prepared_model_is_tuned_as_if_it_were_not(weights):
     model, optimizer = hw.prepare(
         model, torch.optim.SGD(model.parameters()), policy=hw.Policy("float16", weights=weights)
     )
-    policy = tune(model, [(x,)], loss=torch.sum)
+    policy = hw.tune(model, [(x,)], loss=torch.sum)
     assert policy.modules == RULES
     assert model(x).isnan().any()
     model, optimizer = hw.prepare(model, optimizer, policy=policy)
@@ -92,7 +91,7 @@ def test_scripted_compiled_and_parametrised_parts():
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
     before = copy.deepcopy(model.state_dict())
-    policy = tune(model, [(torch.randn(32, 8),)], loss=lambda y: y.exp().mean(), tolerance=0.05)
+    policy = hw.tune(model, [(torch.randn(32, 8),)], loss=lambda y: y.exp().mean(), tolerance=0.05)
     assert policy.modules == RULES
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all((weight.grad == 1).all() for weight in model.parameters())
@@ -101,14 +100,14 @@ def test_scripted_compiled_and_parametrised_parts():
 def test_a_part_that_was_prepared_alone_keeps_its_policy():
     model = nn.Sequential(nn.Linear(8, 8), hw.prepare(overflowing(), policy="float16"))
     with pytest.raises(hw.PrecisionError, match=r"alone: 1\.[01], inf"):
-        tune(model, [(torch.randn(4, 8),)])
+        hw.tune(model, [(torch.randn(4, 8),)])
 
 
 def test_a_half_model_is_compared_with_its_weights_in_float32():
     model, x = overflowing().half(), torch.randn(4, 8).half()
     exact = copy.deepcopy(model).double()(x.double())
     assert model(x).isnan().any()
-    policy = tune(model, [(x,)])
+    policy = hw.tune(model, [(x,)])
     assert policy.modules == RULES
     assert {weight.dtype for weight in model.parameters()} == {torch.float16}
     with hw.autocast(policy):
@@ -121,14 +120,14 @@ def test_a_half_model_is_compared_with_its_weights_in_float32():
 def test_the_block_around_it_does_not_matter(around):
     model = overflowing()
     with around():
-        assert tune(model, [(torch.randn(4, 8),)], loss=torch.sum).modules == RULES
+        assert hw.tune(model, [(torch.randn(4, 8),)], loss=torch.sum).modules == RULES
 
 
 def test_the_forms_of_examples(tmp_path):
     model, x = overflowing(), torch.randn(4, 8)
     np.savez(tmp_path / "examples.npz", input=x.numpy())
     for examples in [x], (x,), {"input": x}, iter([(x.numpy(),)]), tmp_path / "examples.npz":
-        assert tune(model, examples).modules == RULES
+        assert hw.tune(model, examples).modules == RULES
 
 
 @pytest.mark.parametrize(
@@ -149,11 +148,11 @@ def test_the_forms_of_examples(tmp_path):
 )
 def test_misuse(changes, kind, message):
     with pytest.raises(kind, match=message):
-        tune(**{"model": nn.Linear(8, 8), "examples": [(torch.ones(8),)], **changes})
+        hw.tune(**{"model": nn.Linear(8, 8), "examples": [(torch.ones(8),)], **changes})
 
 
 def test_a_long_run_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0.001)
     for progress in True, False:
-        tune(overflowing(), [(torch.randn(4, 8),)] * 8, progress=progress)
+        hw.tune(overflowing(), [(torch.randn(4, 8),)] * 8, progress=progress)
         assert (", run " in capsys.readouterr().err) == progress

@@ -3,5 +3,6 @@
 from halfwise.diagnosis._audit import audit
 from halfwise.diagnosis._findings import Finding
 from halfwise.diagnosis._report import Report
+from halfwise.diagnosis._tune import tune
 
-__all__ = ["Finding", "Report", "audit"]
+__all__ = ["Finding", "Report", "audit", "tune"]

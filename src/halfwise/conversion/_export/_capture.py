@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch_export
-from halfwise._errors import _LIBRARIES, first_line
+from halfwise._errors import LIBRARIES, first_line
 from halfwise.conversion._distance import distance
 from halfwise.conversion._examples import Example
 from halfwise.conversion._export import _calls
@@ -71,7 +71,7 @@ def _cause(error: Exception | None) -> str:
     own = [
         f"At {file}:{line}: "
         for file, line in places
-        if not file.startswith((*_LIBRARIES, "<", contextlib.__file__))
+        if not file.startswith((*LIBRARIES, "<", contextlib.__file__))
     ]
     values = (value for frame, _ in frames for value in frame.f_locals.values())
     is_packed = any(type(value) is PackedSequence for value in values)
