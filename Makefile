@@ -20,12 +20,12 @@ HAS_BUILD_TOOLS := $(STAMPS)/build-tools
 HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
-.PHONY: help demo test lint bench bench-gpu bench-convert asan aarch64 wheel clean
+.PHONY: help demo test lint bench bench-gpu bench-convert bench-diagnose asan aarch64 wheel clean
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: $(HAS_HALFWISE) ## train a small transformer three ways, and compare
 	@$(BIN)/halfwise demo $(ARGS)
@@ -49,6 +49,10 @@ bench-gpu: $(HAS_BENCH) ## the same on a CUDA device; TORCH must name a CUDA bui
 bench-convert: $(HAS_BENCH) ## convert real models beside other converters, and large ones
 	$(BIN)/python benchmarks/conversion.py
 	$(BIN)/python benchmarks/conversion_scale.py
+
+bench-diagnose: $(HAS_BENCH) ## audit and tune real models
+	$(BIN)/python benchmarks/audit.py
+	$(BIN)/python benchmarks/tune.py
 
 asan: $(HAS_DEV) $(HAS_BUILD_TOOLS) ## test the kernels under AddressSanitizer
 	PYTHON=$(BIN)/python scripts/asan.sh $(ARGS)

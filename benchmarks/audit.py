@@ -1,6 +1,7 @@
 """Auditing real models: what it finds, what it costs, and whether its memory grows.
 
-It downloads distilgpt2, bert-base-uncased, microsoft/resnet-18 and google/flan-t5-small.
+It downloads distilgpt2, bert-base-uncased, microsoft/resnet-18 and google/flan-t5-small. Run alone,
+it prints the findings. `run.py` prints the costs.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 import transformers
-from timing import Row, compare, show
+from timing import Row, compare
 from torch import nn
 
 import halfwise as hw
@@ -120,6 +121,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    if not findings():
-        sys.exit(1)
-    show(rows())
+    sys.exit(not findings())

@@ -36,7 +36,7 @@ LIMITS = _names("clamp clamp_min clamp_max hardtanh maximum minimum")
 # The stock half kernels of these may sum or square in half.
 UNSAFE = _names("""
     index_add index_reduce scatter_add scatter_reduce segment_reduce fold embedding_bag normalize
-    local_response_norm lp_pool1d lp_pool2d weight_norm sum_to_size cumprod
+    local_response_norm lp_pool1d lp_pool2d weight_norm sum_to_size cumprod addbmm bilinear conv_tbc
 """)
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 ATTENTION = "scaled_dot_product_attention"

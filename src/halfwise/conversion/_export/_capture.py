@@ -33,6 +33,8 @@ _PACKED = (
     "ONNX export, from torch.onnx.export(..., dynamo=False)."
 )
 
+_UNKNOWN_TYPE = re.compile(r"(?:(?:Found|Unsupported input type) <class|unhashable type:) '(.+?)'")
+
 
 def capture(
     module: nn.Module, examples: list[Example], dynamic_shapes: Any, notes: list[str]
@@ -76,7 +78,7 @@ def _cause(error: Exception | None) -> str:
     values = (value for frame, _ in frames for value in frame.f_locals.values())
     is_packed = any(type(value) is PackedSequence for value in values)
     cause = _PACKED if is_packed else first_line(error)
-    if unknown := re.search(r"(?:Found|Unsupported input type) <class '(.+?)'>", cause):
+    if unknown := _UNKNOWN_TYPE.search(cause):
         cause = (
             f"It takes or returns a {unknown[1]}, which export does not know. Register a dataclass "
             "with torch.export.register_dataclass; leave a cache out, as with use_cache=False."
