@@ -16,7 +16,7 @@ from halfwise.diagnosis._ops import Call, is_examinable
 from halfwise.diagnosis._records import Damage, Records, Suspect
 from halfwise.diagnosis._rerun import rerun, results
 from halfwise.diagnosis._sites import Site, Sites
-from halfwise.policy._table import default_entry
+from halfwise.policy._table import Kind, default_entry
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -129,7 +129,7 @@ class Inspector:
         if is_known and not call.can_repeat:
             for damage in damages:  # It cannot be followed through here, so assume the worst.
                 self.follower.confirm(damage)
-        if is_known and true is not None and not call.targets:
+        if is_known and true is not None and call.inputs and (call.op.moves or not call.targets):
             suspects += self._further_overflow(outcome, true, suspects)
         self.follower.settle(
             outcome.tensor, site, suspects, outcome.low, true if is_known else None
@@ -144,7 +144,7 @@ class Inspector:
         lows, trues = zip(*(p[::-1] if self._target else p for p in pairs), strict=True)
         # The most negative values may be masks, which need no room.
         largest = max(t.nan_to_num(0, 0, 0).max().item() for t in trues)
-        is_own = largest <= limit < true.nan_to_num(0, 0, 0).max().item()
+        highest = true.nan_to_num(0, 0, 0).max().item()
         if (
             largest <= limit
             and not math.isfinite(outcome.peak)
@@ -153,9 +153,17 @@ class Inspector:
             fresh = _causes.overflow(outcome)
             if fresh and not fresh.variant and max(map(_measure.finite_peak, trues)) <= limit:
                 return [self._ledger.opened(fresh)]
-        is_next = is_own or (call.op.is_product and largest > limit)
+        is_half = not self._is_wide(outcome)
+        is_next = is_half and (
+            (largest > limit and call.op.is_product) or largest <= limit < highest
+        )
+        if call.op.name in _ops.CASTS and site.op not in _ops.CASTS:
+            # An op that halfwise widens meets the half type in its casts, and not in its kernel.
+            is_read = call.inputs[0].itemsize == 2 and default_entry(site.op).kind is Kind.PRODUCT
+            is_next = (is_half or is_read) and highest > torch.finfo(torch.float16).max
         for suspect in suspects if is_next and not site.is_backward else ():
-            if suspect.kind == OVERFLOW and not suspect.is_mask and not self._is_wide(outcome):
+            is_itself = (suspect.site.module, suspect.site.op) == (site.module, site.op)
+            if suspect.kind == OVERFLOW and not suspect.is_mask and not is_itself:
                 suspect.carriers.add((site.module, site.op))
         return []
 
