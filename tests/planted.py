@@ -144,6 +144,61 @@ def a_gradient_penalty_through_batch_norm(fix=None, _=None):
     grad.float().square().mean().backward()
 
 
+@planted("overflow", "sum")
+def a_log_likelihood_that_is_too_negative(fix=None, _=None):
+    scores = torch.randn(3000, 16, dtype=F16).log_softmax(-1)
+    with under(fix):
+        scores.sum()  # <-
+
+
+@planted("overflow", "mul")
+def a_negative_product_in_place(fix=None, _=None):
+    x = 100 + torch.rand(8, 16, dtype=F16)
+    with under(fix):
+        x * -1000 if fix else x.mul_(-1000)  # <-
+
+
+@planted("overflow", "batch_norm", module="0")
+def a_running_variance_in_half(fix=None, _=None):
+    model = nn.Sequential(nn.BatchNorm1d(16))
+    model = hw.prepare(model, policy=fix) if fix else model.half()
+    assert model(3000 * torch.randn(8, 16, dtype=F16)).isfinite().all()  # <-
+
+
+@planted("overflow", "load_state_dict", module="2")
+def a_checkpoint_that_does_not_fit(fix=None, _=None):
+    state, model = mlp().state_dict(), mlp()
+    state["2.weight"][0] = 1e5
+    model = hw.prepare(model, policy=fix) if fix else model.half()
+    model.load_state_dict(state)  # <-
+    model(1e-2 * torch.randn(8, 16, dtype=F16))
+
+
+@planted("rounding", "sigmoid")
+def a_probability_that_rounds_to_one(fix=None, _=None):
+    logits = torch.linspace(-10, 10, 16, dtype=F16, requires_grad=True)
+    with under(fix):
+        chances = logits.sigmoid()  # <-
+        loss = (1 - chances).log().mean()
+    loss.backward()
+
+
+@planted("rounding", "to", module="0", is_in_code=True)
+def timesteps_that_are_cast(fix=None, _=None):
+    def embed(_, steps):
+        steps = steps.float() if fix else steps.to(BF16)  # <-
+        return (steps[:, None] * 0.5 ** torch.arange(8.0)).sin()
+
+    nn.Sequential(Wrapped(embed))(torch.tensor([981, 333, 17]))
+
+
+@planted("stalled sum", "add", "backward", "0")
+def a_layer_that_is_used_many_times(fix=None, _=None):
+    model, rows = nn.Sequential(nn.Linear(4, 4)), torch.rand(400, 1, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    train(model, optimizer, lambda m: sum(m(row).float().sum() for row in rows), fix, BF16, 1)
+
+
 @planted("underflow", "", "backward", None)
 def gradients_with_no_loss_scale(fix=None, finding=None):
     model, x = mlp(), torch.randn(64, 16)

@@ -50,6 +50,12 @@ def test_a_clean_script(audit):
     assert out.startswith("mine\n\nNo findings in bfloat16 (1 step")
 
 
+def test_validation_ahead_of_training_uses_up_no_steps(audit):
+    code = "for _ in range(5): model(torch.ones(8))\nfor i in range(9): step(); print('step', i)"
+    _, out, _ = audit(code, "--steps", "2")
+    assert out.startswith("step 0\nstep 1\n\n")
+
+
 def test_findings_reach_every_output_wherever_the_script_goes(audit, tmp_path):
     options = "--html", "a.htm", "--json", "a.json", "--policy-out", "a.toml"
     status, out, err = audit(f"os.mkdir('away'); os.chdir('away')\n{OVERFLOW}", *options)

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 import torch
-from planted import BF16, F16, FAULTS, FIXED, Wrapped, mlp
+from planted import BF16, F16, FAULTS, FIXED, Wrapped, mlp, under
 from torch import nn
 
 import halfwise as hw
@@ -33,7 +33,16 @@ def test_the_first_finding_is_the_planted_op_and_its_fix_clears_it(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["large_weights", "norm_that_gives_zeros", "a_nan_in_the_batch", "embedding_gradient"]
+    "name",
+    [
+        "large_weights",
+        "norm_that_gives_zeros",
+        "a_nan_in_the_batch",
+        "embedding_gradient",
+        "adam_in_float16",
+        "a_probability_that_rounds_to_one",
+        "a_layer_that_is_used_many_times",
+    ],
 )
 def test_echoes_are_not_findings(name):
     assert len(audited(FAULTS[name].run)) == 1
@@ -133,6 +142,71 @@ def test_a_weight_that_half_could_not_hold():
     (finding,) = report.findings
     assert (finding.kind, finding.module) == ("overflow", "2")
     assert "2.weight" in finding.message
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_bad_weight_is_named_when_it_is_looked_up_or_cast(index):
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+    model[index].weight.data[0, 0] = torch.nan
+    (finding,) = audited(torch.autocast("cpu", BF16)(model), torch.arange(4))
+    assert (finding.kind, finding.module) == ("non-finite data", str(index))
+    assert f"{index}.weight" in finding.message
+
+
+def test_a_cast_of_the_model_is_blamed_only_for_what_is_used():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+    model[0].register_buffer("unused", torch.full((4,), 1e9))
+    model[1].running_var += 1e5
+    x = 1000 * torch.randn(8, 4, dtype=F16)
+    (finding,) = audited(lambda: model.half()(x))
+    assert (finding.op, finding.module) == ("Module.to (to_copy)", "1")
+    assert "do not cast it" in finding.fix
+    (finding,) = audited(model, x)
+    assert "running_var" in finding.message
+
+
+def test_minus_infinity_in_a_loss_is_no_mask_and_its_gradient_is_an_echo():
+    x = torch.arange(4.0, requires_grad=True)
+    (finding,) = audited(lambda: x.log().mean().backward())
+    assert (finding.kind, finding.op, finding.phase) == ("invalid", "log", "forward")
+
+
+def test_a_call_with_several_results_counts_once():
+    (finding,) = audited(nn.LayerNorm(2), torch.tensor([[1.0, torch.nan]]))
+    assert finding.count == 1
+    assert "1 NaN value in" in finding.message
+
+
+def test_a_batch_with_no_labels():
+    (finding,) = audited(nn.CrossEntropyLoss(), torch.randn(2, 4), torch.full((2,), -100))
+    assert "Every label is ignored" in finding.message
+
+
+@pytest.mark.parametrize("policy", [None, hw.Policy(F16, ops={"mul": "float32"})])
+def test_the_fix_for_an_op_in_place_says_to_rewrite_it(policy):
+    x = torch.full((4,), 300.0, dtype=F16)
+    with hw.audit() as report, under(policy):
+        x *= x
+    assert "in place" in report.findings[0].fix
+
+
+def test_clipping_half_gradients():
+    def run(policy):
+        model = nn.Linear(16, 16).half()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if policy:
+            model, optimizer = hw.prepare(model, optimizer, policy=policy, loss_scale=None)
+        loss = model(torch.full((1, 16), 3e4, dtype=F16) / 2).float().sum()
+        optimizer.backward(loss) if policy else loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    (finding,) = audited(run, None)
+    assert not audited(run, finding.policy)
+
+
+def test_a_python_sum_is_a_stalled_sum():
+    (finding,) = audited(sum, (1 + 0.1 * torch.randn(600, 4)).to(BF16))
+    assert finding.kind == "stalled sum"
 
 
 def test_a_mismatch_in_forward_is_a_finding_only_if_it_ends_the_run():

@@ -143,6 +143,23 @@ def test_infinities_that_reach_no_result():
     assert not report.findings
 
 
+def test_a_forecast_of_left_padding_with_the_types_own_lowest(half):
+    scores, hide = torch.randn(4, 4), torch.ones(4, 4, dtype=torch.bool).triu()
+    with hw.audit(target=half) as report:
+        (scores + torch.where(hide, torch.finfo(scores.dtype).min, 0.0)).softmax(-1).sum()
+    assert not report.findings
+
+
+def test_small_values_that_harm_nothing():
+    x = torch.randn(8, 16, dtype=F16)
+    with hw.audit() as report:
+        assert not ((x - 25).sigmoid() > 0.5).any()
+    assert not report.findings
+    with hw.audit(target=F16) as report:
+        F.layer_norm(F.layer_norm(x.float(), (16,)), (16,))
+    assert not report.findings
+
+
 def test_other_kinds_of_tensor_pass_through():
     table = nn.Embedding(10, 4, sparse=True)
     with hw.audit() as report:

@@ -9,6 +9,7 @@ import torch
 from halfwise._errors import type_name
 from halfwise.diagnosis import _findings as kinds
 from halfwise.diagnosis._records import Suspect
+from halfwise.diagnosis._wording import counted
 from halfwise.policy import Policy
 
 # The ops that a policy knows, for the kernels that they run.
@@ -21,6 +22,9 @@ _CALLERS = {
 }
 _WIDTH = 88
 _TRAIN = "model, optimizer = hw.prepare(model, optimizer, {})"
+_UNDER = "with hw.autocast(policy):\n    ..."
+_UNCAST = "# Load the model in float32 and do not cast it, so that it keeps its values. Then:\n"
+_OUT_OF_PLACE = "# An op in place keeps its target's type. Write x = x + y for x += y, and then:\n"
 _BACKWARD = "optimizer.backward(loss)  # in place of loss.backward()"
 
 
@@ -77,26 +81,30 @@ def _number(value: float) -> str:
 
 def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, str]]) -> Advice:
     name, limit = type_name(suspect.dtype), _number(torch.finfo(suspect.dtype).max)
-    what = "A gradient" if suspect.site.is_backward else "The result"
+    what = "A weight or buffer" if suspect.site.is_loading else "The result"
+    what = "A gradient" if suspect.site.is_backward else what
     message = f"{what} reaches {_number(value)}, and {name} holds at most {limit}."
     if suspect.site.is_backward and len(carriers) > 1:
-        message += f" Gradients overflow at {len(carriers) - 1:,} more ops."
-    elif carriers and not suspect.site.is_backward:
-        message += f" The fix also covers {len(carriers):,} more that would overflow next."
+        message += f" Gradients overflow at {counted(len(carriers) - 1, 'more op')}."
     if suspect.variant == "inside":
         message = f"{what} is at most {_number(value)}, but the {name} kernel overflows inside."
     if suspect.variant == "unknown":
         message = f"{what} is not finite in {name}. This op cannot be run again for its true size."
+    if suspect.variant == "variance":
+        message = f"The running variance overflows {name}: a batch's is {_number(value)}."
     if suspect.variant == "weight":
         message = f"The weight {suspect.detail} holds infinities: {name} holds at most {limit}."
     if suspect.dtype.itemsize > 2:
         return Advice(message, "x = x.double()  # or rescale: half precision is not the cause")
-    if suspect.site.phase == kinds.STEP:
+    if suspect.site.phase == kinds.STEP or "clip_grad" in suspect.site.line:
         return _with_master_weights(message, suspect)
     if suspect.is_mask:
         message += " It looks like a mask, but its infinities change a result."
         return Advice(message, "mask = mask.clamp(min=torch.finfo(scores.dtype).min / 2)")
     advice = _in_float32(message, suspect, carriers)
+    if carriers and advice.policy and not suspect.site.is_backward:
+        rest = f" The fix also covers {len(carriers):,} more that would overflow next."
+        return advice._replace(message=message + rest)
     if suspect.site.is_backward and advice.policy:
         note = "# If you scale the loss by hand, that scale may be too high: prepare finds one."
         return advice._replace(fix=f"{note}\n{advice.fix}")
@@ -118,7 +126,8 @@ def _underflow(
         message += f" A loss scale of {scale:,.0f} would save them."
         settings = f'policy="{name}", loss_scale={scale:.0f}'
         return Advice(message, f"{_TRAIN.format(settings)}\n{_BACKWARD}", Policy(suspect.dtype))
-    message = f"Values are too small for {name}: {share:.0%} become zero, and others lose digits."
+    lost = f"{share:.0%} become zero" if share >= 0.005 else "they lose digits"
+    message = f"Values are too small for {name}: {lost}."
     if suspect.variant == "zero":
         message = (
             f"A small value becomes zero in {name}, so {suspect.detail} gives NaN or infinity."
@@ -138,6 +147,9 @@ def _stall(suspect: Suspect, error: float) -> Advice:
     message = f"A running sum in {name} loses what is added to it. It holds {suspect.detail}."
     if site.op == "accumulate_grad":
         return _with_master_weights(message, suspect)
+    if site.is_backward:  # A weight that is used many times.
+        fix = _TRAIN.format(f'policy="{name}"')
+        return Advice(message, f"{_UNCAST}{fix}\n{_BACKWARD}", policy)
     return Advice(message, "total = total.float()  # before the loop; round it once, after")
 
 
@@ -148,17 +160,15 @@ def _rounding(suspect: Suspect, largest: float) -> Advice:
     )
     if suspect.variant == "positions":
         message = f"Consecutive integers up to {size} merge in {name}: {suspect.detail} are left."
-    if suspect.variant == "angles":
+    if suspect.variant == "one":
+        message = f"A value near 1 becomes 1 in {name}, so {suspect.detail} gives NaN or infinity."
+    if suspect.variant.endswith("angles"):
         error = min(largest * torch.finfo(suspect.dtype).eps / 2, 3.14)
         message = (
             f"Values with only {name}'s digits become angles of up to {size} radians, "
             f"which may be off by {error:.2g}."
         )
-    advice = _in_float32(message, suspect)
-    if suspect.variant == "angles":
-        note = "# Load the model in float32 and do not cast it: its buffers must keep their digits."
-        return advice._replace(fix=f"{note}\n{advice.fix}")
-    return advice
+    return _in_float32(message, suspect)
 
 
 def _update(suspect: Suspect, share: float, layers: Mapping[str, float]) -> Advice:
@@ -167,7 +177,11 @@ def _update(suspect: Suspect, share: float, layers: Mapping[str, float]) -> Advi
         f"Updates are too small to move {type_name(suspect.dtype)} weights in {count}: "
         f"up to {share:.0%} of an update is lost."
     )
-    return _with_master_weights(message, suspect)
+    advice = _with_master_weights(message, suspect)
+    if suspect.variant == "by hand":
+        note = "# Keep a moving average of weights in float32. For training, use an optimizer:"
+        return advice._replace(fix=f"{note}\n{advice.fix}")
+    return advice
 
 
 def _other(suspect: Suspect) -> Advice:
@@ -192,7 +206,14 @@ def _other(suspect: Suspect) -> Advice:
     if suspect.variant == "masked":
         message = "A row is masked whole, and gives NaN in any precision."
         return Advice(message, "scores = scores.clamp(min=torch.finfo(scores.dtype).min)")
+    if suspect.site.op in ("nll_loss", "nll_loss2d", "cross_entropy") and not suspect.is_mask:
+        message = "Every label is ignored, so the mean loss is 0/0 in any precision."
+        return Advice(message, "keep = (labels != -100).any()  # and skip the batch if it is False")
     message = "Finite inputs give NaN or infinity, in a wider type too: as 0/0 or log(0) does."
+    if suspect.dtype.itemsize == 2:
+        message += (
+            f" If they are a difference, it may have cancelled in {type_name(suspect.dtype)}."
+        )
     return Advice(
         message, "x = x.float().clamp(min=1e-12)  # or whatever keeps x in the op's domain"
     )
@@ -207,11 +228,12 @@ def _in_float32(
     message: str, suspect: Suspect, carriers: Collection[tuple[str, str]] = ()
 ) -> Advice:
     site = suspect.site
-    if site.is_written_cast and not (suspect.variant == "angles" and site.module):
+    if site.is_written_cast and not (suspect.variant == "stored angles" and site.module):
         return Advice(message, "x = x.float()  # in place of the half type on this line")
     places = dict.fromkeys([(site.module, site.op), *sorted(carriers)])
     modules = {glob.escape(path): "float32" for path, _ in places if path}
-    names = [name for path, op in places if not path for name in _CALLERS.get(op, (op,))]
+    ops = [op for path, op in places if not path and not (site.is_loading and op == site.op)]
+    names = [name for op in ops for name in _CALLERS.get(op, (op,))]
     try:
         rules = Policy(suspect.dtype, modules=modules, ops=dict.fromkeys(names, "float32"))
     except ValueError:  # No rule can name this op.
@@ -219,9 +241,10 @@ def _in_float32(
     policy = merged(suspect.dtype, [suspect.policy, rules])
     if site.is_backward:
         return Advice(message, _pasted(policy, _TRAIN.format("policy=policy"), _BACKWARD), policy)
-    if not site.in_module:
-        return Advice(message, _pasted(policy, "with hw.autocast(policy):", "    ..."), policy)
-    return Advice(message, _pasted(policy, "model = hw.prepare(model, policy=policy)"), policy)
+    uses = "model = hw.prepare(model, policy=policy)" if site.in_module else _UNDER
+    is_stored = site.is_loading or suspect.variant in ("stored angles", "weight", "variance")
+    note = _UNCAST if is_stored else _OUT_OF_PLACE if suspect.is_in_place else ""
+    return Advice(message, note + _pasted(policy, uses), policy)
 
 
 def _pasted(policy: Policy, *lines: str) -> str:

@@ -33,6 +33,8 @@ _LARGE = 64.0
 _RUNNING_SUM = 4
 
 _KEEPS_ZEROS = {"sqrt", "mul", "div", "add", "mean", "sum", "pow", "clamp_min", "clamp"}
+_NEARS_ONE = {"sigmoid", "tanh", "softmax", "clamp", "clamp_max", "erf", "cos"}
+_KEEPS_ONES = {*_KEEPS_ZEROS, "sub", "rsub"}
 _MAKES_ANGLES = {"mul", "div", "add", "sub", "outer"}
 
 
@@ -73,11 +75,14 @@ class Causes:
             if name is not None and share > _MOST_UNMOVED:
                 path = name.rpartition(".")[0]
                 place = site._replace(phase=STEP, module=path)
-                yield Suspect(UPDATE, place, outcome.dtype, value=share, layers={path: share})
+                variant = "" if site.phase == STEP else "by hand"
+                yield Suspect(UPDATE, place, outcome.dtype, variant, share, layers={path: share})
         if site.phase != FORWARD:
             return
         if true is not None and call.op.name in (*_ops.CASTS, "arange", "cumsum", "add"):
             yield from positions(outcome.low, true, site, outcome.dtype, outcome.peak)
+        if "batch_norm" in call.op.name:
+            yield from _running_variance(call, site)
         if call.op.name in _ops.WAVES:
             yield from self.angles(call, site)
 
@@ -86,11 +91,12 @@ class Causes:
         record = None if angles is None else self._records.find(angles)
         coarse = record and record.coarse
         if angles is not None and not coarse and angles.itemsize == 2:
-            coarse = site, angles.dtype
+            coarse = site, angles.dtype, True
         if angles is not None and coarse and not (record and record.damage):
             largest = _measure.finite_peak(angles)
             if largest * torch.finfo(coarse[1]).eps / 2 > _ANGLE_ERROR:
-                yield Suspect(ROUNDING, *coarse, "angles", largest, site.source)
+                variant = "stored angles" if coarse[2] else "angles"
+                yield Suspect(ROUNDING, *coarse[:2], variant, largest, site.source)
 
     def mark(self, outcome: Outcome) -> None:
         """Note what is harmless now, but may explain damage further on."""
@@ -107,14 +113,17 @@ class Causes:
         if call.op.moves or name in _MAKES_ANGLES or is_outer:
             coarse = next((record.coarse for record in given if record.coarse), None)
             if not coarse and outcome.tensor.itemsize == 2 and outcome.true is not None:
-                is_exact = outcome.peak < 2049 and _is_small_and_whole(outcome.true)
-                coarse = None if is_exact else (site, outcome.dtype)
+                is_exact = _is_exact(outcome.true, outcome.dtype)
+                coarse = None if is_exact else (site, outcome.dtype, name not in _ops.CASTS)
             elif not coarse and outcome.tensor.itemsize > 2:
-                halves = [t for t in call.inputs if t.itemsize == 2 and not _is_small_and_whole(t)]
-                coarse = (site, halves[0].dtype) if halves else None
-        if flushed or coarse or self._records.find(outcome.tensor):
+                halves = [t for t in call.inputs if t.itemsize == 2 and not _is_exact(t, t.dtype)]
+                coarse = (site, halves[0].dtype, True) if halves else None
+        saturated = (site, outcome.dtype) if _saturates(outcome) else None
+        if not saturated and (call.op.moves or name in _KEEPS_ONES):
+            saturated = next((record.saturated for record in given if record.saturated), None)
+        if flushed or coarse or saturated or self._records.find(outcome.tensor):
             record = self._records.of(outcome.tensor)
-            record.flushed, record.coarse = flushed, coarse
+            record.flushed, record.coarse, record.saturated = flushed, coarse, saturated
 
     def _given(self, call: Call) -> list[Record]:
         return [record for tensor in call.inputs if (record := self._records.find(tensor))]
@@ -123,32 +132,37 @@ class Causes:
         call, site, low, dtype = outcome.call, outcome.site, outcome.low, outcome.dtype
         if suspect := overflow(outcome):
             return suspect, outcome.true
-        if call.op.moves or call.has_infinite_literal():
-            return None
+        if call.op.moves or call.has_literal_beyond(math.inf):
+            is_read = call.op.name in ("to", "embedding") and not site.is_loading
+            is_bad = is_read and not _measure.only_masked(low)
+            return self._bad_weight(call.inputs[0], site) if is_bad and call.inputs else None
         is_masked = _measure.only_masked(low)
         unsound = [t for t in call.inputs if not _measure.is_finite(t)]
         if outcome.inputs_were_finite or not unsound:
-            flushed = next((record.flushed for record in self._given(call) if record.flushed), None)
-            if flushed:
-                return Suspect(UNDERFLOW, flushed, torch.float16, "zero", detail=site.label), None
+            for record in self._given(call):
+                if record.saturated:
+                    return Suspect(ROUNDING, *record.saturated, "one", 1.0, site.label), None
+                if place := record.flushed:
+                    return Suspect(UNDERFLOW, place, torch.float16, "zero", detail=site.label), None
             if outcome.true is None and dtype.itemsize == 2:
                 return Suspect(OVERFLOW, site, dtype, "unknown"), None
             return Suspect(INVALID, site, dtype, is_mask=is_masked), None
         takes_mask = not call.op.is_product or "attention" in call.op.name
         for tensor in unsound:
-            if (name := self._sites.weight_name(tensor)) is not None:
-                is_overflow = tensor.dtype == torch.float16 and not tensor.isnan().any()
-                kind = OVERFLOW if is_overflow else DATA
-                return Suspect(kind, site, tensor.dtype, "weight", detail=name), None
+            if found := self._bad_weight(tensor, site):
+                return found
             if not (takes_mask and _measure.only_masked(tensor)):
-                counts = (
-                    f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} infinite"
-                )
-                detail = f"{counts} values in a tensor of shape {tuple(tensor.shape)}"
-                return Suspect(DATA, site, dtype, detail=detail), None
+                return Suspect(DATA, site, dtype, detail=_measure.non_finite(tensor)), None
         if is_masked or (site.is_backward and not low.isnan().any()):
             return None
         return Suspect(INVALID if "softmax" in call.op.name else DATA, site, dtype, "masked"), None
+
+    def _bad_weight(self, tensor: Tensor, site: Site) -> tuple[Suspect, None] | None:
+        if (name := self._sites.weight_name(tensor)) is None:
+            return None
+        kind = OVERFLOW if tensor.dtype == torch.float16 and not tensor.isnan().any() else DATA
+        name = name or f"of shape {tuple(tensor.shape)}"
+        return Suspect(kind, site, tensor.dtype, "weight", detail=name), None
 
     def _inexact(self, outcome: Outcome, true: Tensor) -> Suspect | None:
         site, low, dtype, name = outcome.site, outcome.low, outcome.dtype, outcome.call.op.name
@@ -157,7 +171,9 @@ class Causes:
             if _measure.finite_peak(true) < 64 * torch.finfo(dtype).tiny:
                 share = _measure.share_flushed(low, true)
                 variant = "gradients" if site.is_backward else ""
-                is_lost = error > _UNDERFLOW_ERROR
+                # A norm's mean may well be next to nothing.
+                is_statistic = "_norm" in name and low.numel() < outcome.call.inputs[0].numel()
+                is_lost = error > _UNDERFLOW_ERROR and (site.is_backward or not is_statistic)
                 return Suspect(UNDERFLOW, site, dtype, variant, share) if is_lost else None
             if error < math.inf:
                 return Suspect(STALL, site, dtype, value=error, detail=_measure.worst(low, true))
@@ -166,6 +182,7 @@ class Causes:
             is_large
             and name in (*_ops.CASTS, "add", "sub", "linspace", "arange")
             and low.numel() > 1
+            and self._run_so_far(outcome)[0] < _RUNNING_SUM
         ):
             lost = _measure.error(low, true, about_mean=True)
             if _VARIATION_ERROR < lost < math.inf and true.min() < true.max():
@@ -174,13 +191,16 @@ class Causes:
                 )
         return None
 
+    def _run_so_far(self, outcome: Outcome) -> tuple[int, Tensor | None]:
+        runs = (record.sums for record in self._given(outcome.call) if record.sums)
+        return next((run[1:] for run in runs if run[0] == outcome.site), (0, None))
+
     def _running_sum(self, outcome: Outcome, true: Tensor) -> tuple[Suspect, Tensor] | None:
         """Each addition of a long loop rounds once, and yet the sum stalls."""
         site = outcome.site
         if outcome.call.op.name not in ("add", "sub") or site.phase == STEP:
             return None
-        runs = (record.sums for record in self._given(outcome.call) if record.sums)
-        _, count, lost = next((run for run in runs if run[0] == site), (site, 0, None))
+        count, lost = self._run_so_far(outcome)
         if count >= _RUNNING_SUM and self._sites.weight_name(outcome.tensor) is None:
             rounding = true - outcome.low
             lost = rounding if lost is None or lost.shape != true.shape else lost + rounding
@@ -199,10 +219,42 @@ def overflow(outcome: Outcome) -> Suspect | None:
     lost = outcome.true[~outcome.low.isfinite() & outcome.true.isfinite()]
     if not lost.numel():
         return None
-    largest, op = _measure.peak(lost), outcome.call.op
+    largest = _measure.peak(lost)
     variant = "" if largest > torch.finfo(outcome.dtype).max else "inside"
-    is_mask = not op.is_product and not outcome.site.is_backward and lost.max().item() < 0
+    is_mask = lost.max().item() < 0 and _may_mask(outcome)
     return Suspect(OVERFLOW, outcome.site, outcome.dtype, variant, largest, is_mask=is_mask)
+
+
+def _may_mask(outcome: Outcome) -> bool:
+    """A mask starts from a huge constant. Ordinary values that grow too negative are not one."""
+    call, huge = outcome.call, torch.finfo(outcome.dtype).max / 2
+    if call.op.is_product or call.op.name in _ops.TOTALS or outcome.site.is_backward:
+        return False
+    given = [outcome.before if t is outcome.tensor else t for t in call.inputs]
+    peaks = (_measure.finite_peak(tensor) for tensor in given if tensor is not None)
+    return call.has_literal_beyond(huge) or any(peak >= huge for peak in peaks)
+
+
+def _running_variance(call: Call, site: Site) -> Iterator[Suspect]:
+    """An infinite one shows in no result until evaluation, and then as zeros."""
+    stored = call.named.get("running_var")
+    is_half = stored is not None and stored.dtype == torch.float16
+    if stored is None or not is_half or _measure.peak(stored) != math.inf:
+        return
+    x = call.inputs[0]
+    if not call.named.get("training", "no_training" not in call.op.name):
+        yield Suspect(OVERFLOW, site, stored.dtype, "weight", detail="running_var")
+    elif _measure.is_finite(x):
+        variance = _measure.peak(x.float().transpose(0, 1).flatten(1).var(1))
+        yield Suspect(OVERFLOW, site, stored.dtype, "variance", variance)
+
+
+def _saturates(outcome: Outcome) -> bool:
+    """Tell whether values just short of 1 were rounded to it."""
+    low, true = outcome.low, outcome.true
+    if outcome.peak != 1 or true is None or outcome.call.op.name not in _NEARS_ONE:
+        return False
+    return outcome.dtype.itemsize == 2 and bool(((low.abs() == 1) & (true.abs() < 1)).any())
 
 
 def positions(
@@ -215,5 +267,7 @@ def positions(
             yield Suspect(ROUNDING, site, dtype, "positions", peak, f"{left:,} of {given:,}")
 
 
-def _is_small_and_whole(tensor: Tensor) -> bool:
-    return tensor.numel() <= 1 << 16 and _measure.is_whole(tensor)
+def _is_exact(tensor: Tensor, half: torch.dtype) -> bool:
+    """Tell whether these are a few integers, in the range where a half type has them all."""
+    is_whole = tensor.numel() <= 1 << 16 and _measure.is_whole(tensor)
+    return is_whole and _measure.peak(tensor) <= 2 / torch.finfo(half).eps

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from halfwise.diagnosis import _measure
+from halfwise.diagnosis import _measure, _ops
 from halfwise.diagnosis._findings import ROUNDING, STEP, UNDERFLOW
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._records import Damage, Records, Suspect, fills_block
@@ -19,6 +19,8 @@ from halfwise.diagnosis._sites import Site
 
 _HEALED = 0.01
 _MOST_SUSPECTS = 16
+# One number from these is a loss or a score. If it is minus infinity, that masks nothing.
+_SCORES = {*_ops.TOTALS, "add", "sub", "mul", "div"}
 
 
 class Follower:
@@ -37,7 +39,7 @@ class Follower:
             is_damaged, is_masked = not _measure.is_finite(low), _measure.only_masked(low)
             shadow = None
         else:
-            about_mean = any(suspect.kind == ROUNDING for suspect in suspects)
+            about_mean = any(s.kind == ROUNDING and not s.variant for s in suspects)
             is_damaged = _measure.error(low, true, about_mean) > _HEALED
             unmasked = low != -math.inf
             is_masked = is_damaged and not unmasked.all()
@@ -49,6 +51,8 @@ class Follower:
                 loop.value, loop.detail = _measure.error(low, true), _measure.worst(low, true)
         if not is_damaged and true is not None and not _measure.only_masked(low):
             is_damaged, shadow = True, None  # The shadow has NaNs too, but these are not data.
+        if not tensor.dim() and site.kernel in _SCORES:
+            is_masked = False
         if not is_damaged:
             self.heal(tensor, shadow)
             return

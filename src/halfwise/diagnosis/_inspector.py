@@ -19,6 +19,8 @@ from halfwise.diagnosis._sites import Site, Sites
 from halfwise.policy._table import Kind, default_entry
 
 _HALVES = (torch.float16, torch.bfloat16)
+# These come from `finfo(x.dtype).min`, which fits whatever type the run has.
+_EXTREME = 1e38
 
 
 class Notes(NamedTuple):
@@ -64,8 +66,8 @@ class Inspector:
             if other is not None and other.shape != tensor.shape:
                 other = None
             if not is_examinable(tensor):
-                if other is not None and notes.damages and call.op.name in _ops.CHOOSES:
-                    self._compare_choices(tensor, other, notes.damages)
+                if other is not None and notes.damages:
+                    self._compare_choices(call, tensor, other, notes.damages)
             elif call.targets or not any(tensor is given for given in call.inputs):
                 self._examine(call, site, notes, index, tensor, other)
 
@@ -94,6 +96,7 @@ class Inspector:
         outcome = Outcome(call, site, tensor, low, true, dtype, peak, before, were_finite)
         is_new = not call.op.moves or call.op.name == "embedding"
         is_new = is_new or (other is not None and call.op.name == "to" and site.op != "to")
+        is_new = is_new and not site.is_loading
         if is_new and site.phase != STEP and (site.is_backward or not index):
             self.layers.add(site, low if true is None else true, peak, not self._is_wide(outcome))
         if notes.damages:
@@ -108,6 +111,7 @@ class Inspector:
         if found := self._causes.find(outcome):
             suspect, true = found
             suspect.is_minor = is_minor and self._target is not None
+            suspect.is_in_place = bool(outcome.call.targets) and suspect.site.is_written_in_place
             suspects = [self._ledger.opened(suspect)]
             self.follower.settle(outcome.tensor, outcome.site, suspects, outcome.low, true)
             if suspect.kind == DATA:  # Backward reads it again.
@@ -117,7 +121,8 @@ class Inspector:
         certain = self._causes.certain(outcome) if self._target is None else self._counts(outcome)
         for suspect in certain:
             self._ledger.confirm(self._ledger.opened(suspect))
-            self.follower.heal(outcome.tensor)
+            if suspect.kind != OVERFLOW:
+                self.follower.heal(outcome.tensor)
         self._causes.mark(outcome)
 
     def _follow(self, outcome: Outcome, damages: list[Damage]) -> None:
@@ -189,11 +194,19 @@ class Inspector:
             return [shadow.float().clone()]
         return rerun(call, torch.float32, self.records.shadow)
 
-    def _compare_choices(self, tensor: Any, other: Tensor, damages: list[Damage]) -> None:
+    def _compare_choices(
+        self, call: Call, tensor: Any, other: Tensor, damages: list[Damage]
+    ) -> None:
         """Integers have no shadows, so an index that changes is a result."""
-        if tensor.layout == torch.strided and not torch.equal(tensor, other.to(tensor.dtype)):
-            for damage in damages:
+        is_choice = call.op.name in _ops.CHOOSES
+        if tensor.layout != torch.strided or not (is_choice or call.op.name in _ops.COMPARES):
+            return
+        is_same = torch.equal(tensor, other.to(tensor.dtype))
+        for damage in damages:
+            if is_choice and not is_same:
                 self.follower.confirm(damage)
+            elif is_same and all(map(_measure.is_finite, call.inputs)):
+                damage.is_loose_end = False
 
     def _stays_wide(self, call: Call, site: Site, tensor: Tensor) -> bool:
         """Tell whether mixed precision would keep this result in float32."""
@@ -214,7 +227,7 @@ class Inspector:
         if other is None and not call.targets:
             limit = torch.finfo(half).max
             is_over = call.op.is_product and any(
-                _measure.finite_peak(t) > limit for t in call.inputs
+                limit < _measure.finite_peak(t) < _EXTREME for t in call.inputs
             )
             if call.op.name in _ops.ACCUMULATES:
                 other = (rerun(call, half) or [None])[0]
@@ -223,7 +236,7 @@ class Inspector:
                 other = again[index] if again else None
         low = true if other is None else other
         is_scale = site.is_backward and not true.dim()  # A loss and its scale stay in float32.
-        return low if as_is or is_scale else low.to(half).float()
+        return low if as_is or is_scale else _rounded(low, half)
 
     def _counts(self, outcome: Outcome) -> list[Suspect]:
         """Forecast the positions that a product would round."""
@@ -236,6 +249,13 @@ class Inspector:
                 tensor.to(half), tensor, site, half, _measure.peak(tensor)
             )
         ]
+
+
+def _rounded(values: Tensor, half: torch.dtype) -> Tensor:
+    rounded = values.to(half).float()
+    if _measure.peak(values) < _EXTREME:
+        return rounded
+    return rounded.where(values.abs() < _EXTREME, values)
 
 
 def _hides_overflow(call: Call) -> bool:

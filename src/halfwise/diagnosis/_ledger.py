@@ -15,6 +15,7 @@ from halfwise.diagnosis._findings import (
     KINDS,
     MISMATCH,
     OVERFLOW,
+    STEP,
     UNDERFLOW,
     UPDATE,
     Finding,
@@ -53,14 +54,14 @@ class _Entry:
 
 class Ledger:
     def __init__(self, sites: Sites) -> None:
-        self._sites, self.step = sites, 1
+        self._sites, self.step, self.call = sites, 1, 0
         self.scale: float | None = None  # the largest that a dynamic loss scaler was seen to use
         self._entries: dict[object, _Entry] = {}
         self._order = itertools.count()
         self._casts: list[Suspect] = []
 
     def opened(self, suspect: Suspect) -> Suspect:
-        suspect.order, suspect.step = next(self._order), self.step
+        suspect.order, suspect.step, suspect.call = next(self._order), self.step, self.call
         suspect.policy = self._sites.policy
         if suspect.site.op == "to" and suspect.site.phase == FORWARD:
             self._casts = [*self._casts[-7:], suspect]
@@ -80,7 +81,10 @@ class Ledger:
             self._entries[suspect.key] = entry = _Entry(suspect, suspect)
         elif is_new:
             entry.absorb(entry.last)
-            entry.count += not _is_widespread(suspect) or suspect.step != entry.last.step
+            if _is_widespread(suspect):
+                entry.count += suspect.step != entry.last.step
+            else:
+                entry.count += suspect.call != entry.last.call
             entry.first, entry.last = min(entry.first, suspect, key=lambda s: s.order), suspect
         entry.absorb(suspect)
 
@@ -94,6 +98,11 @@ class Ledger:
         entries = list(self._entries.values())
         for entry in entries:
             entry.absorb(entry.last)
+        # Where a function has no value, it has no derivative either.
+        undefined = {_place(e.first) for e in entries if _is_undefined(e.first)}
+        entries = [
+            e for e in entries if not e.first.site.is_backward or _place(e.first) not in undefined
+        ]
         probes = [entry for entry in entries if self._is_probe(entry)]
         shown = sorted((entry for entry in entries if not self._is_probe(entry)), key=_rank)
         return [self._finding(entry, largest_gradient) for entry in shown], len(probes)
@@ -132,22 +141,32 @@ class Ledger:
         )
 
 
+def _is_undefined(suspect: Suspect) -> bool:
+    return suspect.kind == INVALID and not suspect.site.is_backward
+
+
+def _place(suspect: Suspect) -> object:
+    return suspect.kind, suspect.site.module, suspect.site.source, suspect.site.op
+
+
 def _is_widespread(suspect: Suspect) -> bool:
     """These have one cause and one cure, however many layers they show in."""
     is_scale = suspect.kind == OVERFLOW and suspect.site.phase == BACKWARD
-    return is_scale or suspect.kind == UPDATE or suspect.variant == "gradients"
+    is_state = suspect.site.phase == STEP and suspect.kind in (UPDATE, UNDERFLOW, OVERFLOW)
+    is_sum = suspect.variant == "loop" and suspect.site.is_backward
+    return is_scale or is_state or is_sum or suspect.variant == "gradients"
 
 
 def _key(suspect: Suspect) -> object:
     site = suspect.site
     if _is_widespread(suspect):
-        return (suspect.kind,)
+        return suspect.kind, site.phase == STEP, suspect.is_minor
     return suspect.kind, site.phase, site.module, site.source, site.op
 
 
 def _rank(entry: _Entry) -> tuple[bool, int, int]:
     first = entry.first
-    is_fatal = first.kind in _FATAL or (first.kind == UNDERFLOW and first.variant == "zero")
+    is_fatal = first.kind in _FATAL or first.variant in ("zero", "one")
     return first.is_minor, 0 if is_fatal else KINDS.index(first.kind), first.order
 
 

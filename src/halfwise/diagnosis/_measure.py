@@ -77,6 +77,14 @@ def is_count(tensor: Tensor) -> bool:
     )
 
 
+def non_finite(tensor: Tensor) -> str:
+    """Describe the values that are not finite."""
+    counts = {"NaN": int(tensor.isnan().sum()), "infinite": int(tensor.isinf().sum())}
+    found = " and ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    plural = "s" * (sum(counts.values()) != 1)
+    return f"{found} value{plural} in a tensor of shape {tuple(tensor.shape)}"
+
+
 def worst(low: Tensor, true: Tensor) -> str:
     """Describe the element that is most wrong."""
     place = int((true - low).abs().nan_to_num(0, 0).argmax())

@@ -24,6 +24,8 @@ ACCUMULATES = _names("""
 """)
 CLAMPS = _names("clamp clamp_min clamp_max maximum minimum hardtanh")
 WAVES = _names("sin cos polar")
+TOTALS = _names("sum nansum mean cumsum nll_loss nll_loss2d prod")
+COMPARES = _names("gt ge lt le")
 CHOOSES = _names("argmax argmin topk sort to")
 _PRODUCTS = _names("convolution_backward addmm_activation mkldnn_rnn_layer")
 _MOVES = _names("""
@@ -115,6 +117,7 @@ class Call:
         is_still = self.op.is_product and not any(chances)
         return self.op.can_repeat and (not self.op.is_random or is_still)
 
-    def has_infinite_literal(self) -> bool:
+    def has_literal_beyond(self, limit: float) -> bool:
+        """Tell whether it was given a number that is NaN, or at least this large."""
         values = self.named.values()
-        return any(isinstance(v, float) and not abs(v) < float("inf") for v in values)
+        return any(isinstance(v, int | float) and not abs(v) < limit for v in values)

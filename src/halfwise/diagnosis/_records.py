@@ -24,7 +24,9 @@ class Suspect:
     detail: str = ""
     is_mask: bool = False  # it only made some values minus infinity
     is_minor: bool = False  # in a forecast: it needs more in half than mixed precision puts there
+    is_in_place: bool = False  # the op writes to a tensor that it is given
     order: int = 0
+    call: int = 0  # the number of the op's call, which may write many tensors
     step: int = 1
     policy: Policy | None = None  # that the run is under, which a fix builds on
     key: object = None  # of its finding, once it is confirmed
@@ -52,7 +54,9 @@ class Record:
     dtype: torch.dtype
     damage: Damage | None = None
     flushed: Site | None = None  # where some of its zeros were not zero
-    coarse: tuple[Site, torch.dtype] | None = None  # where it had only half's digits
+    saturated: tuple[Site, torch.dtype] | None = None  # where values near 1 became exactly 1
+    # Where it had only half's digits, and whether it came there with no more.
+    coarse: tuple[Site, torch.dtype, bool] | None = None
     sums: tuple[Site, int, Tensor | None] | None = None  # who keeps adding, how often, and the loss
     is_wide: bool = False  # in a forecast: mixed precision would keep it in float32
 

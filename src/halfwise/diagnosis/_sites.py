@@ -24,13 +24,17 @@ from halfwise.training._scale import Scaler
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HALFWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_TRAINING = os.path.join(_HALFWISE, "training", "")
+_MODULE = nn.modules.module.__file__
 _FUNCTIONAL = (nn.functional.__file__, os.path.join(_HALFWISE, "functional.py"))
 _LIBRARIES = (_TORCH, _HALFWISE, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
 _FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _WRITTEN_CAST = re.compile(r"\.(half|bfloat16|type_as|type|to|copy_)\(|dtype ?=")
+_WRITTEN_IN_PLACE = re.compile(r"[-+*/]=|[a-z]_\(|\bout=")
 # These come to the dispatcher as `mm`, `bmm` or `addmm`.
 _WRITTEN_PRODUCT = re.compile(r"linear(?=\()|einsum|matmul|@")
 _SCALED = (Guard.backward.__code__, Guard.grad.__code__)
+# What casts a model's weights and buffers, by the name of the method that visits each module.
+_LOADERS = {"_apply": "Module.to", "load": "load_state_dict", "load_state_dict": "load_state_dict"}
 # A backward pass is traced to its forward ops if it starts within this many of them.
 _REMEMBERED = 1 << 18
 
@@ -59,6 +63,15 @@ class Site(NamedTuple):
         """Tell whether the user's own line asks for a type, which no policy overrides."""
         is_cast = self.op in (*CASTS, "arange", "linspace") and not self.is_backward
         return is_cast and bool(_WRITTEN_CAST.search(self.line))
+
+    @property
+    def is_written_in_place(self) -> bool:
+        """Given an op that changes a tensor, tell whether the user asked for that."""
+        return self.op == self.kernel or bool(_WRITTEN_IN_PLACE.search(self.line))
+
+    @property
+    def is_loading(self) -> bool:
+        return self.op in _LOADERS.values()
 
     @property
     def is_backward(self) -> bool:
@@ -91,6 +104,9 @@ class Sites:
             code = frame.f_code
             if code is _torch.MODULE_CALL:
                 modules.append(frame.f_locals["self"])
+            elif code.co_name in _LOADERS and code.co_filename == _MODULE and op.name in CASTS:
+                names, name = frame.f_locals, _LOADERS[code.co_name]
+                modules.append(names["module" if code.co_name == "load" else "self"])
             elif not code.co_filename.startswith(_LIBRARIES):
                 source = source or f"{code.co_filename}:{frame.f_lineno}"
                 if function and not applier:

@@ -1,9 +1,12 @@
 """Counting the steps of a run that does not announce them."""
 
+import functools
+import gc
 import weakref
 from collections.abc import Callable
 
 from torch import nn
+from torch.optim import Optimizer
 
 
 class Steps:
@@ -27,12 +30,18 @@ class Steps:
     def _infers(self) -> bool:
         return self._is_open and not (self._is_training or self.has_backward)
 
+    @functools.cached_property
+    def _will_train(self) -> bool:
+        """Validation ahead of training must not use up the steps that a script is allowed."""
+        things = gc.get_objects() if self._on_step else ()
+        return any(issubclass(type(thing), Optimizer) for thing in things)
+
     def before_model(self, module: nn.Module) -> None:
         if self._model is None or self._model() is None:
             self._model = weakref.ref(module)
         if not self.has_backward and not self._is_training:
             self.has_stepped = False  # Weights that change before any gradient are being loaded.
-        if self.has_stepped or (self._infers and module is self._model()):
+        if self.has_stepped or (self._infers and module is self._model() and not self._will_train):
             self._finish()
         self._is_open = True
 

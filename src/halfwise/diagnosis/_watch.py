@@ -48,7 +48,7 @@ class Watch(_torch.DispatchMode):
         site = self.sites.current(op)
         if op.is_view or op.is_blank:
             return func(*args, **kwargs)
-        self.ops += 1
+        self.ledger.call = self.ops = self.ops + 1
         self.ledger.name_casts(site)
         self.steps.has_backward |= site.is_backward
         call = notes = None
