@@ -350,6 +350,15 @@ MODULE_CALL = nn.Module._call_impl.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 
+def has_kernel(func: Any, key: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+
+
+def call_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an op's C++ decomposition. `func.decompose` prefers Python ones, whose bits differ."""
+    return func._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

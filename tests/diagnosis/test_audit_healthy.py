@@ -106,6 +106,24 @@ def test_no_finding_and_the_same_bits(run, settings, device):
         )
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_autocast_reaches_inside_ops_that_have_no_rule(mode, device):
+    x = torch.randn(2, 6, 16, device=device)
+    encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).to(device).eval()
+    gru, bilinear = nn.GRU(16, 8).to(device), nn.Bilinear(16, 16, 4).to(device)
+
+    def run():
+        with mode(), torch.autocast(device, BF16):
+            products = torch.einsum("bij,bkj->bik", x, x), torch.inner(x, x), torch.cdist(x, x)
+            return encoder(x), gru(x), bilinear(x, x), products
+
+    with hw.audit() as report:
+        watched = run()
+    torch.testing.assert_close(watched, run(), rtol=0, atol=0)
+    assert not report.findings
+    assert not report.notes
+
+
 LOWEST = torch.finfo(torch.float32).min
 MASKS = {
     "infinity": lambda s, hide: s.masked_fill(hide, -torch.inf),

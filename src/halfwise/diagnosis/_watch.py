@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 
 from halfwise import _torch, kernels
 from halfwise._errors import first_line, type_name
-from halfwise.diagnosis import _ops
+from halfwise.diagnosis import _autocast, _ops
 from halfwise.diagnosis._findings import MISMATCH, STEP
 from halfwise.diagnosis._inspector import Inspector
 from halfwise.diagnosis._ledger import Ledger
@@ -48,6 +48,10 @@ class Watch(_torch.DispatchMode):
         site = self.sites.current(op)
         if op.is_view or op.is_blank:
             return func(*args, **kwargs)
+        devices = _autocast.lost_devices(func, op)
+        if devices and _autocast.is_composite(func):
+            with torch.overrides.enable_reentrant_dispatch(), self:
+                return _torch.call_composite(func, args, kwargs)
         self.ledger.call = self.ops = self.ops + 1
         self.ledger.name_casts(site)
         self.steps.has_backward |= site.is_backward
@@ -62,7 +66,8 @@ class Watch(_torch.DispatchMode):
             else:
                 notes = self.inspector.before(call, site)
         try:
-            returned = func(*args, **kwargs)
+            with _autocast.restored(devices) if devices else contextlib.nullcontext():
+                returned = func(*args, **kwargs)
         except RuntimeError as error:
             if call is not None:
                 self._note_mismatch(call, site, error)

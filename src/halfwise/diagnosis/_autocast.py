@@ -1,0 +1,56 @@
+"""Giving an op the autocast state that it would have had with no audit.
+
+A dispatch mode runs with autocast off. That is right for most ops, whose casts are already made.
+But some have no rule of their own, and call ops that do.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import enable_reentrant_dispatch
+
+from halfwise import _torch
+from halfwise.diagnosis._ops import Op
+
+_DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
+# Kernels that call products. In inference mode any op may, as none is taken apart beforehand.
+_CALL_PRODUCTS = (
+    "transformer_encoder_layer_fwd",
+    "trilinear",
+    "affine_grid_generator",
+    "linalg_pinv",
+)
+
+
+def lost_devices(func: Any, op: Op) -> list[str]:
+    """Return the devices whose autocast should reach the ops inside this one."""
+    if op.name not in _CALL_PRODUCTS and (op.moves or not torch.is_inference_mode_enabled()):
+        return []
+    with enable_reentrant_dispatch():
+        return [device for device in _without_rule(func) if torch.is_autocast_enabled(device)]
+
+
+@contextlib.contextmanager
+def restored(devices: list[str]) -> Iterator[None]:
+    for device in devices:
+        torch.set_autocast_enabled(device, True)
+    try:
+        yield
+    finally:
+        for device in devices:
+            torch.set_autocast_enabled(device, False)
+
+
+@functools.cache
+def is_composite(func: Any) -> bool:
+    """Tell whether an op is nothing but calls of others."""
+    has_own = any(_torch.has_kernel(func, key) for key in _DEVICES.values())
+    return not has_own and _torch.has_kernel(func, "CompositeImplicitAutograd")
+
+
+@functools.cache
+def _without_rule(func: Any) -> list[str]:
+    return [name for name, key in _DEVICES.items() if not _torch.has_kernel(func, f"Autocast{key}")]
