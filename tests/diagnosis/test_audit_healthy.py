@@ -106,6 +106,24 @@ def test_no_finding_and_the_same_bits(run, settings, device):
         )
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_autocast_reaches_inside_ops_that_have_no_rule(mode, device):
+    x = torch.randn(2, 6, 16, device=device)
+    encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).to(device).eval()
+    gru, bilinear = nn.GRU(16, 8).to(device), nn.Bilinear(16, 16, 4).to(device)
+
+    def run():
+        with mode(), torch.autocast(device, BF16):
+            products = torch.einsum("bij,bkj->bik", x, x), torch.inner(x, x), torch.cdist(x, x)
+            return encoder(x), gru(x), bilinear(x, x), products
+
+    with hw.audit() as report:
+        watched = run()
+    torch.testing.assert_close(watched, run(), rtol=0, atol=0)
+    assert not report.findings
+    assert not report.notes
+
+
 LOWEST = torch.finfo(torch.float32).min
 MASKS = {
     "infinity": lambda s, hide: s.masked_fill(hide, -torch.inf),
@@ -140,6 +158,23 @@ def test_infinities_that_reach_no_result():
         torch.where(x > 1, 1 / (x - 1), 0).sum()
         logits = x + torch.tensor([0, 0, -1e9]).half()
     assert logits.isinf().any()
+    assert not report.findings
+
+
+def test_a_forecast_of_left_padding_with_the_types_own_lowest(half):
+    scores, hide = torch.randn(4, 4), torch.ones(4, 4, dtype=torch.bool).triu()
+    with hw.audit(target=half) as report:
+        (scores + torch.where(hide, torch.finfo(scores.dtype).min, 0.0)).softmax(-1).sum()
+    assert not report.findings
+
+
+def test_small_values_that_harm_nothing():
+    x = torch.randn(8, 16, dtype=F16)
+    with hw.audit() as report:
+        assert not ((x - 25).sigmoid() > 0.5).any()
+    assert not report.findings
+    with hw.audit(target=F16) as report:
+        F.layer_norm(F.layer_norm(x.float(), (16,)), (16,))
     assert not report.findings
 
 

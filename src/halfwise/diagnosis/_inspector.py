@@ -16,9 +16,11 @@ from halfwise.diagnosis._ops import Call, is_examinable
 from halfwise.diagnosis._records import Damage, Records, Suspect
 from halfwise.diagnosis._rerun import rerun, results
 from halfwise.diagnosis._sites import Site, Sites
-from halfwise.policy._table import default_entry
+from halfwise.policy._table import Kind, default_entry
 
 _HALVES = (torch.float16, torch.bfloat16)
+# These come from `finfo(x.dtype).min`, which fits whatever type the run has.
+_EXTREME = 1e38
 
 
 class Notes(NamedTuple):
@@ -64,8 +66,8 @@ class Inspector:
             if other is not None and other.shape != tensor.shape:
                 other = None
             if not is_examinable(tensor):
-                if other is not None and notes.damages and call.op.name in _ops.CHOOSES:
-                    self._compare_choices(tensor, other, notes.damages)
+                if other is not None and notes.damages:
+                    self._compare_choices(call, tensor, other, notes.damages)
             elif call.targets or not any(tensor is given for given in call.inputs):
                 self._examine(call, site, notes, index, tensor, other)
 
@@ -94,6 +96,7 @@ class Inspector:
         outcome = Outcome(call, site, tensor, low, true, dtype, peak, before, were_finite)
         is_new = not call.op.moves or call.op.name == "embedding"
         is_new = is_new or (other is not None and call.op.name == "to" and site.op != "to")
+        is_new = is_new and not site.is_loading
         if is_new and site.phase != STEP and (site.is_backward or not index):
             self.layers.add(site, low if true is None else true, peak, not self._is_wide(outcome))
         if notes.damages:
@@ -108,6 +111,7 @@ class Inspector:
         if found := self._causes.find(outcome):
             suspect, true = found
             suspect.is_minor = is_minor and self._target is not None
+            suspect.is_in_place = bool(outcome.call.targets) and suspect.site.is_written_in_place
             suspects = [self._ledger.opened(suspect)]
             self.follower.settle(outcome.tensor, outcome.site, suspects, outcome.low, true)
             if suspect.kind == DATA:  # Backward reads it again.
@@ -117,7 +121,8 @@ class Inspector:
         certain = self._causes.certain(outcome) if self._target is None else self._counts(outcome)
         for suspect in certain:
             self._ledger.confirm(self._ledger.opened(suspect))
-            self.follower.heal(outcome.tensor)
+            if suspect.kind != OVERFLOW:
+                self.follower.heal(outcome.tensor)
         self._causes.mark(outcome)
 
     def _follow(self, outcome: Outcome, damages: list[Damage]) -> None:
@@ -129,7 +134,7 @@ class Inspector:
         if is_known and not call.can_repeat:
             for damage in damages:  # It cannot be followed through here, so assume the worst.
                 self.follower.confirm(damage)
-        if is_known and true is not None and not call.targets:
+        if is_known and true is not None and call.inputs and (call.op.moves or not call.targets):
             suspects += self._further_overflow(outcome, true, suspects)
         self.follower.settle(
             outcome.tensor, site, suspects, outcome.low, true if is_known else None
@@ -144,7 +149,7 @@ class Inspector:
         lows, trues = zip(*(p[::-1] if self._target else p for p in pairs), strict=True)
         # The most negative values may be masks, which need no room.
         largest = max(t.nan_to_num(0, 0, 0).max().item() for t in trues)
-        is_own = largest <= limit < true.nan_to_num(0, 0, 0).max().item()
+        highest = true.nan_to_num(0, 0, 0).max().item()
         if (
             largest <= limit
             and not math.isfinite(outcome.peak)
@@ -153,9 +158,17 @@ class Inspector:
             fresh = _causes.overflow(outcome)
             if fresh and not fresh.variant and max(map(_measure.finite_peak, trues)) <= limit:
                 return [self._ledger.opened(fresh)]
-        is_next = is_own or (call.op.is_product and largest > limit)
+        is_half = not self._is_wide(outcome)
+        is_next = is_half and (
+            (largest > limit and call.op.is_product) or largest <= limit < highest
+        )
+        if call.op.name in _ops.CASTS and site.op not in _ops.CASTS:
+            # An op that halfwise widens meets the half type in its casts, and not in its kernel.
+            is_read = call.inputs[0].itemsize == 2 and default_entry(site.op).kind is Kind.PRODUCT
+            is_next = (is_half or is_read) and highest > torch.finfo(torch.float16).max
         for suspect in suspects if is_next and not site.is_backward else ():
-            if suspect.kind == OVERFLOW and not suspect.is_mask and not self._is_wide(outcome):
+            is_itself = (suspect.site.module, suspect.site.op) == (site.module, site.op)
+            if suspect.kind == OVERFLOW and not suspect.is_mask and not is_itself:
                 suspect.carriers.add((site.module, site.op))
         return []
 
@@ -181,11 +194,19 @@ class Inspector:
             return [shadow.float().clone()]
         return rerun(call, torch.float32, self.records.shadow)
 
-    def _compare_choices(self, tensor: Any, other: Tensor, damages: list[Damage]) -> None:
+    def _compare_choices(
+        self, call: Call, tensor: Any, other: Tensor, damages: list[Damage]
+    ) -> None:
         """Integers have no shadows, so an index that changes is a result."""
-        if tensor.layout == torch.strided and not torch.equal(tensor, other.to(tensor.dtype)):
-            for damage in damages:
+        is_choice = call.op.name in _ops.CHOOSES
+        if tensor.layout != torch.strided or not (is_choice or call.op.name in _ops.COMPARES):
+            return
+        is_same = torch.equal(tensor, other.to(tensor.dtype))
+        for damage in damages:
+            if is_choice and not is_same:
                 self.follower.confirm(damage)
+            elif is_same and all(map(_measure.is_finite, call.inputs)):
+                damage.is_loose_end = False
 
     def _stays_wide(self, call: Call, site: Site, tensor: Tensor) -> bool:
         """Tell whether mixed precision would keep this result in float32."""
@@ -206,7 +227,7 @@ class Inspector:
         if other is None and not call.targets:
             limit = torch.finfo(half).max
             is_over = call.op.is_product and any(
-                _measure.finite_peak(t) > limit for t in call.inputs
+                limit < _measure.finite_peak(t) < _EXTREME for t in call.inputs
             )
             if call.op.name in _ops.ACCUMULATES:
                 other = (rerun(call, half) or [None])[0]
@@ -215,7 +236,7 @@ class Inspector:
                 other = again[index] if again else None
         low = true if other is None else other
         is_scale = site.is_backward and not true.dim()  # A loss and its scale stay in float32.
-        return low if as_is or is_scale else low.to(half).float()
+        return low if as_is or is_scale else _rounded(low, half)
 
     def _counts(self, outcome: Outcome) -> list[Suspect]:
         """Forecast the positions that a product would round."""
@@ -228,6 +249,13 @@ class Inspector:
                 tensor.to(half), tensor, site, half, _measure.peak(tensor)
             )
         ]
+
+
+def _rounded(values: Tensor, half: torch.dtype) -> Tensor:
+    rounded = values.to(half).float()
+    if _measure.peak(values) < _EXTREME:
+        return rounded
+    return rounded.where(values.abs() < _EXTREME, values)
 
 
 def _hides_overflow(call: Call) -> bool:
