@@ -9,11 +9,12 @@ import halfwise as hw
 
 PUBLIC = {
     hw: """
-        Cast Policy PrecisionError PrecisionWarning audit autocast convert functional prepare
-        testing tune
+        Cast Policy PrecisionError PrecisionWarning audit autocast convert distributed functional
+        prepare testing tune
     """,
     hw.conversion: "Conversion convert",
     hw.diagnosis: "Finding Report audit tune",
+    hw.distributed: "Reducer all_reduce init reduce_hook",
     hw.functional: """
         batch_norm cross_entropy embedding group_norm instance_norm layer_norm log_softmax norm
         rms_norm softmax take

@@ -1,6 +1,6 @@
 """Mixed precision for PyTorch: faster than torch.autocast, as right as float32."""
 
-from halfwise import functional, testing
+from halfwise import distributed, functional, testing
 from halfwise._errors import PrecisionError, PrecisionWarning
 from halfwise.conversion import convert
 from halfwise.diagnosis import audit
@@ -17,6 +17,7 @@ __all__ = [
     "audit",
     "autocast",
     "convert",
+    "distributed",
     "functional",
     "prepare",
     "testing",

@@ -1,0 +1,149 @@
+"""The private and version-dependent parts of `torch.distributed` that halfwise touches."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+_C: Any = torch._C
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def is_running() -> bool:
+    """Tell whether this process has a process group."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def start_all_gather(output: Tensor, share: Tensor, group: Any) -> Any:
+    """Start to gather each rank's share into one tensor."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return gather(output, share, group=group, async_op=True)
+
+
+def after_backward(callback: Callable[[], object]) -> bool:
+    """Call back when the running backward pass ends. Return False if none is running."""
+    if _C._current_graph_task_id() == -1:
+        return False
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+    return True
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    # These modules are slow to import, and until one is imported its classes have no instances.
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+# DistributedDataParallel
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """Return the wrapper whose forward pass is running."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def is_joining(ddp: Any) -> bool:
+    """Tell whether the wrapper is set up for ranks that run out of batches early."""
+    return ddp._join_config.enable
+
+
+def replicated_weights(ddp: Any) -> list[Tensor]:
+    """Return the parameters that the wrapper keeps the same on all ranks, frozen ones too."""
+    return ddp._module_parameters
+
+
+def hook_states(ddp: Any) -> list[Any]:
+    """Return the states that the wrapper's communication hooks were registered with."""
+    return [state for _, state in ddp._comm_hooks]
+
+
+def has_own_reduction(ddp: Any) -> bool:
+    """Tell whether the wrapper has an option that reduces gradients outside its usual buckets."""
+    return bool(ddp._use_python_reducer or ddp.mixed_precision or ddp._delay_all_reduce_params)
+
+
+def rebuild_buckets(
+    ddp: Any, stand_ins_for: Callable[[list[Tensor]], list[Tensor]], is_running: bool
+) -> None:
+    """Make the wrapper average the `.grad` of other tensors in place of its parameters'."""
+    build = getattr(ddp, "_build_parameters_for_reducer", None) or ddp._build_params_for_reducer
+    weights, are_sparse = build()
+    names = ddp._build_debug_param_to_name_mapping(weights)
+    ddp.reducer._remove_autograd_hooks()
+    ddp._ddp_init_helper(stand_ins_for(weights), are_sparse, names, ddp.static_graph)
+    ddp._has_rebuilt_buckets = False
+    if ddp.static_graph:
+        ddp.reducer._set_static_graph()
+        ddp.logger._set_static_graph()
+        ddp._static_graph_delay_allreduce_enqueued = False
+    for hook, state in ddp._comm_hooks:
+        dist._register_comm_hook(ddp.reducer, state, hook)
+    if is_running and ddp.require_backward_grad_sync:
+        ddp.reducer.prepare_for_forward()
+
+
+def mark_ready(ddp: Any, index: int) -> None:
+    """Tell the wrapper that a gradient has been written."""
+    ddp.reducer._autograd_hook(index)
+
+
+def replace_end_of_forward(ddp: Any, end: Callable[[Any], Any]) -> None:
+    """Make this one wrapper pass its module's output to `end`."""
+    vars(ddp)["_post_forward"] = end
+
+
+def replaced_end_of_forward(ddp: Any) -> Any:
+    return vars(ddp).get("_post_forward")
+
+
+def end_forward(ddp: Any, output: Any, also_used: Callable[[list[Tensor]], list[Tensor]]) -> Any:
+    """End a forward pass. If it looks for unused parameters, add to the outputs it starts from."""
+    result = type(ddp)._post_forward(ddp, output)
+    is_synced = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+    if is_synced and ddp.find_unused_parameters and not ddp.static_graph:
+        outputs = list(nn.parallel.distributed._find_tensors(output))
+        ddp.reducer.prepare_for_backward(outputs + also_used(outputs))
+    return result
+
+
+# FSDP
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Tell whether this is a `DTensor`."""
+    if type(tensor) in _PLAIN:
+        return False
+    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local(tensor: Any) -> Any:
+    """Return this rank's part of a `DTensor`, and anything else as it is."""
+    return tensor._local_tensor if tensor is not None and is_sharded(tensor) else tensor
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    """Tell whether `fully_shard` was called on this module."""
+    return _is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_old_fsdp(module: nn.Module) -> bool:
+    return _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def fsdp_reduce_dtype(module: Any) -> torch.dtype | None:
+    """Return the type that `fully_shard` casts gradients to before it sends them, if any."""
+    policy = module._get_fsdp_state()._mp_policy
+    return None if policy.reduce_dtype == policy.param_dtype else policy.reduce_dtype
+
+
+def gathered_weights(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each whole parameter that a forward pass has used, with the shard behind it."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in [state._fsdp_param_group] if groups is None else groups:
+        for entry in group.fsdp_params if group else ():
+            if hasattr(entry, "_unsharded_param"):
+                yield entry._unsharded_param, entry.sharded_param

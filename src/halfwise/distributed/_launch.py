@@ -1,0 +1,106 @@
+"""Finding this process's rank, and the other ranks, from what its launcher left behind."""
+
+import datetime
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+# The variables for the rank, the number of ranks, and the rank within a machine. The innermost
+# launcher comes first: torchrun and mpirun may each run inside a Slurm job.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+)
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+
+
+def init(
+    backend: str | None = None, *, timeout: float | datetime.timedelta = 600.0
+) -> torch.device:
+    """Start the default process group, unless there is one, and return this rank's device.
+
+    It works under `torchrun`, `mpirun` and `srun`, and alone as one rank.
+
+    Args:
+        backend: `"nccl"` by default where there is CUDA, else `"gloo"`, which picks the CPU.
+        timeout: how many seconds to wait for the other ranks, now and in each collective.
+    """
+    if not isinstance(timeout, datetime.timedelta):
+        timeout = datetime.timedelta(seconds=timeout)
+    if timeout.total_seconds() <= 0:
+        raise ValueError(f"timeout must be above zero, not {timeout.total_seconds():g} seconds.")
+    place = find_place(os.environ)
+    if dist.is_initialized():
+        has_gpu = "nccl" in dist.get_backend()
+        return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    if backend is None:
+        backend = "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    device = torch.device("cpu")
+    if "nccl" in backend:
+        gpus = torch.cuda.device_count()
+        # Slurm can show each task its own GPU and no other.
+        device = torch.device("cuda", 0 if gpus == 1 else place.local_rank)
+        torch.cuda.set_device(device)
+    if place.size == 1:
+        store = dist.HashStore()
+        dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+    else:
+        url = meeting_point(os.environ, place.size)
+        dist.init_process_group(backend, url, timeout, world_size=place.size, rank=place.rank)
+    return device
+
+
+def find_place(env: Mapping[str, str]) -> Place:
+    """Return this process's place among the ranks."""
+    for rank, size, local_rank in _LAUNCHERS:
+        if rank in env and size in env:
+            names = rank, size, local_rank if local_rank in env else rank
+            if not all(env[n].isdecimal() for n in names) or int(env[rank]) >= int(env[size]):
+                found = ", ".join(f"{name}={env[name]!r}" for name in dict.fromkeys(names))
+                raise ValueError(f"Expected whole numbers with {rank} below {size}, not {found}.")
+            return Place(*(int(env[name]) for name in names))
+    if env.get("WORLD_SIZE", "1") != "1" or env.get("RANK", "0") != "0":
+        raise ValueError("Only one of RANK and WORLD_SIZE is set. Set both, or neither.")
+    return Place(0, 1, 0)
+
+
+def meeting_point(env: Mapping[str, str], size: int) -> str:
+    """Return the URL at which the ranks find each other."""
+    host, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+    if host and port:
+        return "env://"  # This also finds the store that torchrun already runs.
+    is_local = str(size) in (env.get("OMPI_COMM_WORLD_LOCAL_SIZE"), env.get("MPI_LOCALNRANKS"))
+    job = [env.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")]
+    number = zlib.crc32(" ".join(job).encode())
+    folder = env.get("PMIX_SERVER_TMPDIR")
+    if is_local and folder and env.get("PMIX_NAMESPACE") and not port:
+        # Open MPI makes this folder for the job, so no port is needed and none can clash.
+        return (Path(folder).absolute() / f"halfwise-{number}").as_uri()
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
+    host = host or ("127.0.0.1" if is_local else nodes and _first_host(nodes))
+    port = port or (str(20000 + number % 10000) if any(job) else None)
+    if not (host and port):
+        raise ValueError(
+            f"The {size} ranks cannot find each other. On each, set MASTER_ADDR to the host of "
+            "rank 0 and MASTER_PORT to a free port there (with Open MPI: -x MASTER_ADDR=...)."
+        )
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def _first_host(nodes: str) -> str:
+    """Return `gpu03` for Slurm's `gpu[03-05,09],big1`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

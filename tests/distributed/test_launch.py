@@ -1,0 +1,71 @@
+"""`init`, under each launcher's variables."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import Pool, free_port
+
+import halfwise as hw
+from halfwise.distributed._launch import find_place, meeting_point
+
+
+def start(ports, folder):
+    rank = dist.get_rank()
+    meet = [{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} for port in ports]
+    slurm = {"SLURM_PROCID": rank, "SLURM_NTASKS": 2, "SLURM_JOB_NODELIST": "127.0.0.[1]"}
+    mpi = {f"OMPI_COMM_WORLD_{k}": v for k, v in [("RANK", rank), ("SIZE", 2), ("LOCAL_SIZE", 2)]}
+    for env in (
+        {"RANK": rank, "WORLD_SIZE": 2, **meet[0]},
+        {**slurm, "MASTER_PORT": ports[1]},
+        {**mpi, "PMIX_SERVER_TMPDIR": folder, "PMIX_NAMESPACE": "job"},
+        {},
+    ):
+        dist.barrier()
+        dist.destroy_process_group()
+        with mock.patch.dict(os.environ, {key: str(value) for key, value in env.items()}):
+            assert hw.distributed.init("gloo", timeout=20) == torch.device("cpu")
+            assert hw.distributed.init() == torch.device("cpu")
+        assert dist.get_rank() == (rank if env else 0)
+        assert hw.distributed.all_reduce(torch.ones(1)).item() == (2 if env else 1)
+    dist.destroy_process_group()
+    lonely = {"RANK": "0", "WORLD_SIZE": "2", **meet[2 + rank]}
+    with (
+        mock.patch.dict(os.environ, {key: str(value) for key, value in lonely.items()}),
+        pytest.raises(RuntimeError, match="Timed out"),
+    ):
+        hw.distributed.init("gloo", timeout=1)
+
+
+def test_each_launcher_alone_and_a_rank_that_never_comes(tmp_path):
+    pool = Pool(2, tmp_path)
+    try:
+        pool.run(start, [free_port() for _ in range(4)], tmp_path)
+    finally:
+        pool.close()
+
+
+def test_the_innermost_launcher_wins():
+    slurm = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
+    assert find_place(slurm) == (1, 2, 0)
+    assert find_place({**slurm, "SLURM_STEP_NUM_TASKS": "4"}) == (1, 4, 0)
+    assert find_place({**slurm, "PMI_RANK": "2", "PMI_SIZE": "3"}) == (2, 3, 2)
+    assert find_place({**slurm, "RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "1"}) == (9, 16, 1)
+
+
+@pytest.mark.parametrize(
+    "env", [{"RANK": "2", "WORLD_SIZE": "2"}, {"RANK": "x", "WORLD_SIZE": "2"}, {"WORLD_SIZE": "2"}]
+)
+def test_wrong_variables_are_named(env):
+    with pytest.raises(ValueError, match="WORLD_SIZE"):
+        find_place(env)
+
+
+def test_the_meeting_point():
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "gpu[03-05,09],big1"}
+    assert meeting_point(job, 4).startswith("tcp://gpu03:2")
+    assert meeting_point(job, 4) != meeting_point({**job, "SLURM_JOB_ID": "8"}, 4)
+    with pytest.raises(ValueError, match="MASTER_ADDR"):
+        meeting_point({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 4)
