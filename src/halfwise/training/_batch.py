@@ -8,20 +8,21 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch, kernels
+from halfwise._torch_distributed import local
 from halfwise.training._scale import Scaler
 from halfwise.training._tracker import Tracker
 
 
 @dataclasses.dataclass(frozen=True)
 class Norms:
-    """The gradient norm of each weight that has a gradient."""
+    """The gradient norm of each weight that has a gradient; if sharded, of this rank's part."""
 
     weights: list[Tensor]
     values: Tensor
 
     @classmethod
     def of(cls, weights: Iterable[Tensor]) -> "Norms | None":
-        pairs = [(weight, weight.grad) for weight in weights if weight.grad is not None]
+        pairs = [(weight, local(weight.grad)) for weight in weights if weight.grad is not None]
         grads = [g if g.layout == torch.strided else _torch.sparse_values(g) for _, g in pairs]
         return cls([weight for weight, _ in pairs], kernels.grad_norms(grads)) if pairs else None
 
@@ -94,6 +95,10 @@ class Batch:
             [*self._evidence, norms],
         )
 
+    def scalers(self, own: Scaler) -> list[Scaler]:
+        """Return the scalers that this batch ran under, or else the optimizer's own."""
+        return self._scalers or [own]
+
     def restart(self) -> None:
         """Forget a try that will be repeated, and what it did to running statistics."""
         self._evidence = []
@@ -109,5 +114,5 @@ class Batch:
         if not self.is_closed:
             self.is_closed = True
             self._evidence = verdict.evidence
-            for each in (self._scalers or [scaler]) if self._moves_scale else ():
+            for each in self.scalers(scaler) if self._moves_scale else ():
                 each.update(verdict.is_good, verdict.loss_is_finite & ~verdict.is_good)

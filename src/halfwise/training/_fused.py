@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, optim
 
 from halfwise import _torch, kernels
+from halfwise._torch_distributed import is_running, local
 from halfwise.ops._floats import HALVES
 from halfwise.training._weights import Master
 
@@ -16,11 +17,12 @@ _STOCK_ONLY = ("amsgrad", "dampening", "differentiable", "capturable")
 
 def can_fuse(optimizer: optim.Optimizer, weights: list[Tensor]) -> bool:
     """Tell whether the kernels do exactly what this optimizer would do with these weights."""
+    tensors = [*weights, *(weight.grad for weight in weights)]
     return (
         type(optimizer) in (optim.Adam, optim.AdamW, optim.SGD)  # A subclass has its own ideas.
         and not any(group.get(key) for group in optimizer.param_groups for key in _STOCK_ONLY)
         and all(weight.dtype in _WEIGHT_TYPES for weight in weights)
-        and _torch.is_ordinary(*weights, *(weight.grad for weight in weights))
+        and _torch.is_ordinary(*(map(local, tensors) if is_running() else tensors))
     )
 
 
@@ -79,4 +81,6 @@ def _slot(
         grad = grad.float()
     data = None if master is None else master.data()
     buffers = tuple(state[key] for key in keys)
+    if (shard := local(weight)) is not weight:
+        weight, grad, buffers = shard, local(grad), tuple(map(local, buffers))
     return kernels.Slot(weight, grad, data, buffers, state["step"] if counts else None, stream)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import kernels
+from halfwise import _torch_distributed, kernels
 from halfwise.runtime._containers import map_tensors
-from halfwise.training._batch import Batch, Norms
+from halfwise.training._agreement import agree, mesh_groups
+from halfwise.training._batch import Batch, Norms, Verdict
 from halfwise.training._gradients import Backward, scaled, unscaled
 from halfwise.training._scale import LossScale, Scaler
 from halfwise.training._tracker import Tracker, is_trained_half, tracker_of
@@ -54,6 +55,20 @@ class Guard:
     def weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
+    def groups(self) -> list[Any]:
+        """Return the process groups whose ranks must agree on this optimizer's steps."""
+        if not _torch_distributed.is_running():
+            return []
+        groups = [group for tracker in self.trackers() for group in tracker.ranks.groups()]
+        return [g for g in dict.fromkeys(groups + mesh_groups(self.weights())) if g.size() > 1]
+
+    def judge(self, norms: Norms) -> Verdict:
+        """Return the verdict on the batch, which is the same on every rank."""
+        assert self.batch is not None
+        verdict = self.batch.judge(norms, self.scaler)
+        groups = self.groups()
+        return agree(verdict, self.batch.scalers(self.scaler), groups) if groups else verdict
+
     def names(self, weights: list[Tensor]) -> list[str]:
         """Return the weights' names in the model, or else their places in an optimizer."""
         known: dict[Tensor, str] = {}
@@ -71,8 +86,15 @@ class Guard:
         weights = {guard: guard.weights() for guard in guards}
         clean = {g for g in guards if g.was_zeroed or all(w.grad is None for w in weights[g])}
         known = list(dict.fromkeys(itertools.chain(*weights.values())))
+        gathered: dict[Tensor, Tensor] = {}
+        if _torch_distributed.is_running():
+            for tracker in {tracker: None for guard in guards for tracker in guard.trackers()}:
+                gathered |= tracker.ranks.gathered_weights(self.scaler.is_used)
         if self.scaler.is_used:
-            known = list(dict.fromkeys([*known, *self.tracker.model.parameters()]))
+            known = list(dict.fromkeys([*known, *self.tracker.model.parameters(), *gathered]))
+        if gathered:  # FSDP writes the shards' gradients itself, from those of the whole weights.
+            shards = set(gathered.values())
+            known = [weight for weight in known if weight not in shards]
         halves = [weight for weight in known if is_trained_half(weight)]
         value = self.scaler.on(loss.device)  # Even unused, it is logged from the device.
         scale = value if self.scaler.is_used else None
@@ -80,15 +102,27 @@ class Guard:
         if scale is None and not halves and len(guards) == 1 and not self.on_leaf:
             loss.backward(**kwargs)
         else:
-            backward = Backward(scale, self.on_leaf)
+            backward = Backward(scale, self._leaf_callback(gathered))
             try:
                 backward.run(loss, known, halves, **kwargs)
             finally:
                 for weight in halves:
                     weight.grad_dtype = None
             leaves = backward.leaves
+            leaves |= {shard for whole, shard in gathered.items() if whole in leaves}
             reached += [g for g in guards if g is not self and not leaves.isdisjoint(weights[g])]
         self._record(loss, reached, clean)
+
+    def _leaf_callback(self, gathered: dict[Tensor, Tensor]) -> Callable[[Tensor], None] | None:
+        on_leaf = self.on_leaf
+        if on_leaf is None or not gathered:
+            return on_leaf
+
+        def on_both(leaf: Tensor) -> None:
+            on_leaf(leaf)
+            on_leaf(gathered.get(leaf, leaf))
+
+        return on_both
 
     def _record(self, loss: Tensor, reached: list["Guard"], clean: set["Guard"]) -> None:
         # An optimizer that still held older gradients is judged apart: they may be stale and bad.

@@ -119,6 +119,7 @@ class Log:
         listed = ", ".join(names[-3:]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         if not loss_is_finite:
             return "the loss is not finite" + (f", nor the gradient of {listed}" if names else "")
+        listed = listed or "a parameter on another rank"
         if self._settings.floor == self._settings.ceiling == 1:
             return f"the gradient of {listed} is not finite"
         return f"the gradient of {listed} overflowed at loss scale {scale:g}"

@@ -4,6 +4,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -12,6 +13,7 @@ from halfwise.runtime._mode import outside_policy
 from halfwise.runtime._modules import attach
 from halfwise.training._guard import adopt_models
 from halfwise.training._optimizer import PreparedOptimizer
+from halfwise.training._ranks import check_sharding, watch_ranks
 from halfwise.training._scale import LossScale, as_loss_scale, positive_number
 from halfwise.training._scheduler import PreparedScheduler
 from halfwise.training._stepper import Stepper
@@ -79,14 +81,18 @@ def prepare(
     if max_grad_norm is not None:
         max_grad_norm = positive_number("max_grad_norm", max_grad_norm)
     _check(model, given)
+    check_sharding(list(model.modules()), policy)
+    # So that module paths are the same whether the model is wrapped before this or after.
+    inner = model.module if isinstance(model, DistributedDataParallel) else model
     with outside_policy(), torch.no_grad():
-        store_weights(attach(model, policy), policy)
+        store_weights(attach(inner, policy), policy)
+        watch_ranks(inner)
         optimizers: dict[Optimizer, PreparedOptimizer] = {}
         for item in given:
             if isinstance(item, Optimizer) and _bare(item) not in optimizers:
-                stepper = Stepper(model, _bare(item), policy, max_grad_norm, scale)
+                stepper = Stepper(inner, _bare(item), policy, max_grad_norm, scale)
                 optimizers[_bare(item)] = _wrapped(item, stepper)
-    adopt_models(model, has_optimizer=bool(optimizers))
+    adopt_models(inner, has_optimizer=bool(optimizers))
     results = [
         optimizers[_bare(item)] if isinstance(item, Optimizer) else _gated(item, optimizers)
         for item in given

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise._torch_distributed import local
 from halfwise.runtime._mode import outside_policy
+from halfwise.training._agreement import least
 from halfwise.training._batch import Norms
 from halfwise.training._guard import Guard
 
@@ -34,7 +36,7 @@ def evaluate(closure: Callable[[], Any], guard: Guard) -> Any:
         finally:
             guard.on_leaf = None
         with outside_policy(), torch.no_grad():
-            if not _overflowed(guard) or not _all_finite(earlier):
+            if not _overflowed(guard) or not _all_finite(earlier, guard):
                 return loss
             if not scaler.lower():
                 # No scale mends this batch, and the next one should not pay for it.
@@ -53,12 +55,16 @@ def _overflowed(guard: Guard) -> bool:
     norms = Norms.of(guard.weights())
     if norms is None or guard.batch is None:
         return False
-    verdict = guard.batch.judge(norms, guard.scaler)
+    verdict = guard.judge(norms)
     return bool(verdict.loss_is_finite & ~verdict.is_good)
 
 
-def _all_finite(grads: dict[Tensor, Tensor | None]) -> bool:
-    return all(grad.to_dense().isfinite().all() for grad in grads.values() if grad is not None)
+def _all_finite(grads: dict[Tensor, Tensor | None], guard: Guard) -> bool:
+    found = [local(grad) for grad in grads.values() if grad is not None]
+    are_finite = all(grad.to_dense().isfinite().all() for grad in found)
+    if groups := guard.groups():
+        return bool(least(guard.scaler.value.new_tensor(are_finite), groups))
+    return are_finite
 
 
 def _saved_generators(guard: Guard) -> Callable[[], None]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise import _torch_distributed
 from halfwise.ops._floats import HALVES
 from halfwise.training import _weights
 from halfwise.training._stand_ins import per_element_state, swapped
@@ -13,6 +14,7 @@ from halfwise.training._stepper import Stepper
 VERSION = 1
 _KEY = "halfwise"
 _FIELDS = ("masters", "scale", "good_steps", "steps", "hopeless_steps")
+_PREFIX, _MASTER = "halfwise_", "halfwise_master"
 
 
 def save(stepper: Stepper) -> dict[str, Any]:
@@ -25,13 +27,42 @@ def save(stepper: Stepper) -> dict[str, Any]:
     }
     ours = {"version": VERSION, "masters": masters, **stepper.guard.scaler.state_dict()}
     ours.update(steps=int(stepper.count), hopeless_steps=stepper.log.hopeless)
-    return {**stepper.optimizer.state_dict(), _KEY: ours}
+    state = {**stepper.optimizer.state_dict(), _KEY: ours}
+    return _spread(state, stepper.guard.weights()) if _torch_distributed.is_running() else state
+
+
+def _spread(state: dict[str, Any], weights: list[Tensor]) -> dict[str, Any]:
+    """Repeat our entry inside the stock ones: `torch.distributed.checkpoint` keeps only those."""
+    ours, entries = state[_KEY], dict(state["state"])
+    for position, master in ours["masters"].items():
+        if weights[position].requires_grad:
+            entries[position] = {**entries.get(position, {}), _MASTER: master}
+    figures = {_PREFIX + key: value for key, value in ours.items() if key != "masters"}
+    groups = [{**group, **figures} for group in state["param_groups"]]
+    return {**state, "state": entries, "param_groups": groups}
+
+
+def _collect(state: dict[str, Any]) -> dict[str, Any]:
+    """Undo `_spread`. The parameters may have been given names in place of their positions."""
+    groups = state.get("param_groups")
+    if not groups or _PREFIX + "version" not in groups[0]:
+        return state
+
+    def stock(entry: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entry.items() if not str(key).startswith(_PREFIX)}
+
+    ours = {k.removeprefix(_PREFIX): v for k, v in groups[0].items() if k.startswith(_PREFIX)}
+    found = [state["state"].get(name, {}) for group in groups for name in group["params"]]
+    ours["masters"] = {i: entry[_MASTER] for i, entry in enumerate(found) if _MASTER in entry}
+    entries = {name: rest for name, entry in state["state"].items() if (rest := stock(entry))}
+    return {_KEY: ours, **state, "state": entries, "param_groups": [*map(stock, groups)]}
 
 
 def load(stepper: Stepper, state: dict[str, Any]) -> None:
     """Load what `save` returned, or the state of the same optimizer from before `prepare`."""
     stepper.log.wait()
     optimizer, weights = stepper.optimizer, stepper.guard.weights()
+    state = _collect(state)
     ours = state.get(_KEY)
     if ours is not None:
         _check(ours, weights)

@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 
 from halfwise import _torch, kernels
 from halfwise._errors import warn
+from halfwise._torch_distributed import is_sharded
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime._mode import in_current_scope, outside_policy
@@ -91,7 +92,7 @@ class Stepper:
                     "not scaled and small float16 gradients are lost. Call that instead of "
                     "loss.backward(), or pass loss_scale=None."
                 )
-        return guard.batch.judge(norms, guard.scaler)
+        return guard.judge(norms)
 
     def _update(self, verdict: Verdict) -> None:
         weights = verdict.evidence[-1].weights
@@ -159,7 +160,8 @@ class Stepper:
             return None
         norm = verdict.grad_norm
         grads: list[Any] = [weight.grad for weight in verdict.evidence[-1].weights]
-        if self.policy.dtype == torch.float32 and not any(grad.is_sparse for grad in grads):
+        is_stock = self.policy.dtype == torch.float32
+        if is_stock and not any(grad.is_sparse or is_sharded(grad) for grad in grads):
             norm = nn.utils.get_total_norm(grads)  # the same bits as stock
             return (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
         return (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0).float()

@@ -11,6 +11,7 @@ from halfwise.ops._floats import HALVES
 from halfwise.runtime._mode import outside_policy
 from halfwise.runtime._modules import forward_of
 from halfwise.training._gradients import sum_in_float32
+from halfwise.training._ranks import watch_ranks
 
 # Larger integer buffers are tables or packed weights, not statistics.
 _LARGEST_COUNTER = 1 << 16
@@ -29,6 +30,7 @@ class Tracker:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.ranks = watch_ranks(model)
         self.has_batch = False
         self._saved: _Copies = []
         # Modules whose statistics this batch has yet to save, should they come to be trained.
@@ -99,6 +101,7 @@ class Tracker:
     def settle(self, is_good: Tensor | bool, by: object) -> None:
         """End the batch. Each optimizer may undo it once, until the next one begins."""
         self.after_backward()
+        self.ranks.after_step()
         if id(by) not in self._settled_by:
             # They may have overflowed in a batch that another optimizer skipped, or that none saw.
             are_sound = _are_sound(self._saved)

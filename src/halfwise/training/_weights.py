@@ -21,6 +21,7 @@ _NORM_NAME = re.compile(r"norm(?!al(?!i[sz]))", re.IGNORECASE)  # LlamaRMSNorm, 
 _COMPACT_SIZE = 1 << 18
 
 _ATTRIBUTE = "_halfwise_masters"
+_RETYPED = "_halfwise_retyped"
 _BY_WEIGHT: "weakref.WeakValueDictionary[int, Master]" = weakref.WeakValueDictionary()
 
 
@@ -86,6 +87,11 @@ def master_of(weight: Tensor) -> Master | None:
     return master if master is not None and master.is_current() else None
 
 
+def was_retyped(weight: Tensor) -> bool:
+    """Tell whether `prepare` has ever changed this weight's type."""
+    return _RETYPED in vars(weight)
+
+
 def store_weights(rules: Mapping[nn.Module, str | None], policy: Policy) -> None:
     """Give the parameters and buffers of these modules the types that the policy asks for."""
     half = policy.dtype if policy.weights != "float32" and policy.dtype in HALVES else None
@@ -147,7 +153,7 @@ def float32_state_dict(model: nn.Module) -> dict[str, Any]:
 def _is_norm(module: nn.Module, weight: Tensor) -> bool:
     if isinstance(module, _NORM_TYPES):
         return True
-    is_vector = _is_storable(weight) and weight.squeeze().dim() <= 1
+    is_vector = _is_storable(weight) and sum(size != 1 for size in weight.shape) <= 1
     return is_vector and bool(_NORM_NAME.search(type(module).__name__))
 
 
@@ -214,6 +220,7 @@ def _retype(weight: Tensor, data: Tensor) -> None:
     _BY_WEIGHT.pop(id(weight), None)
     grad, weight.grad = weight.grad, None
     weight.data = data
+    vars(weight)[_RETYPED] = True
     weight.grad_dtype = None if data.dtype in HALVES else data.dtype
     weight.grad = None if grad is None else grad.float()
 
