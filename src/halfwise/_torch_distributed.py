@@ -80,7 +80,7 @@ def rebuild_buckets(
         ddp.logger._set_static_graph()
         ddp._static_graph_delay_allreduce_enqueued = False
     for hook, state in ddp._comm_hooks:
-        dist._register_comm_hook(ddp.reducer, state, hook)
+        _C._distributed_c10d._register_comm_hook(ddp.reducer, state, hook)
     if is_running and ddp.require_backward_grad_sync:
         ddp.reducer.prepare_for_forward()
 

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from ranks import Pool, assert_same_bits, from_all
 from torch import nn
 from torch.distributed.algorithms.join import Join
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -236,6 +236,11 @@ def resume(policy, folder):
         assert run[1].param_groups[0].keys() == optimizer.param_groups[0].keys()
         assert all(map(torch.equal, everything(*run), everything(ddp, optimizer)))
 
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    weights, state = get_state_dict(ddp, optimizer, options=flat)
+    with pytest.warns(hw.PrecisionWarning, match="flatten_optimizer_state_dict"):
+        set_state_dict(*fresh, model_state_dict=weights, optim_state_dict=state, options=flat)
+
 
 @each_policy
 def test_a_run_resumes_bit_for_bit(two, policy, tmp_path):
@@ -264,6 +269,12 @@ def odd_models():
                 assert optimizer.last_step.applied
             assert_same_bits(*everything(ddp, optimizer))
 
+    skips = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    net = Net()
+    net.body[0].never = nn.Linear(64, 64)
+    train(*build(policy, wire="float16", net=net, bucket_cap_mb=1e-4, **skips), range(3))
+    assert_same_bits(*net.parameters())
+
     ddp, optimizer = build(policy)
     train(ddp, optimizer, [0])
     ddp, optimizer = copy.deepcopy((ddp, optimizer))
@@ -281,6 +292,11 @@ def refusals():
         ddp(batch(0))
     ddp, _ = build("float16", wire="float16", process_group=dist.new_subgroups(1)[0])
     with pytest.raises(hw.PrecisionError, match=r"group=ddp\.process_group"):
+        ddp(batch(0))
+    net = Net()
+    late = {"delay_all_reduce_named_params": [("head.bias", net.head.bias)]}
+    ddp, _ = build(POLICIES[1], net=net, param_to_hook_all_reduce=net.head.weight, **late)
+    with pytest.raises(hw.PrecisionError, match="delayed"):
         ddp(batch(0))
 
 

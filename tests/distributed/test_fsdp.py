@@ -11,7 +11,7 @@ from ranks import from_all
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
 import halfwise as hw
 from halfwise.training import LossScale
@@ -175,6 +175,8 @@ def refusals():
     model = fully_shard(hw.prepare(nn.Linear(8, 2), policy=policy))
     with pytest.raises(hw.PrecisionError, match="MixedPrecisionPolicy"):
         model(batch(0))
+    with pytest.raises(hw.PrecisionError, match="fully_shard"):
+        hw.prepare(FullyShardedDataParallel(net(), device_id=torch.device("cpu")))
     model = shard(net(), reduce_dtype=torch.float16)
     model, optimizer = hw.prepare(model, torch.optim.SGD(model.parameters()), policy="float16")
     with pytest.raises(hw.PrecisionError, match="reduce_dtype"):

@@ -26,7 +26,7 @@ def exact_sum(tensor, group=None):
 
 def rounds_once(half):
     for op, divisor in ("sum", 1), ("mean", dist.get_world_size()):
-        tensor = own(50_001).to(half)
+        tensor = own(150_001).to(half)
         exact = exact_sum(tensor) / divisor
         assert all_reduce(tensor, op=op) is tensor
         assert (tensor - exact).norm() <= 1.001 * (exact.to(half) - exact).norm()
@@ -44,7 +44,7 @@ def test_half_tensors_are_rounded_once(two, three, half):
 def any_magnitude(half):
     cases = [(torch.float32, size) for size in (1e-36, 1e-9, 1, 1e9, 1e37)]
     for dtype, size in [*cases, (torch.float64, 1e-200), (torch.bfloat16, 1e-9)]:
-        tensor = own(10_000).to(dtype) * size
+        tensor = own(150_000).to(dtype) * size
         exact = exact_sum(tensor) / size
         with hw.autocast(half):
             all_reduce(tensor, dtype=half)

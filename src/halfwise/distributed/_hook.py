@@ -60,7 +60,8 @@ class Reducer:
             self._advance()
 
 
-def reduce_hook(state: Reducer, bucket: dist.GradBucket) -> Future[Tensor]:
+# DDP allows `bucket` one annotation, which a PyTorch built without distributed does not have.
+def reduce_hook(state: Reducer, bucket) -> Future[Tensor]:  # type: ignore[no-untyped-def]
     """Average a bucket of gradients as `all_reduce` does, while backward goes on."""
     if not isinstance(state, Reducer):
         raise TypeError(

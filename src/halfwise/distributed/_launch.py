@@ -56,7 +56,7 @@ def init(
         device = torch.device("cuda", 0 if gpus == 1 else place.local_rank)
         torch.cuda.set_device(device)
     if place.size == 1:
-        store = dist.HashStore()
+        store = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
     else:
         url = meeting_point(os.environ, place.size)

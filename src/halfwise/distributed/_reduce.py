@@ -29,7 +29,8 @@ class Reduction:
         flat = tensor.detach().reshape(-1).contiguous()
         if spare := -len(flat) % ranks:
             flat = F.pad(flat, (0, spare))
-        self._sent = self._wire.encode(flat.view(ranks, -1))
+        self._rows = flat.view(ranks, -1)
+        self._sent = self._wire.encode(self._rows)
         self._received = torch.empty_like(self._sent)
         self._work: Any = dist.all_to_all_single(
             self._received, self._sent, group=group, async_op=True
@@ -38,7 +39,7 @@ class Reduction:
     def add(self) -> None:
         """Wait for this rank's share from every rank, add them, and start to send the sum."""
         self._work.wait()
-        total = self._wire.decode(self._received).sum(0, keepdim=True, dtype=self._wire.wide)
+        total = self._wire.add(self._received)
         if self._is_mean:
             total /= self._ranks
         self._sent = self._wire.encode(total)
@@ -47,8 +48,10 @@ class Reduction:
     def finish(self) -> Tensor:
         """Wait for the sums, and write them to the tensor."""
         self._work.wait()
-        values = self._wire.decode(self._received).reshape(-1)[: self.tensor.numel()]
-        self.tensor.detach().copy_(values.view(self.tensor.shape))
+        self._wire.decode(self._received, self._rows)
+        if self._rows.data_ptr() != self.tensor.data_ptr():  # It was padded or made contiguous.
+            values = self._rows.view(-1)[: self.tensor.numel()]
+            self.tensor.detach().copy_(values.view(self.tensor.shape))
         return self.tensor
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch_distributed
+from halfwise._errors import warn
 from halfwise.ops._floats import HALVES
 from halfwise.training import _weights
 from halfwise.training._stand_ins import per_element_state, swapped
@@ -78,6 +79,13 @@ def load(stepper: Stepper, state: dict[str, Any]) -> None:
     for tracker in stepper.guard.trackers():
         tracker.forget()
     if ours is None:
+        # Only a distributed checkpoint gives parameters names in place of positions.
+        is_named = any(isinstance(p, str) for g in state["param_groups"] for p in g["params"])
+        if is_named and (halves or stepper.guard.scaler.is_dynamic):
+            warn(
+                "This checkpoint has no master weights, loss scale or step count, so the run will "
+                "not continue exactly. To keep them, turn flatten_optimizer_state_dict off."
+            )
         return
     for position, value in ours["masters"].items():
         weight = weights[position]
