@@ -130,7 +130,7 @@ def _lend(weight: Tensor, stand_in: Tensor) -> None:
 def _share_masters(weights: list[Tensor], group: Any) -> None:
     """Give all ranks the first one's masters. The wrapper has sent only its half weights."""
     for weight in weights:
-        if (master := master_of(weight)) is not None:
+        if weight.requires_grad and (master := master_of(weight)) is not None:
             value = master.read()
             sent = value.contiguous()
             dist.broadcast(sent, group=group, group_src=0)
