@@ -20,7 +20,7 @@ HAS_BUILD_TOOLS := $(STAMPS)/build-tools
 HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
-.PHONY: help demo test lint bench bench-gpu bench-convert bench-diagnose asan aarch64 wheel clean
+.PHONY: help demo test lint bench bench-gpu bench-convert bench-diagnose bench-ranks asan aarch64 wheel clean
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
 
@@ -31,7 +31,7 @@ demo: $(HAS_HALFWISE) ## train a small transformer three ways, and compare
 	@$(BIN)/halfwise demo $(ARGS)
 
 test: lint ## lint, then run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(HAS_DEV) ## check style, types and import layers
 	$(BIN)/ruff check
@@ -53,6 +53,9 @@ bench-convert: $(HAS_BENCH) ## convert real models beside other converters, and 
 bench-diagnose: $(HAS_BENCH) ## audit and tune real models
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/tune.py
+
+bench-ranks: $(HAS_BENCH) ## reduce gradients over 2, 3 and 8 loopback ranks
+	$(BIN)/python benchmarks/distributed.py
 
 asan: $(HAS_DEV) $(HAS_BUILD_TOOLS) ## test the kernels under AddressSanitizer
 	PYTHON=$(BIN)/python scripts/asan.sh $(ARGS)
