@@ -72,3 +72,28 @@ def test_export_keeps_the_policy():
     x = torch.randn(4, 8)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(4, 4))
+        self.decoder = nn.Sequential(nn.Linear(4, 4))
+
+    def generate(self, x):
+        return self.encoder(x).dtype, self.decoder(x).dtype
+
+
+def test_module_rules_reach_the_parts_that_a_method_calls():
+    model, x = Translator(), torch.randn(2, 4)
+    with hw.autocast(hw.Policy("float16", modules={"encoder.0": "float32"})):
+        assert model.generate(x) == (torch.float32, torch.float16)
+    with hw.autocast(hw.Policy("float16", modules={"0": "float32"})):
+        assert model.generate(x) == (torch.float32, torch.float32)
+
+
+def test_a_loss_module_beside_a_prepared_model_is_not_asked_to_match_its_patterns():
+    policy = hw.Policy("float16", modules={"0": "float32"})
+    model, x = hw.prepare(nn.Sequential(nn.Linear(4, 4)), policy=policy), torch.randn(2, 4)
+    with warnings.catch_warnings(action="error"), hw.autocast(policy):
+        nn.MSELoss()(model(x), x)

@@ -77,6 +77,8 @@ class Forward:
                 scope = outer._replace(path=scope.path, rule=rule)
             with entered(scope, None):
                 return self.__wrapped__(*args, **kwargs)
+        if outer is not None and outer.rules.policy.modules == self.rules.policy.modules:
+            outer.rules.is_checked = True
         # A reentrant checkpoint runs without gradients now, and with them in backward.
         if torch.is_grad_enabled() or any(getattr(a, "requires_grad", False) for a in args):
             for watcher in self.rules.watchers:
@@ -113,8 +115,13 @@ def forward_of(module: nn.Module) -> Forward | None:
     return forward if isinstance(forward, Forward) else None
 
 
-def attach(model: nn.Module, policy: Policy) -> dict[nn.Module, str | None]:
-    """Make `model` and each module in it run under `policy`. Return each module's rule."""
+def attach(
+    model: nn.Module, policy: Policy, rules: ModelRules | None = None
+) -> dict[nn.Module, str | None]:
+    """Make `model` and each module in it run under `policy`. Return each module's rule.
+
+    `rules` stands in for the policy's own matching, for a caller that tries many variants of it.
+    """
     paths: dict[nn.Module, list[str]] = {}
     for path, module in _own_modules(model):
         paths.setdefault(module, []).append(path)
@@ -122,7 +129,7 @@ def attach(model: nn.Module, policy: Policy) -> dict[nn.Module, str | None]:
         warn(complaint)
     earlier = forward_of(model)
     is_same = earlier and not earlier.scope.path and earlier.rules.policy == policy
-    rules = earlier.rules if earlier and is_same else ModelRules(policy)
+    rules = rules or (earlier.rules if earlier and is_same else ModelRules(policy))
     chosen = {}
     for module, names in paths.items():
         found = {rules.for_module(name) for name in names}

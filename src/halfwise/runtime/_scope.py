@@ -1,6 +1,9 @@
 """Where code is running: under which policy, and in which module."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,6 +25,10 @@ class Rules:
         self._ops: dict[str, list[OpRule]] = {}
         self._modules: dict[str, str | None] = {}
         self._paths: dict[int, tuple[nn.Module, dict[int, str]]] = {}
+        self._roots: dict[int, nn.Module] = {}
+        self._matches: dict[int, int] = {}
+        # Set when a model runs that was prepared with these patterns, which checked them.
+        self.is_checked = False
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Policy]]:
         return Rules, (self.policy,)
@@ -54,11 +61,48 @@ class Rules:
             self._paths[id(root)] = root, {id(m): path for path, m in root.named_modules()}
         return self._paths[id(root)][1]
 
+    def root_for(self, outermost: nn.Module) -> nn.Module:
+        """Return the module that paths start from.
+
+        A method such as `generate` calls parts of its model, and not the model. If the patterns
+        suit that model better than the part, they are about the model.
+        """
+        if id(outermost) in self._roots:
+            return self._roots[id(outermost)]
+        if self._matched(outermost) == len(self.policy.modules) or not self.policy.modules:
+            return outermost
+        owners = [m for m in _method_owners() if id(outermost) in self.paths_in(m)]
+        root = max([outermost, *owners], key=self._matched)
+        if root is not outermost:
+            self._roots[id(outermost)] = root
+        return root
+
+    def _matched(self, root: nn.Module) -> int:
+        if id(root) not in self._matches:
+            paths = set(self.paths_in(root).values())
+            self._matches[id(root)] = sum(
+                pattern in paths or any(fnmatchcase(path, pattern) for path in paths)
+                for pattern in self.policy.modules
+            )
+        return self._matches[id(root)]
+
     def complaints(self) -> list[str]:
         """Describe the module patterns that match nothing in the models seen, and forget those."""
-        seen, self._paths = self._paths, {}
+        seen, self._paths, self._roots, self._matches = self._paths, {}, {}, {}
+        if self.is_checked:
+            return []
         paths = [path for _, by_id in seen.values() for path in by_id.values()]
         return unmatched_modules(self.policy.modules, paths) if paths else []
+
+
+def _method_owners() -> Iterator[nn.Module]:
+    """Yield the modules that have a method running on this thread."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            yield owner
+        frame = frame.f_back
 
 
 class Scope(NamedTuple):
@@ -82,7 +126,7 @@ class Scope(NamedTuple):
         if self.owner is not None:
             return self
         running = _torch.running_modules()
-        root = running[-1] if self.root is None and running else self.root
+        root = self.rules.root_for(running[-1]) if self.root is None and running else self.root
         if root is None:
             return self
         paths = self.rules.paths_in(root)
