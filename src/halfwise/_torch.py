@@ -295,6 +295,9 @@ def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
     return types.MethodType(type(module)._call_impl, module)
 
 
+run_with_hooks = nn.Module._call_impl
+
+
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
     """Make calling this one module run `call`."""
     vars(module)["_call_impl"] = call

@@ -12,15 +12,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from halfwise._torch_compile import at_trace_time, never_a_frame
 from halfwise.ops import _gather, _tempered
 from halfwise.ops._compute import warn_native
 from halfwise.policy import Policy
 from halfwise.policy._choices import choose
 from halfwise.policy._policy import accumulator
-from halfwise.runtime._eager import eager
+from halfwise.runtime import _traced
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
+from halfwise.runtime._trace import current_trace
 
 __all__ = [
     "batch_norm",
@@ -271,7 +274,7 @@ def _holding_both(input: Tensor, dtype: torch.dtype | None) -> torch.dtype | Non
     return torch.promote_types(input.dtype, dtype)
 
 
-@eager
+@never_a_frame
 def _call(
     accumulate: str | None,
     func: Callable[..., Tensor],
@@ -280,7 +283,15 @@ def _call(
     **kwargs: Any,
 ) -> Tensor:
     """Run `func` under the policy in force, or else under `rule`."""
-    scope = current_scope()
+    if is_dynamo_compiling():
+        _begin(accumulate, rule)
+        with _traced.block():
+            return _traced.traced_op(func, args, kwargs)
+    with entered(_scope_for(current_scope(), accumulate, rule), None):
+        return func(*args, **kwargs)
+
+
+def _scope_for(scope: Scope | None, accumulate: str | None, rule: str | None) -> Scope:
     if accumulate is not None or scope is None:
         accumulate = accumulator(accumulate)
     if scope is None or scope.rules.policy.dtype == torch.float32:
@@ -288,5 +299,11 @@ def _call(
         scope = scope._replace(rule=scope.rule or rule)
     if accumulate == "native":
         warn_native()
-    with entered(scope._replace(accumulate=accumulate), None):
-        return func(*args, **kwargs)
+    return scope._replace(accumulate=accumulate)
+
+
+@at_trace_time
+def _begin(accumulate: str | None, rule: str | None) -> None:
+    trace = current_trace()
+    trace.guard_default_accumulator()
+    _traced.begin(_scope_for(trace.scope, accumulate, rule), None)

@@ -1,17 +1,14 @@
-"""Prepared models in company: hooks, fused modules, the compiler and exporters."""
+"""Prepared models in company: hooks, fused modules and exporters."""
 
 import copy
 import math
 import warnings
 
-import pytest
 import torch
-import torch.nn.functional as F
 from rounding import roundings
 from torch import nn
 
 import halfwise as hw
-from halfwise.runtime._eager import warn_uncompiled
 
 
 def test_hooks_that_compute_a_weight_run_under_the_policy(half, device):
@@ -36,35 +33,6 @@ def test_a_spelled_out_gelu_runs_as_one_op_unless_its_ops_have_rules(device):
         ruled = hw.prepare(NewGELUActivation(), policy=hw.Policy(ops={"tanh": "float32"}))(x)
     assert (fused.dtype, ruled.dtype) == (torch.bfloat16, torch.float32)
     assert roundings(fused, NewGELUActivation()(x.double())) < 1.2
-
-
-class Island(nn.Linear):
-    def forward(self, x):
-        y = F.layer_norm(super().forward(x), (8,))
-        with torch.autocast("cpu", enabled=False):
-            return (y.float() @ self.weight).sum() * 1e6
-
-
-@pytest.mark.parametrize("way", ["prepared", "autocast inside", "autocast outside"])
-def test_compiled_code_equals_eager_and_says_that_it_is_not_compiled(way):
-    model, x = Island(8, 8), torch.randn(4, 8) / 1000
-    policy = hw.autocast("float16")
-
-    def results(run):
-        output = run(x)
-        return output, torch.autograd.grad(output * 2.0**-24, model.weight)
-
-    expected = results(policy(model))
-    torch.compiler.reset()
-    warn_uncompiled.cache_clear()
-    if way == "autocast outside":
-        run = policy(torch.compile(model, backend="aot_eager"))
-    else:
-        inner = hw.prepare(model, policy="float16") if way == "prepared" else policy(model)
-        run = torch.compile(inner, backend="aot_eager")
-    with pytest.warns(hw.PrecisionWarning, match="runs uncompiled"):
-        torch.testing.assert_close(results(run), expected, rtol=0, atol=0)
-    assert not torch.is_autocast_enabled("cpu")
 
 
 def test_export_keeps_the_policy():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ def _reads_twice(op: Op, args: Args, kwargs: Kwargs) -> bool:
         index, dim = find("index" if op.name == "gather" else "indices"), find("dim")
         if isinstance(source, Tensor) and isinstance(index, Tensor) and isinstance(dim, int):
             is_one = -index.dim() <= dim < index.dim() and index.shape[dim] == 1
-            return not (is_one and all(map(int.__le__, index.shape, source.shape)))
+            return not (is_one and all(map(operator.le, index.shape, source.shape)))
     if op.name.startswith("max_pool"):
         if op.name != "max_pool3d" and args and args[0].is_cuda:
             return False  # That kernel sums in float32.

@@ -50,7 +50,8 @@ def widened(
     else:
         output = func(*args, **kwargs)
     for original, copy in updated:
-        original.data.copy_(copy.detach())
+        # A compiler does not see a write through `.data`.
+        (original.detach() if torch.compiler.is_compiling() else original.data).copy_(copy.detach())
     return output if result is None else cast(output, result)
 
 

@@ -29,7 +29,7 @@ from halfwise.runtime._scope import Scope
 from halfwise.runtime._strict import mixed_types
 
 _SIMPLE = (Kind.STOCK, Kind.PROMOTING)
-_FACTORIES = ("full", "full_like", "new_full")
+FACTORIES = ("full", "full_like", "new_full")
 
 
 def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
@@ -37,7 +37,7 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
     if op.name == "getitem" and _is_view(args[1]):
         return op.func(*args, **kwargs)
     floats = float_tensors((*args, *kwargs.values()) if kwargs else args)
-    if op.name in _FACTORIES:
+    if op.name in FACTORIES:
         return _filled(op, args, kwargs, floats)
     if not floats:
         return op.func(*args, **kwargs)

@@ -1,19 +1,23 @@
 """`hw.autocast`."""
 
-import contextlib
+import functools
 import threading
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, cast, final
+
+from torch.compiler import is_dynamo_compiling
 
 from halfwise._errors import warn
-from halfwise.policy._policy import PolicyLike, as_policy
-from halfwise.runtime._eager import eager
+from halfwise._torch_compile import Function, at_trace_time, never_a_frame
+from halfwise.policy._policy import Policy, PolicyLike, as_policy
+from halfwise.runtime import _traced
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
+from halfwise.runtime._trace import current_trace
 
 
 @final
-class autocast(contextlib.ContextDecorator):
+class autocast:
     """Run a block or a function under a precision policy. It nests, and is per thread.
 
     Backward may run inside or outside the block. `torch.autocast(..., enabled=False)` makes an
@@ -26,29 +30,81 @@ class autocast(contextlib.ContextDecorator):
 
     __module__ = "halfwise"
 
+    @never_a_frame
     def __init__(self, policy: PolicyLike = "bfloat16") -> None:
-        self.policy = as_policy(policy)
-        self._threads = threading.local()
+        self._given = policy
+        if not is_dynamo_compiling():
+            self.policy = as_policy(policy)
+            self._threads: threading.local | None = threading.local()
+        else:
+            self._threads = None
+
+    def _chosen(self) -> PolicyLike:
+        return self._given if self._threads is None else self.policy
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return autocast, (self.policy,)
+        return autocast, (self._chosen(),)
 
-    @eager
+    def __call__(self, function: Function) -> Function:
+        """Return `function`, running under the policy."""
+
+        @functools.wraps(function)
+        def under_policy(*args: Any, **kwargs: Any) -> Any:
+            # Dynamo can enter only a context that it has seen being made.
+            with autocast(self._chosen()) if is_dynamo_compiling() else self:
+                return function(*args, **kwargs)
+
+        return cast(Function, under_policy)
+
+    @never_a_frame
     def __enter__(self) -> "autocast":
-        rules = Rules(self.policy)
-        scope = Scope(rules, self.policy.strict)
-        if (outer := current_scope()) and outer.owner:
-            # A block inside a prepared model's forward also governs the modules that it calls.
-            scope = scope._replace(owner=outer.owner, path=outer.path)
+        if is_dynamo_compiling():
+            _begin(self._chosen())
+            _traced.enter()
+            return self
+        if self._threads is None:  # It was made in traced code.
+            self.policy, self._threads = as_policy(self._given), threading.local()
+        scope = _scope_for(self.policy, current_scope())
         block = entered(scope, self.policy.dtype)
         block.__enter__()
-        vars(self._threads).setdefault("blocks", []).append((block, rules))
+        vars(self._threads).setdefault("blocks", []).append((block, scope.rules))
         return self
 
-    @eager
+    @never_a_frame
     def __exit__(self, *exception: Any) -> None:
-        block, rules = self._threads.blocks.pop()
+        if is_dynamo_compiling():
+            _finish()
+            _traced.leave()
+            return
+        block, rules = vars(self._threads)["blocks"].pop()
         block.__exit__(*exception)
         if self.policy.modules and exception[0] is None:
-            for complaint in rules.complaints():
-                warn(complaint)
+            _complain(rules)
+
+
+def _scope_for(policy: Policy, outer: Scope | None) -> Scope:
+    scope = Scope(Rules(policy), policy.strict)
+    if outer and outer.owner:
+        # A block inside a prepared model's forward also governs the modules that it calls.
+        return scope._replace(owner=outer.owner, path=outer.path)
+    return scope
+
+
+def _complain(rules: Rules) -> None:
+    for complaint in rules.complaints():
+        warn(complaint)
+
+
+@at_trace_time
+def _begin(given: PolicyLike) -> None:
+    policy = as_policy(given)
+    if policy is not given:
+        current_trace().guard_default_accumulator()
+    _traced.begin(_scope_for(policy, current_trace().scope), policy.dtype)
+
+
+@at_trace_time
+def _finish() -> None:
+    scope = current_trace().scope
+    if scope and scope.rules.policy.modules:
+        _complain(scope.rules)

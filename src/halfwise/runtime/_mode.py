@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch
+from halfwise._torch_compile import break_graph, never_a_frame
 from halfwise.ops._compute import warn_native
 from halfwise.ops._describe import Op, describe
 from halfwise.ops._floats import HALVES, float_tensors, map_call
@@ -20,15 +22,14 @@ from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._table import Kind
 from halfwise.runtime._apply import apply, chosen_rule, half_type
 from halfwise.runtime._constants import finite_mask, with_finite_constants
-from halfwise.runtime._eager import eager
 from halfwise.runtime._flags import current_flags, restore_flags, set_flags
 from halfwise.runtime._replay import Replays
 from halfwise.runtime._scope import Scope
 
 _OPS: dict[Any, Op] = {}
-_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_TO_NUMPY = (Tensor.numpy, Tensor.__array__)
-_CONSTANT = torch.nn.init.constant_  # It hands a mode its arguments by name.
+BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+TO_NUMPY = (Tensor.numpy, Tensor.__array__)
+CONSTANT = torch.nn.init.constant_  # It hands a mode its arguments by name.
 
 
 class _Mode(TorchFunctionMode):
@@ -36,10 +37,14 @@ class _Mode(TorchFunctionMode):
         self.scope = scope
         self.replays = Replays(entered)
 
-    @eager
+    @never_a_frame
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if is_dynamo_compiling():
+            from halfwise.runtime._traced import traced_op  # It is built on this module.
+
+            return traced_op(func, args, kwargs or {})
         op = _OPS.get(func) or _OPS.setdefault(func, describe(func))
         kwargs = kwargs or {}
         self.replays.bind(self.scope)
@@ -54,12 +59,12 @@ class _Mode(TorchFunctionMode):
         return result
 
     def _untouched(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if op.func in _BACKWARD:
+        if op.func in BACKWARD:
             with _torch.without_autocast():
                 return op.func(*args, **kwargs)
-        if op.func in _TO_NUMPY and args[0].dtype == torch.bfloat16:
+        if op.func in TO_NUMPY and args[0].dtype == torch.bfloat16:
             args = (args[0].float(), *args[1:])  # NumPy has no bfloat16.
-        elif op.func is _CONSTANT and kwargs["tensor"].dtype in HALVES:
+        elif op.func is CONSTANT and kwargs["tensor"].dtype in HALVES:
             args, kwargs = with_finite_constants("fill", args, kwargs, kwargs["tensor"].dtype)
         elif "::" in op.name and self.scope.rules.for_op(op, args, kwargs):
             return apply(op, args, kwargs, self.scope)
@@ -83,13 +88,30 @@ class _Mode(TorchFunctionMode):
             return _torch.body_of(op.func)(*args, **kwargs)
 
 
-def _current_mode() -> _Mode | None:
-    for mode in _torch.function_modes():
+def run_in(scope: Scope, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run one op in `scope`, on a thread that has no mode."""
+    if op.kind is Kind.UNTOUCHED:
+        return _Mode(scope)._untouched(op, args, kwargs)
+    if op.kind is Kind.COMPOSITE:
+        return _Mode(scope)._composite(op, args, kwargs)
+    return apply(op, args, kwargs, scope)
+
+
+def mode_among(modes: list[Any]) -> _Mode | None:
+    """Return the runtime's own mode, if it is one of these."""
+    for mode in modes:
         if type(mode) is _Mode:
             return mode
     return None
 
 
+def _current_mode() -> _Mode | None:
+    if is_dynamo_compiling():  # Traced code keeps its scopes elsewhere.
+        break_graph("This halfwise function runs outside the graph.")
+    return mode_among(_torch.function_modes())
+
+
+@never_a_frame
 def current_scope() -> Scope | None:
     """Return the scope that this thread is in, if any."""
     mode = _current_mode()
@@ -101,10 +123,11 @@ class entered:
 
     __slots__ = ("_dtype", "_flags", "_mode", "_outer", "_scope")
 
+    @never_a_frame
     def __init__(self, scope: Scope, dtype: torch.dtype | None) -> None:
         self._scope, self._dtype = scope, dtype
 
-    @eager
+    @never_a_frame
     def __enter__(self) -> None:
         if self._dtype is not None and self._scope.rules.policy.accumulate == "native":
             warn_native()
@@ -117,7 +140,7 @@ class entered:
         if mode is None:
             self._mode.__enter__()
 
-    @eager
+    @never_a_frame
     def __exit__(self, *exception: Any) -> None:
         try:
             self._mode.replays.bind(self._scope)
@@ -130,13 +153,19 @@ class entered:
                 restore_flags(self._flags)
 
 
+def without_policy() -> contextlib.AbstractContextManager[None]:
+    """Set the mode aside, and leave torch's autocast as it is."""
+    mode = _current_mode()
+    if mode is None:
+        return contextlib.nullcontext()
+    mode.replays.bind(mode.scope)
+    return _torch.without_mode(mode)
+
+
 @contextlib.contextmanager
 def outside_policy() -> Iterator[None]:
     """Run the library's own arithmetic as written, even if the caller is under a policy."""
-    mode = _current_mode()
-    if mode is not None:
-        mode.replays.bind(mode.scope)
-    with _torch.without_mode(mode), _torch.without_autocast():
+    with without_policy(), _torch.without_autocast():
         yield
 
 

@@ -1,6 +1,7 @@
 """Making a model carry its policy."""
 
 import contextlib
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -8,18 +9,22 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from halfwise import _torch
 from halfwise._errors import warn
+from halfwise._torch_compile import at_trace_time, never_a_frame, not_a_frame
 from halfwise.ops._floats import HALVES
 from halfwise.ops._large import converted
 from halfwise.policy import Policy
+from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._rules import unmatched_modules
+from halfwise.runtime import _traced
 from halfwise.runtime._containers import map_tensors
-from halfwise.runtime._eager import eager
 from halfwise.runtime._fusions import fused_forward
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
+from halfwise.runtime._trace import current_trace
 
 
 class Watcher(Protocol):
@@ -40,6 +45,15 @@ class ModelRules(Rules):
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Policy]]:
         return ModelRules, (self.policy,)
 
+    def announce(self, wants_gradient: bool, is_training: bool) -> None:
+        """Tell the watchers that code outside the model is entering it."""
+        if wants_gradient:
+            for watcher in self.watchers:
+                watcher.before_forward()
+        elif is_training and not _torch.is_transforming():
+            for watcher in self.watchers:
+                watcher.before_no_grad()
+
 
 class Forward:
     """Stands as a module's `forward`, and runs the real one under the model's policy.
@@ -52,6 +66,7 @@ class Forward:
         earlier = vars(module).get("forward")
         self.custom: Any = earlier.custom if isinstance(earlier, Forward) else earlier
         self.fused = fused_forward(module, rules.policy)
+        self.is_stock = type(module).forward.__module__.startswith("torch.")
         self.module = module
         self.rules = rules
         self.scope = Scope(rules, rules.policy.strict, rules, path, rule)
@@ -66,32 +81,41 @@ class Forward:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
-    @eager
+    # `torch.compile(model)` runs this eagerly, and compiles the real `forward` under its scope.
+    @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outer, scope = current_scope(), self.scope
+        if is_dynamo_compiling():
+            return self._traced(args, kwargs)
+        forward, block, widens = self._enter(args)
+        with block:
+            output = _framed(forward, args, kwargs) if self.is_stock else forward(*args, **kwargs)
+        return _in_float32(output) if widens else output
+
+    @never_a_frame
+    def _enter(self, args: Args) -> tuple[Callable[..., Any], entered, bool]:
+        outer = current_scope()
         if outer is not None and outer.owner is self.rules:
-            if outer.rules is not self.rules or outer.strict != scope.strict:
-                rule = (
-                    scope.rule if outer.rules is self.rules else outer.rules.for_module(scope.path)
-                )
-                scope = outer._replace(path=scope.path, rule=rule)
-            with entered(scope, None):
-                return self.__wrapped__(*args, **kwargs)
-        if outer is not None and outer.rules.policy.modules == self.rules.policy.modules:
-            outer.rules.is_checked = True
-        # A reentrant checkpoint runs without gradients now, and with them in backward.
-        if torch.is_grad_enabled() or any(getattr(a, "requires_grad", False) for a in args):
-            for watcher in self.rules.watchers:
-                watcher.before_forward()
-        elif self.module.training and not _torch.is_transforming():
-            for watcher in self.rules.watchers:
-                watcher.before_no_grad()
-        dtype = self.rules.policy.dtype
-        with entered(scope, dtype):
-            output = self.__wrapped__(*args, **kwargs)
-        if dtype != torch.float32 and (outer is None or outer.rules.policy.dtype == torch.float32):
-            return map_tensors(_at_least_float32, output)
-        return output
+            return self.__wrapped__, entered(_inner_scope(outer, self.scope), None), False
+        self.rules.announce(_wants_gradient(args), self.module.training)
+        block = entered(self.scope, self.rules.policy.dtype)
+        return self.__wrapped__, block, _enter_model(self.rules, outer)
+
+    def _traced(self, args: Args, kwargs: Kwargs) -> Any:
+        # The graph depends on whatever is read here, and like blocks should share one.
+        rules, rule = self.rules, self.scope.rule
+        path = self.scope.path if _needs_path(rules) else ""
+        if _is_inside(rules):
+            widens = _begin_module(rules, path, rule)
+        else:
+            widens = _begin_model(rules, path, rule, _wants_gradient(args), self.module.training)
+        with _traced.block():
+            output = self._traceable()(*args, **kwargs)
+        return _in_float32(output) if widens else output
+
+    def _traceable(self) -> Callable[..., Any]:
+        """Return `__wrapped__`, without the method object that Dynamo cannot make."""
+        module = self.module
+        return self.custom or self.fused or functools.partial(type(module).forward, module)
 
 
 class HookedCall(Forward):
@@ -103,6 +127,72 @@ class HookedCall(Forward):
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return _torch.call_with_hooks(self.module)
+
+    def _traceable(self) -> Callable[..., Any]:
+        return functools.partial(_torch.run_with_hooks, self.module)
+
+
+def _framed(forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """Give Dynamo a frame to start from. It starts from none in PyTorch's own modules."""
+    return forward(*args, **kwargs)
+
+
+def _wants_gradient(args: Args) -> bool:
+    # A reentrant checkpoint runs without gradients now, and with them in backward.
+    return torch.is_grad_enabled() or any(getattr(a, "requires_grad", False) for a in args)
+
+
+def _inner_scope(outer: Scope, own: Scope) -> Scope:
+    """Return the scope of a module that is called from inside its own model."""
+    if outer.rules is own.rules and outer.strict == own.strict:
+        return own
+    rule = own.rule if outer.rules is own.rules else outer.rules.for_module(own.path)
+    return outer._replace(path=own.path, rule=rule)
+
+
+def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
+    """Note a call from outside the model. Return whether its results should become float32."""
+    if outer is not None and outer.rules.policy.modules == rules.policy.modules:
+        outer.rules.is_checked = True
+    is_alone = outer is None or outer.rules.policy.dtype == torch.float32
+    return is_alone and rules.policy.dtype != torch.float32
+
+
+@at_trace_time
+def _is_inside(rules: ModelRules) -> bool:
+    outer = current_trace().scope
+    return outer is not None and outer.owner is rules
+
+
+@at_trace_time
+def _needs_path(rules: ModelRules) -> bool:
+    outer = current_trace().scope
+    is_overridden = outer is not None and outer.owner is rules and outer.rules is not rules
+    return rules.policy.strict or is_overridden
+
+
+@at_trace_time
+def _begin_module(rules: ModelRules, path: str, rule: str | None) -> bool:
+    outer = current_trace().scope
+    assert outer is not None
+    _traced.begin(_inner_scope(outer, Scope(rules, rules.policy.strict, rules, path, rule)), None)
+    return False
+
+
+@at_trace_time
+def _begin_model(
+    rules: ModelRules, path: str, rule: str | None, wants_gradient: bool, is_training: bool
+) -> bool:
+    trace = current_trace()
+    trace.on_entry.append(functools.partial(rules.announce, wants_gradient, is_training))
+    widens = _enter_model(rules, trace.scope)
+    _traced.begin(Scope(rules, rules.policy.strict, rules, path, rule), rules.policy.dtype)
+    return widens
+
+
+@never_a_frame
+def _in_float32(output: Any) -> Any:
+    return map_tensors(_at_least_float32, output)
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from halfwise import _torch
+from halfwise import _torch, _torch_compile
 from halfwise.ops._describe import Op
 from halfwise.policy import Policy
 from halfwise.policy._arguments import Args, Kwargs
@@ -117,7 +117,7 @@ class Scope(NamedTuple):
     # Set by a call of `hw.functional` that overrides the policy's accumulator.
     accumulate: str | None = None
 
-    def located(self) -> "Scope":
+    def located(self, running: list[nn.Module] | None = None) -> "Scope":
         """Return this scope with the path and rule of the module that is running.
 
         A model that was not prepared does not announce its modules. Reading them off the call
@@ -125,7 +125,9 @@ class Scope(NamedTuple):
         """
         if self.owner is not None:
             return self
-        running = _torch.running_modules()
+        running = _torch.running_modules() if running is None else running
+        while running and _torch_compile.is_wrapper(running[-1]):
+            running = running[:-1]  # Paths are those of the model inside.
         root = self.rules.root_for(running[-1]) if self.root is None and running else self.root
         if root is None:
             return self

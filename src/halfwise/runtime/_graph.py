@@ -1,0 +1,59 @@
+"""What a compiled graph holds in place of an op under a policy.
+
+Dynamo does not look inside `run`. The back end traces it, and so meets the same rules and the same
+float32 sums as eager code does.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from halfwise import _torch_compile
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.runtime._constants import ADD_MASKS, USE_CONSTANTS, WRITE_CONSTANTS
+from halfwise.runtime._flags import Flags, current_flags, restore_flags
+
+_READS_NUMBERS = WRITE_CONSTANTS | USE_CONSTANTS | ADD_MASKS.keys()
+
+
+class Call(NamedTuple):
+    name: str
+    run: Callable[[Args, Kwargs], Any]
+    flags: Flags
+
+
+# A graph can hold only plain values, so it names these by number.
+_KNOWN: dict[int, Any] = {}
+
+
+def register(value: Call | Flags) -> int:
+    """Return the number by which a graph knows a call or an autocast state."""
+    _torch_compile.keep_whole(run)
+    _torch_compile.keep_whole(set_autocast)
+    _KNOWN[id(value)] = value
+    return id(value)
+
+
+def set_autocast(number: int) -> None:
+    """Set torch's autocast state."""
+    restore_flags(_KNOWN[number])
+
+
+def run(number: int, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op in the scope, and with the autocast state, that it was traced in."""
+    call, kwargs = _KNOWN[number], dict(kwargs)
+    if call.name in _READS_NUMBERS:
+        args = tuple(map(_fixed, args))
+        kwargs = {key: _fixed(value) for key, value in kwargs.items()}
+    before = current_flags()
+    restore_flags(call.flags)
+    try:
+        return call.run(args, kwargs)
+    finally:
+        restore_flags(before)
+
+
+def _fixed(value: Any) -> Any:
+    """Fix a symbolic float at its value, since the op's type may depend on it."""
+    return float(value) if isinstance(value, torch.SymFloat) else value

@@ -1,0 +1,86 @@
+"""The scopes of the frame that Dynamo is tracing. This runs for real, and is not itself traced."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from halfwise import _torch, _torch_compile
+from halfwise.policy._policy import accumulator
+from halfwise.runtime._flags import Flags
+from halfwise.runtime._mode import mode_among, without_policy
+from halfwise.runtime._scope import Scope
+
+
+class Trace:
+    """Follows the scope through one frame, and ties its graph to the scope it was called in."""
+
+    def __init__(self) -> None:
+        mode = mode_among(_torch_compile.modes_outside())
+        self.scopes: list[Scope | None] = [mode.scope if mode else None]
+        # For each scope but the first, the autocast state that it replaced, if any.
+        self.flags: list[Flags | None] = []
+        # What the prepared models that the graph enters need done before it runs.
+        self.on_entry: list[Callable[[], None]] = []
+        self._callers: list[nn.Module] | None = None
+        self._accumulator: str | None = None
+        if mode:
+            expected = _essence(mode.scope)
+            _torch_compile.add_guard(
+                lambda: (
+                    (now := mode_among(_torch.function_modes())) is not None
+                    and _essence(now.scope) == expected
+                ),
+                f"called under halfwise.{mode.scope.rules.policy!r}, in the same module rule",
+            )
+        _torch_compile.around_graph(functools.partial(_run_graph, self.on_entry))
+
+    @property
+    def scope(self) -> Scope | None:
+        return self.scopes[-1]
+
+    def guard_default_accumulator(self) -> None:
+        """Tie the graph to the present value of `HALFWISE_ACCUMULATE`."""
+        if self._accumulator is None:
+            self._accumulator = default = accumulator(None)
+            _torch_compile.add_guard(lambda: accumulator(None) == default, f"sums in {default}")
+
+    def located(self) -> Scope:
+        """Return the scope, with the rule of the module that is being traced."""
+        scope = self.scope
+        assert scope is not None
+        if scope.owner is not None or not scope.rules.policy.modules:
+            return scope
+        if self._callers is None:
+            self._callers = callers = _torch.running_modules()
+            _torch_compile.add_guard(
+                lambda: _torch.running_modules() == callers, "called from the same modules"
+            )
+        found = scope.located([*_torch_compile.traced_modules(), *self._callers])
+        # With an owner, it will not look for its module again when the graph is run.
+        return found._replace(owner=found.rules)
+
+
+def current_trace() -> Trace:
+    """Return the state of the frame that is being traced."""
+    notes = _torch_compile.notes()
+    if "trace" not in notes:
+        notes["trace"] = Trace()
+    return notes["trace"]
+
+
+def _essence(scope: Scope) -> tuple[Any, ...]:
+    """Return what a graph depends on. The path is left out so that like blocks share a graph."""
+    policy = scope.rules.policy
+    is_located = scope.strict or (scope.owner is None and policy.modules)
+    place = (scope.path, scope.root) if is_located else None
+    is_own = scope.rules is scope.owner
+    return policy, scope.strict, scope.rule, scope.accumulate, id(scope.owner), is_own, place
+
+
+def _run_graph(on_entry: list[Callable[[], None]], graph: Callable[..., Any], *inputs: Any) -> Any:
+    for notify in on_entry:
+        notify()
+    with without_policy():  # The graph has the policy in it already.
+        return graph(*inputs)

@@ -1,0 +1,142 @@
+"""The runtime as Dynamo sees it: small enough to trace, with each decision made at trace time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from halfwise import _torch_compile
+from halfwise._torch_compile import at_trace_time
+from halfwise.ops._compute import warn_native
+from halfwise.ops._describe import describe
+from halfwise.ops._floats import float_tensors
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._rules import op_rules
+from halfwise.policy._table import Kind
+from halfwise.runtime import _graph, _mode
+from halfwise.runtime._apply import FACTORIES
+from halfwise.runtime._flags import current_flags, restore_flags, set_flags
+from halfwise.runtime._scope import Scope
+from halfwise.runtime._trace import current_trace
+
+
+def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """Put one op in the graph."""
+    treatment = _treatment(func)
+    if treatment == "break":
+        _torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
+    if treatment == "plain" or (
+        treatment == "floats" and not float_tensors((*args, *kwargs.values()))
+    ):
+        return func(*args, **kwargs)
+    number = _register(func)  # First, since it is what tells Dynamo to keep `run` whole.
+    return _graph.run(number, args, kwargs)
+
+
+@at_trace_time
+def _treatment(func: Callable[..., Any]) -> str:
+    op, scope = describe(func), current_trace().scope
+    assert scope is not None
+    if func in _mode.BACKWARD or func in _mode.TO_NUMPY:
+        return "break"
+    if op.kind is not Kind.UNTOUCHED:
+        return "always" if op.name in FACTORIES else "floats"
+    is_named = "::" in op.name and op_rules(scope.rules.policy.ops, op.name)
+    return "floats" if is_named or func is _mode.CONSTANT else "plain"
+
+
+@at_trace_time
+def _register(func: Callable[..., Any]) -> int:
+    op = describe(func)
+    run = functools.partial(_mode.run_in, current_trace().located(), op)
+    return _graph.register(_graph.Call(op.name, run, current_flags()))
+
+
+class _Tracing(TorchFunctionMode):
+    """Stands for the runtime's mode in a frame that was called outside every policy."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        return traced_op(func, args, kwargs or {})
+
+
+_TRACING = _Tracing()
+
+
+def begin(scope: Scope, dtype: torch.dtype | None) -> None:
+    """At trace time, make `scope` current, with torch's autocast set for `dtype` unless `None`."""
+    trace, before = current_trace(), current_flags()
+    trace.scopes.append(scope)
+    trace.flags.append(None if dtype is None else before)
+    if dtype is None:
+        return
+    if scope.rules.policy.accumulate == "native":
+        warn_native()
+
+    def undo() -> None:
+        if any(flags is before for flags in trace.flags):  # Tracing stopped inside the block.
+            restore_flags(before)
+
+    _torch_compile.after_tracing(undo)
+    set_flags(dtype)
+
+
+def enter() -> None:
+    """Follow `begin`, in traced code."""
+    is_outermost, sets_flags = _changes()
+    if sets_flags:
+        _record_flags()
+    if is_outermost:
+        _torch_compile.push_mode(_TRACING)
+
+
+def leave() -> None:
+    """End the innermost scope, in traced code."""
+    is_outermost, sets_flags = _changes()
+    if is_outermost:
+        _torch_compile.pop_mode()
+    _end()
+    if sets_flags:
+        _record_flags()
+
+
+def _record_flags() -> None:
+    """Put torch's autocast state in the graph, for the ops that no rule covers."""
+    number = _register_flags()
+    _graph.set_autocast(number)
+
+
+@at_trace_time
+def _register_flags() -> int:
+    return _graph.register(current_flags())
+
+
+@at_trace_time
+def _changes() -> tuple[bool, bool]:
+    trace = current_trace()
+    return trace.scopes[-2] is None, trace.flags[-1] is not None
+
+
+@at_trace_time
+def _end() -> None:
+    trace = current_trace()
+    trace.scopes.pop()
+    if before := trace.flags.pop():
+        restore_flags(before)
+
+
+class block:
+    """Holds the scope that was just begun.
+
+    Dynamo cannot break the graph inside a context like this one, and runs the frame that holds it
+    eagerly instead. The real mode is then in force, and what that frame calls is compiled under it.
+    """
+
+    def __enter__(self) -> None:
+        enter()
+
+    def __exit__(self, *exception: Any) -> None:
+        leave()
