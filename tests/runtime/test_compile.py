@@ -179,8 +179,9 @@ def test_each_policy_gets_its_own_graph(way):
     x = torch.randn(4, 4)
     for stance in ("default", "fail_on_recompile"):
         for policy, dtype in policies.items():
+            equal = policy.replace()
             with torch.compiler.set_stance(stance):
-                result = run(policy, x) if way == "autocast inside" else hw.autocast(policy)(run)(x)
+                result = run(equal, x) if way == "autocast inside" else hw.autocast(equal)(run)(x)
             assert result.dtype == dtype
     if way == "autocast outside":
         assert run(x).dtype == torch.float32
@@ -198,6 +199,23 @@ def test_blocks_that_are_compiled_apart_keep_their_own_rules(is_prepared):
     with hw.autocast(policy):
         types = model(torch.randn(2, 4))
     assert types == [torch.float16, torch.float16, torch.float32, torch.float16]
+
+
+def test_a_model_that_is_prepared_again_gets_a_new_graph():
+    model = nn.Sequential(Block())
+    run = hw.autocast("float16")(compiled(lambda x: model(x)))
+    for dtype in (torch.bfloat16, torch.float32):
+        hw.prepare(model, policy=dtype)
+        assert run(torch.randn(2, 4)).dtype == dtype
+
+
+def test_a_policy_can_be_made_in_compiled_code():
+    def run(x):
+        with hw.autocast(hw.Policy("bfloat16", modules={"0": "float32"})):
+            return model(x), x @ x
+
+    model = nn.Sequential(Block())
+    assert [y.dtype for y in compiled(run)(torch.randn(4, 4))] == [torch.float32, torch.bfloat16]
 
 
 class Block(nn.Module):
@@ -228,21 +246,40 @@ class Checkpointed(nn.Sequential):
         return checkpoint(self[0], x, use_reentrant=False)
 
 
-def test_checkpointing():
-    policy = hw.Policy("bfloat16", modules={"0.2": "float32"})
-    assert_as_right_as_eager("prepared", Checkpointed(mlp()), policy, torch.randn(8, 16))
+@pytest.mark.parametrize("way", ["prepared", "autocast inside"])
+def test_rules_reach_into_a_checkpoint(way):
+    model, x = Checkpointed(mlp()), torch.randn(8, 16)
+    wide = copy.deepcopy(model).double()
+    policy = hw.Policy("bfloat16", modules={"0.0": "float32", "0.2": "float32"})
+    actual = results(under(way, model, policy), model, x)
+    assert error(actual, results(wide, wide, x.double())) < 1e-6
+
+
+def test_rules_reach_into_the_branches_of_cond():
+    def branch(x):
+        return torch.cond(x.sum() > 0, lambda y: y @ y, lambda y: y @ -y, (x,))
+
+    run = hw.autocast(hw.Policy(ops={"matmul": "float32"}))(branch)
+    x = torch.randn(4, 4)
+    assert run(x).dtype == compiled(run)(x).dtype == torch.float32
+
+
+def test_a_gradient_transform_runs_outside_the_graph():
+    gradient = torch.func.grad(lambda x: (x @ x).sin().sum())
+    run, x = hw.autocast(hw.Policy(ops={"matmul": "float32"}))(gradient), torch.randn(4, 4)
+    assert error([compiled(run, fullgraph=False)(x)], [gradient(x.double())]) < 1e-6
 
 
 def test_masks_and_writes_with_dynamic_shapes():
     def masked(x, fill):
         scores = (x @ x.T).masked_fill(torch.ones(len(x), len(x), dtype=torch.bool), fill)
         out = torch.zeros(len(x), len(x))
-        out[torch.arange(1, len(x))] = scores.softmax(1)[1:]
-        return out
+        out[torch.arange(2, len(x))] = scores.softmax(1)[2:]
+        return torch.index_put_(out, (torch.arange(2),), scores.softmax(1)[:2])
 
     run = compiled(hw.autocast("float16")(masked), dynamic=True)
     for size, fill in ((4, -1e9), (8, -2e9)):
-        assert torch.equal(run(torch.randn(size, 3), fill)[1:].sum(1), torch.ones(size - 1))
+        assert torch.equal(run(torch.randn(size, 3), fill).sum(1), torch.ones(size))
 
 
 def test_a_strict_policy_raises():
@@ -287,3 +324,26 @@ def test_training_skips_a_bad_batch_and_its_statistics(way, weights):
             torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert error(model.parameters(), wide.parameters()) < 5e-3
     assert error(model.buffers(), wide.buffers()) < 1e-3
+
+
+@pytest.mark.parametrize("way", ["model", "whole step"])
+def test_half_weights_compile_while_they_hold_float32_gradients(way):
+    def train(compile):
+        torch.manual_seed(0)
+        model = nn.Linear(16, 4)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model, optimizer = hw.prepare(model, optimizer, policy=hw.Policy(weights="master"))
+        run = compile(model) if way == "model" else model
+
+        def step(x):
+            optimizer.backward(run(x).square().mean())
+            optimizer.step()
+
+        step = compile(step, fullgraph=False) if way == "whole step" else step
+        for size in (8, 5):  # The second size is compiled with the first's gradients in place.
+            step(torch.randn(size, 16))
+        return model.weight, model.weight.grad
+
+    stock = torch._subclasses.meta_utils.safe_grad
+    assert error(train(compiled), train(lambda function, **_: function)) < 1e-3
+    assert torch._subclasses.meta_utils.safe_grad is stock

@@ -8,7 +8,7 @@ from typing import Any, cast, final
 from torch.compiler import is_dynamo_compiling
 
 from halfwise._errors import warn
-from halfwise._torch_compile import Function, at_trace_time, never_a_frame
+from halfwise._torch_compile import Function, at_trace_time, never_a_frame, traced_local
 from halfwise.policy._policy import Policy, PolicyLike, as_policy
 from halfwise.runtime import _traced
 from halfwise.runtime._mode import current_scope, entered
@@ -59,7 +59,7 @@ class autocast:
     @never_a_frame
     def __enter__(self) -> "autocast":
         if is_dynamo_compiling():
-            _begin(self._chosen())
+            _trace_begin(self._chosen())
             _traced.enter()
             return self
         if self._threads is None:  # It was made in traced code.
@@ -95,12 +95,34 @@ def _complain(rules: Rules) -> None:
         warn(complaint)
 
 
-@at_trace_time
-def _begin(given: PolicyLike) -> None:
-    policy = as_policy(given)
-    if policy is not given:
-        current_trace().guard_default_accumulator()
+def _trace_begin(given: PolicyLike) -> None:
+    if not isinstance(given, Policy):
+        _begin_named(given)
+    elif not _begin_given():  # The traced code made this policy, so only its fields are known.
+        tables = dict(given.ops), dict(given.modules)
+        _begin_made(given.dtype, given.accumulate, given.strict, *tables)
+
+
+def _begin(policy: Policy) -> None:
     _traced.begin(_scope_for(policy, current_trace().scope), policy.dtype)
+
+
+@at_trace_time
+def _begin_named(name: PolicyLike) -> None:
+    current_trace().guard_default_accumulator()
+    _begin(as_policy(name))
+
+
+@at_trace_time
+def _begin_given() -> bool:
+    if policy := traced_local("given", "an equal halfwise.Policy"):
+        _begin(policy)
+    return policy is not None
+
+
+@at_trace_time
+def _begin_made(dtype: Any, accumulate: str, strict: bool, ops: Any, modules: Any) -> None:
+    _begin(Policy(dtype, accumulate=accumulate, strict=strict, ops=ops, modules=modules))
 
 
 @at_trace_time

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from halfwise import _torch_compile
+from halfwise.ops._floats import HALVES, float_tensors
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.runtime._constants import ADD_MASKS, USE_CONSTANTS, WRITE_CONSTANTS
 from halfwise.runtime._flags import Flags, current_flags, restore_flags
@@ -43,7 +44,7 @@ def set_autocast(number: int) -> None:
 def run(number: int, args: Args, kwargs: Kwargs) -> Any:
     """Run an op in the scope, and with the autocast state, that it was traced in."""
     call, kwargs = _KNOWN[number], dict(kwargs)
-    if call.name in _READS_NUMBERS:
+    if call.name in _READS_NUMBERS and _has_half((*args, *kwargs.values())):
         args = tuple(map(_fixed, args))
         kwargs = {key: _fixed(value) for key, value in kwargs.items()}
     before = current_flags()
@@ -52,6 +53,11 @@ def run(number: int, args: Args, kwargs: Kwargs) -> Any:
         return call.run(args, kwargs)
     finally:
         restore_flags(before)
+
+
+def _has_half(values: Args) -> bool:
+    dtypes = {value for value in values if isinstance(value, torch.dtype)}
+    return not HALVES.isdisjoint(dtypes | {tensor.dtype for tensor in float_tensors(values)})
 
 
 def _fixed(value: Any) -> Any:

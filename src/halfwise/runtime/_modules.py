@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from halfwise import _torch
+from halfwise import _torch, _torch_compile
 from halfwise._errors import warn
 from halfwise._torch_compile import at_trace_time, never_a_frame, not_a_frame
 from halfwise.ops._floats import HALVES
@@ -85,7 +85,10 @@ class Forward:
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._traced(args, kwargs)
+            widens = _begin(self, _wants_gradient(args), self.module.training)
+            with _traced.block():
+                output = self._traceable()(*args, **kwargs)
+            return _in_float32(output) if widens else output
         forward, block, widens = self._enter(args)
         with block:
             output = _framed(forward, args, kwargs) if self.is_stock else forward(*args, **kwargs)
@@ -97,20 +100,10 @@ class Forward:
         if outer is not None and outer.owner is self.rules:
             return self.__wrapped__, entered(_inner_scope(outer, self.scope), None), False
         self.rules.announce(_wants_gradient(args), self.module.training)
+        if self.rules.policy.weights != "float32":
+            _torch_compile.allow_wide_gradients(is_compiling=False)
         block = entered(self.scope, self.rules.policy.dtype)
         return self.__wrapped__, block, _enter_model(self.rules, outer)
-
-    def _traced(self, args: Args, kwargs: Kwargs) -> Any:
-        # The graph depends on whatever is read here, and like blocks should share one.
-        rules, rule = self.rules, self.scope.rule
-        path = self.scope.path if _needs_path(rules) else ""
-        if _is_inside(rules):
-            widens = _begin_module(rules, path, rule)
-        else:
-            widens = _begin_model(rules, path, rule, _wants_gradient(args), self.module.training)
-        with _traced.block():
-            output = self._traceable()(*args, **kwargs)
-        return _in_float32(output) if widens else output
 
     def _traceable(self) -> Callable[..., Any]:
         """Return `__wrapped__`, without the method object that Dynamo cannot make."""
@@ -159,35 +152,17 @@ def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
 
 
 @at_trace_time
-def _is_inside(rules: ModelRules) -> bool:
-    outer = current_trace().scope
-    return outer is not None and outer.owner is rules
-
-
-@at_trace_time
-def _needs_path(rules: ModelRules) -> bool:
-    outer = current_trace().scope
-    is_overridden = outer is not None and outer.owner is rules and outer.rules is not rules
-    return rules.policy.strict or is_overridden
-
-
-@at_trace_time
-def _begin_module(rules: ModelRules, path: str, rule: str | None) -> bool:
-    outer = current_trace().scope
-    assert outer is not None
-    _traced.begin(_inner_scope(outer, Scope(rules, rules.policy.strict, rules, path, rule)), None)
-    return False
-
-
-@at_trace_time
-def _begin_model(
-    rules: ModelRules, path: str, rule: str | None, wants_gradient: bool, is_training: bool
-) -> bool:
-    trace = current_trace()
+def _begin(forward: Forward, wants_gradient: bool, is_training: bool) -> bool:
+    """Do `Forward._enter` for traced code. The watchers are told each time that the graph runs."""
+    trace, rules = current_trace(), forward.rules
+    if (outer := trace.scope) is not None and outer.owner is rules:
+        _traced.begin(_inner_scope(outer, forward.scope), None)
+        return False
     trace.on_entry.append(functools.partial(rules.announce, wants_gradient, is_training))
-    widens = _enter_model(rules, trace.scope)
-    _traced.begin(Scope(rules, rules.policy.strict, rules, path, rule), rules.policy.dtype)
-    return widens
+    if rules.policy.weights != "float32":
+        _torch_compile.allow_wide_gradients(is_compiling=True)
+    _traced.begin(forward.scope, rules.policy.dtype)
+    return _enter_model(rules, outer)
 
 
 @never_a_frame

@@ -7,9 +7,11 @@ from typing import Any
 from torch import nn
 
 from halfwise import _torch, _torch_compile
+from halfwise.policy._names import catalogue
 from halfwise.policy._policy import accumulator
+from halfwise.policy._table import Kind, default_entry
 from halfwise.runtime._flags import Flags
-from halfwise.runtime._mode import mode_among, without_policy
+from halfwise.runtime._mode import current_scope, mode_among, without_policy
 from halfwise.runtime._scope import Scope
 
 
@@ -28,12 +30,10 @@ class Trace:
         if mode:
             expected = _essence(mode.scope)
             _torch_compile.add_guard(
-                lambda: (
-                    (now := mode_among(_torch.function_modes())) is not None
-                    and _essence(now.scope) == expected
-                ),
+                lambda: (now := current_scope()) is not None and _essence(now) == expected,
                 f"called under halfwise.{mode.scope.rules.policy!r}, in the same module rule",
             )
+        _torch_compile.show_to_modes(_ruled_functions())
         _torch_compile.around_graph(functools.partial(_run_graph, self.on_entry))
 
     @property
@@ -59,7 +59,7 @@ class Trace:
             )
         found = scope.located([*_torch_compile.traced_modules(), *self._callers])
         # With an owner, it will not look for its module again when the graph is run.
-        return found._replace(owner=found.rules)
+        return found._replace(owner=found.rules, root=None)
 
 
 def current_trace() -> Trace:
@@ -70,13 +70,26 @@ def current_trace() -> Trace:
     return notes["trace"]
 
 
+@functools.cache
+def _ruled_functions() -> list[Callable[..., Any]]:
+    """Return the ops that need us. Dynamo would pass some by, such as `torch.index_put_`."""
+    return [
+        function
+        for name, functions in catalogue().items()
+        for rule, kind in [default_entry(name)]
+        for function in functions
+        if kind is not Kind.UNTOUCHED
+        and (rule != "follow" or kind is not Kind.STOCK or function.__name__.endswith("_"))
+    ]
+
+
 def _essence(scope: Scope) -> tuple[Any, ...]:
-    """Return what a graph depends on. The path is left out so that like blocks share a graph."""
+    """Return what a graph depends on. Each `hw.autocast` block has new rules, so not on those."""
     policy = scope.rules.policy
     is_located = scope.strict or (scope.owner is None and policy.modules)
     place = (scope.path, scope.root) if is_located else None
-    is_own = scope.rules is scope.owner
-    return policy, scope.strict, scope.rule, scope.accumulate, id(scope.owner), is_own, place
+    owner = scope.owner, scope.owner is scope.rules
+    return policy, scope.strict, scope.rule, scope.accumulate, owner, place
 
 
 def _run_graph(on_entry: list[Callable[[], None]], graph: Callable[..., Any], *inputs: Any) -> Any:

@@ -21,12 +21,22 @@ from halfwise.runtime._flags import current_flags, restore_flags, set_flags
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._trace import current_trace
 
+# Ops that take functions. Any other leaves the graph.
+_HIGHER_ORDER = {
+    "tag_activation_checkpoint": "bodies",
+    "wrap_activation_checkpoint": "bodies",
+    "cond": "bodies",
+    "flex_attention": "plain",
+}
+
 
 def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Put one op in the graph."""
     treatment = _treatment(func)
     if treatment == "break":
         _torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
+    if treatment == "bodies":
+        return func(*[_with_mode(arg) if callable(arg) else arg for arg in args], **kwargs)
     if treatment == "plain" or (
         treatment == "floats" and not float_tensors((*args, *kwargs.values()))
     ):
@@ -35,12 +45,28 @@ def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return _graph.run(number, args, kwargs)
 
 
+def _with_mode(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep the policy on inside a function that an op calls."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _torch_compile.push_mode(_TRACING)
+        result = body(*args, **kwargs)
+        _torch_compile.pop_mode()
+        return result
+
+    return call
+
+
 @at_trace_time
 def _treatment(func: Callable[..., Any]) -> str:
     op, scope = describe(func), current_trace().scope
     assert scope is not None
     if func in _mode.BACKWARD or func in _mode.TO_NUMPY:
         return "break"
+    if _torch_compile.is_taking_gradient():
+        return "break"  # Its backward would be traced under torch's autocast.
+    if _torch_compile.is_higher_order(func):
+        return _HIGHER_ORDER.get(func.__name__, "break")
     if op.kind is not Kind.UNTOUCHED:
         return "always" if op.name in FACTORIES else "floats"
     is_named = "::" in op.name and op_rules(scope.rules.policy.ops, op.name)
@@ -55,7 +81,7 @@ def _register(func: Callable[..., Any]) -> int:
 
 
 class _Tracing(TorchFunctionMode):
-    """Stands for the runtime's mode in a frame that was called outside every policy."""
+    """Stands for the runtime's mode in traced code that the real one does not reach."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
