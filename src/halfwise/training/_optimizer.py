@@ -8,6 +8,7 @@ from torch import Tensor, optim
 
 from halfwise import _torch
 from halfwise._errors import warn
+from halfwise._torch_compile import uncompiled
 from halfwise.runtime._mode import outside_policy
 from halfwise.training import _state
 from halfwise.training._log import Step
@@ -56,6 +57,7 @@ class PreparedOptimizer(optim.Optimizer):
         self._stepper.log.wait()
         return self._stepper.log.last
 
+    @uncompiled
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Do `loss.backward(**kwargs)` at the loss scale. Every `.grad` is the true gradient."""
         if not isinstance(loss, Tensor):
@@ -63,6 +65,7 @@ class PreparedOptimizer(optim.Optimizer):
         with outside_policy(), torch.enable_grad():
             self._stepper.guard.backward(loss, kwargs)
 
+    @uncompiled
     def grad(
         self, outputs: Tensor | Sequence[Tensor], inputs: Any, **kwargs: Any
     ) -> tuple[Tensor, ...]:
@@ -74,6 +77,7 @@ class PreparedOptimizer(optim.Optimizer):
         with outside_policy(), torch.enable_grad():
             return self._stepper.guard.grad(outputs, inputs, kwargs)
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, unless the loss or a gradient is not finite: see `last_step`.
 
