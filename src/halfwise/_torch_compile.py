@@ -204,7 +204,7 @@ def show_to_modes(functions: Iterable[Callable[..., Any]]) -> None:
     from torch._dynamo.variables.torch import get_overridable_functions
 
     shown = get_overridable_functions()
-    added = set(functions) - shown
+    added = {*functions, _C._nn.pad} - shown  # It reads through `F.pad`, down to that.
     shown.update(added)
     after_tracing(lambda: shown.difference_update(added))
 

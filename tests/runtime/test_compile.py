@@ -270,6 +270,11 @@ def test_a_gradient_transform_runs_outside_the_graph():
     assert error([compiled(run, fullgraph=False)(x)], [gradient(x.double())]) < 1e-6
 
 
+def test_padding_keeps_its_type():
+    run = hw.autocast("float16")(lambda x: F.pad(x @ x, (1, 1), "reflect"))
+    assert compiled(run)(torch.randn(4, 4)).dtype == torch.float16
+
+
 def test_masks_and_writes_with_dynamic_shapes():
     def masked(x, fill):
         scores = (x @ x.T).masked_fill(torch.ones(len(x), len(x), dtype=torch.bool), fill)

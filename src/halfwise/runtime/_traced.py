@@ -69,6 +69,8 @@ def _treatment(func: Callable[..., Any]) -> str:
         return _HIGHER_ORDER.get(func.__name__, "break")
     if op.kind is not Kind.UNTOUCHED:
         return "always" if op.name in FACTORIES else "floats"
+    if "::" in op.name and "linear_cross_entropy" in op.name:
+        return "break"  # Dynamo has read through the function whose chunked form we widen.
     is_named = "::" in op.name and op_rules(scope.rules.policy.ops, op.name)
     return "floats" if is_named or func is _mode.CONSTANT else "plain"
 
