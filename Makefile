@@ -20,7 +20,7 @@ HAS_BUILD_TOOLS := $(STAMPS)/build-tools
 HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
-.PHONY: help demo test lint bench bench-gpu bench-convert bench-diagnose bench-ranks asan aarch64 wheel clean
+.PHONY: help demo test pytest test-torches lint bench bench-gpu bench-convert bench-diagnose bench-ranks asan aarch64 wheel clean
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
 
@@ -30,8 +30,14 @@ help: ## list the targets
 demo: $(HAS_HALFWISE) ## train a small transformer three ways, and compare
 	@$(BIN)/halfwise demo $(ARGS)
 
-test: lint ## lint, then run the tests
+test: lint pytest ## lint, then run the tests
+
+pytest: $(HAS_DEV) ## run the tests alone
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-torches: ## run the tests on the oldest and the newest PyTorch; each downloads gigabytes
+	$(MAKE) pytest VENV=build/torch-2.11 TORCH='torch==2.11.*'
+	$(MAKE) pytest VENV=build/torch-2.14 TORCH='torch==2.14.*'
 
 lint: $(HAS_DEV) ## check style, types and import layers
 	$(BIN)/ruff check
