@@ -165,6 +165,19 @@ def traced_local(name: str, description: str) -> Any:
     return value
 
 
+def traced_object(name: str) -> Any:
+    """Return an object that the traced function names, and reuse the graph only for that one.
+
+    PyTorch 2.11 cannot pass it as an argument.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    variable = _tracer().output.current_tx.symbolic_locals[name].realize()
+    if variable.source is not None:
+        install_guard(variable.make_guard(GuardBuilder.ID_MATCH))
+    return variable.value
+
+
 def _guard(source: Any, holds: Callable[[Any], bool], description: str, is_global: bool) -> None:
     from torch._dynamo.guards import install_guard
 

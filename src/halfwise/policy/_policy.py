@@ -67,14 +67,16 @@ class Policy:
             raise TypeError(f"Unknown policy field {key!r}. Write it in lower case.")
         if not isinstance(strict, bool):
             raise TypeError(f"strict must be true or false, not {strict!r}.")
-        vars(self).update(
-            dtype=choose_dtype(dtype),
-            weights=choose("weights", weights, WEIGHTS),
-            accumulate=accumulator(accumulate),
-            ops=MappingProxyType(checked_ops(ops)),
-            modules=MappingProxyType(checked_modules(modules)),
-            strict=strict,
-        )
+        fields = {
+            "dtype": choose_dtype(dtype),
+            "weights": choose("weights", weights, WEIGHTS),
+            "accumulate": accumulator(accumulate),
+            "ops": MappingProxyType(checked_ops(ops)),
+            "modules": MappingProxyType(checked_modules(modules)),
+            "strict": strict,
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
         if self.weights == "stochastic" and self.dtype != torch.bfloat16:
             raise ValueError(
                 f"weights='stochastic' needs bfloat16, not {type_name(self.dtype)}: optimizer "

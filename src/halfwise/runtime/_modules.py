@@ -85,7 +85,7 @@ class Forward:
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            widens = _begin(self, _wants_gradient(args), self.module.training)
+            widens = _begin(_wants_gradient(args), self.module.training)
             with _traced.block():
                 output = self._traceable()(*args, **kwargs)
             return _in_float32(output) if widens else output
@@ -152,8 +152,9 @@ def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
 
 
 @at_trace_time
-def _begin(forward: Forward, wants_gradient: bool, is_training: bool) -> bool:
+def _begin(wants_gradient: bool, is_training: bool) -> bool:
     """Do `Forward._enter` for traced code. The watchers are told each time that the graph runs."""
+    forward: Forward = _torch_compile.traced_object("self")
     trace, rules = current_trace(), forward.rules
     if (outer := trace.scope) is not None and outer.owner is rules:
         _traced.begin(_inner_scope(outer, forward.scope), None)
