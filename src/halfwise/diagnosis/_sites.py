@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import weakref
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,6 @@ _OUR_TRAINING = os.path.join(_HALFWISE, "training", "")
 _MODULE = nn.modules.module.__file__
 _FUNCTIONAL = (nn.functional.__file__, os.path.join(_HALFWISE, "functional.py"))
 _LIBRARIES = (_TORCH, _HALFWISE, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
-_FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _WRITTEN_CAST = re.compile(r"\.(half|bfloat16|type_as|type|to|copy_)\(|dtype ?=")
 _WRITTEN_IN_PLACE = re.compile(r"[-+*/]=|[a-z]_\(|\bout=")
 # These come to the dispatcher as `mm`, `bmm` or `addmm`.
@@ -111,8 +110,7 @@ class Sites:
                 source = source or f"{code.co_filename}:{frame.f_lineno}"
                 if function and not applier:
                     applier = f"{code.co_filename}:{frame.f_lineno}"
-            elif code is _FUNCTION_CALL and source and not function:
-                function = frame.f_locals["cls"].__name__
+                function = function or _function_of(code)
             elif code.co_name == "recompute_fn":
                 is_recomputing = True
             elif not source and not modules:
@@ -185,6 +183,14 @@ class Sites:
         for path, module in root.named_modules():
             if self.model is None or root is self.model or module not in self._paths:
                 self._paths[module] = path
+
+
+def _function_of(code: CodeType) -> str:
+    """Return the name of the `autograd.Function` whose static `forward` this is, if it is one."""
+    if code.co_name != "forward" or code.co_varnames[:1] == ("self",):
+        return ""
+    owner = code.co_qualname.split(".")[-2:-1]
+    return owner[0] if owner and owner != ["<locals>"] else ""
 
 
 def _as_written(site: Site) -> Site:
