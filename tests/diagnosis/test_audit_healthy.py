@@ -211,6 +211,17 @@ def test_nothing_is_left_behind_or_piles_up():
     assert not torch._C._len_torch_dispatch_stack()
 
 
+def test_one_audit_does_not_see_the_work_of_another():
+    model = hw.prepare(nn.Sequential(mlp(), nn.LayerNorm(4)), policy="float16")
+    with hw.audit() as outer, hw.audit() as inner:
+        F.cross_entropy(model(torch.randn(8, 16)), torch.randint(4, (8,))).backward()
+    assert not outer.findings
+    assert not inner.findings
+    with hw.audit() as outer, hw.audit() as inner:
+        model(1e6 * torch.randn(8, 16))
+    assert outer.findings == inner.findings != []
+
+
 def test_another_thread_is_left_alone():
     model = mlp().half()
     with hw.audit() as report:

@@ -78,6 +78,7 @@ def test_a_custom_function_that_raises_in_backward_leaves_no_policy_behind():
     with pytest.raises(KeyError):
         loss.backward()
     assert (x @ x).dtype == torch.float32
+    assert torch.is_autocast_cache_enabled()
 
 
 @pytest.mark.filterwarnings("error")

@@ -107,8 +107,11 @@ class Watch(_torch.DispatchMode):
     @contextlib.contextmanager
     def _examining(self, name: str) -> Iterator[None]:
         """Keep the audit's own work from being seen, and its failure from ending the run."""
+        others = (
+            _torch.without_dispatch_modes if _torch.dispatch_modes() else contextlib.nullcontext
+        )
         try:
-            with _torch.without_modes(), _torch.without_autocast(), torch.no_grad():
+            with others(), _torch.without_modes(), _torch.without_autocast(), torch.no_grad():
                 yield
         except Exception as error:
             self.unchecked.setdefault(name, first_line(error))

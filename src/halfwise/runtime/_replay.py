@@ -81,8 +81,10 @@ class Replays:
         entered: list[AbstractContextManager[Any]] = []
 
         def before(_: Any) -> None:
+            caches = torch.is_autocast_cache_enabled()
             entered.append(enter(scope, dtype))
             entered[-1].__enter__()
+            torch.set_autocast_cache_enabled(caches)  # It would not put this one back.
 
         def after(*_: Any) -> None:
             entered.pop().__exit__(None, None, None)
