@@ -22,10 +22,6 @@ flatten, unflatten, map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _py
 _LOCK = threading.RLock()
 
 
-def schema(op: Any) -> Any:
-    return op._schema
-
-
 @contextlib.contextmanager
 def whole_recurrent_layers() -> Iterator[None]:
     """Let export find a recurrent layer's shapes without unrolling it, which fixes its length.

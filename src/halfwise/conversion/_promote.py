@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from halfwise._errors import PrecisionError
+from halfwise.conversion._distance import figure, unmet
 from halfwise.conversion._graph import Node, Value, readers
 from halfwise.conversion._plan import Plan, Planner, Unit
 from halfwise.conversion._traits import work
 
 # Promotion aims below the tolerance, since it fits the plan to the examples.
 _MARGIN = 0.85
-_MOST_BLAMED = 5
 
 
 class Trial(NamedTuple):
@@ -52,7 +52,7 @@ class Search:
         floor = self._try([*free, *self._weights]).error
         if floor > tolerance and not any(map(is_binding, self._nodes)):
             raise PrecisionError(
-                f"Two runs of the float32 model differ by {_figure(floor)}, so a tolerance of "
+                f"Two runs of the float32 model differ by {figure(floor)}, so a tolerance of "
                 f"{tolerance:g} cannot be checked. Switch off its randomness, or allow more."
             )
         if floor > tolerance:
@@ -153,17 +153,8 @@ class Search:
         def name(unit: Unit) -> str:
             return str(unit) if isinstance(unit, Node) else f"the weight {unit.name}"
 
-        def blamed(group: _Group) -> str:
+        def blamed(group: _Group) -> tuple[str, float]:
             more = f" with the next {len(group.units) - 1}" if len(group.units) > 1 else ""
-            return f"{name(group.units[0])}{more}, {_figure(group.error)}"
+            return f"{name(group.units[0])}{more}", group.error
 
-        worst = sorted(groups, key=lambda group: -group.error)[:_MOST_BLAMED]
-        return PrecisionError(
-            f"The tolerance of {tolerance:g} cannot be met: the best error reached is "
-            f"{_figure(best)}. Most to blame, with the error from each alone: "
-            f"{'; '.join(map(blamed, worst))}. {fix} the tolerance."
-        )
-
-
-def _figure(error: float) -> str:
-    return f"{error:.2e}" if math.isfinite(error) else "inf (an overflow or a changed shape)"
+        return unmet(tolerance, best, map(blamed, groups), fix)

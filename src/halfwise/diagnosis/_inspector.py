@@ -16,9 +16,9 @@ from halfwise.diagnosis._ops import Call, is_examinable
 from halfwise.diagnosis._records import Damage, Records, Suspect
 from halfwise.diagnosis._rerun import rerun, results
 from halfwise.diagnosis._sites import Site, Sites
+from halfwise.ops._floats import HALVES
 from halfwise.policy._table import Kind, default_entry
 
-_HALVES = (torch.float16, torch.bfloat16)
 # These come from `finfo(x.dtype).min`, which fits whatever type the run has.
 _EXTREME = 1e38
 
@@ -74,7 +74,7 @@ class Inspector:
     def _examine(
         self, call: Call, site: Site, notes: Notes, index: int, tensor: Tensor, other: Tensor | None
     ) -> None:
-        if tensor.dtype in _HALVES:
+        if tensor.dtype in HALVES:
             self.halves[tensor.dtype] = self.halves.get(tensor.dtype, 0) + 1
         low, true, dtype, is_minor = tensor, other, tensor.dtype, False
         if self._target is not None and site.phase != STEP:
@@ -180,13 +180,13 @@ class Inspector:
         """Tell whether a call may round to a half type."""
         dtype = call.named.get("dtype")
         types = {tensor.dtype for tensor in (*call.inputs, *call.targets)} | {dtype}
-        if types.isdisjoint(_HALVES):
+        if types.isdisjoint(HALVES):
             return False
         if call.op.name not in _ops.CASTS:
             return not call.op.moves
         source = call.args[call.op.name == "copy"]
         written = call.targets[0].dtype if call.targets else dtype
-        return written in _HALVES and getattr(source, "dtype", written) != written
+        return written in HALVES and getattr(source, "dtype", written) != written
 
     def _on_shadows(self, call: Call) -> list[Any] | None:
         if self._target is None and call.op.name in _ops.CLAMPS and _hides_overflow(call):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from halfwise._errors import PrecisionError, type_name
+from halfwise.conversion._distance import figure, unmet
 from halfwise.diagnosis._tune_layout import Layout, Unit
 from halfwise.diagnosis._tune_runs import WAYS, Runs
 from halfwise.diagnosis._tune_search import Group, blame, pruned, shortest_prefix
@@ -14,7 +15,6 @@ from halfwise.policy import Policy
 
 # Promotion aims below the tolerance, since it fits the policy to the examples.
 _MARGIN = 0.85
-_MOST_BLAMED = 5
 _MOST_WAVES = 8
 
 
@@ -28,7 +28,7 @@ class Tuner:
         """Return the policy, and whether it keeps a product in half. Raise if there is none."""
         if self._runs.noise > self._tolerance:
             raise PrecisionError(
-                f"Two runs of the float32 model differ by {_figure(self._runs.noise)}, so a "
+                f"Two runs of the float32 model differ by {figure(self._runs.noise)}, so a "
                 f"tolerance of {self._tolerance:g} cannot be checked. Switch off its randomness, "
                 "or allow more."
             )
@@ -159,7 +159,7 @@ class Tuner:
             raised = self._runs.last_failure if floor == math.inf else None
             return PrecisionError(
                 f"The tolerance of {self._tolerance:g} cannot be met: the best error reached is "
-                f"{_figure(floor)}, with every module in float32. "
+                f"{figure(floor)}, with every module in float32. "
                 + (f"Under a policy the model raised {raised} " if raised else "")
                 + "Look for a cast to half in the model's own code, or raise the tolerance."
             )
@@ -184,18 +184,9 @@ class Tuner:
         return self._failure(best, groups, f"It leaves no product in {name}. {advice}")
 
     def _failure(self, best: float, groups: list[Group], fix: str) -> Exception:
-        def blamed(group: Group) -> str:
+        def blamed(group: Group) -> tuple[str, float]:
             name = {"": "the model's own forward", LOSS: "the loss"}.get(group.paths[0])
             more = f" with {len(group.paths) - 1} more" if len(group.paths) > 1 else ""
-            return f"{name or group.paths[0]}{more}, {_figure(group.error)}"
+            return f"{name or group.paths[0]}{more}", group.error
 
-        worst = sorted(groups, key=lambda group: -group.error)[:_MOST_BLAMED]
-        return PrecisionError(
-            f"The tolerance of {self._tolerance:g} cannot be met: the best error reached is "
-            f"{_figure(best)}. Most to blame, with the error from each alone: "
-            f"{'; '.join(map(blamed, worst))}. {fix} the tolerance."
-        )
-
-
-def _figure(error: float) -> str:
-    return f"{error:.2e}" if math.isfinite(error) else "inf (an overflow or a changed shape)"
+        return unmet(self._tolerance, best, map(blamed, groups), fix)

@@ -86,7 +86,6 @@ class ExportSource:
 
     def run(self, plan: Plan, quick: bool) -> list[Any]:
         """Slow half products are widened. Unless it is quick, one example runs unchanged."""
-        real = self._edited(plan).finish()
         editor = self._edited(plan)
         for node in () if _torch.cpu_multiplies(self._dtype) else plan.half:
             if _traits.is_product(node.op) and node.op not in _traits.RECURRENT:
@@ -94,6 +93,7 @@ class ExportSource:
                 if call.meta["val"].is_cpu:
                     call.target = _named(functools.partial(_widened, call.target, self._dtype))
         fast = editor.finish()
+        real = fast if quick else self._edited(plan).finish()
         sizes = [sum(t.numel() for t in e if isinstance(t, Tensor)) for e in self._examples]
         smallest = None if quick else sizes.index(min(sizes))
         try:

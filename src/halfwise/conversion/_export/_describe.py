@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.export import ExportGraphSignature
 from torch.export.graph_signature import InputKind, OutputKind
 
-from halfwise import _torch_export
+from halfwise import _torch, _torch_export
 from halfwise._torch_export import HigherOrderOperator, OpOverload
 from halfwise.conversion._export import _ops
 from halfwise.conversion._export._programs import arguments, op_name
@@ -181,7 +181,7 @@ class _Describer:
         others = [f for f in fakes if isinstance(f, Tensor) and _kind(f) in ("float", "other")]
         if others and op != "to":
             return "mixes float32 with another float type"
-        formals = [argument.name for argument in _torch_export.schema(source.target).arguments]
+        formals = [argument.name for argument in _torch.schema(source.target).arguments]
         if not any(value.kind == "float32" for value in read) and "dtype" not in formals:
             return "computes with integers"
         return None

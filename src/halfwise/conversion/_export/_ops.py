@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from halfwise import _torch_export
+from halfwise import _torch
 from halfwise.conversion import _traits
 from halfwise.conversion._export._programs import arguments, takes_only_shape
 from halfwise.conversion._graph import Role
@@ -72,7 +72,7 @@ def literals(node: fx.Node) -> list[float]:
 @functools.cache
 def _numeric_arguments(target: Any) -> list[str]:
     kinds = "Tensor", "number", "Optional[number]"
-    formals = _torch_export.schema(target).arguments
+    formals = _torch.schema(target).arguments
     return [a.name for a in formals if str(a.type) in kinds or a.name == "value"]
 
 

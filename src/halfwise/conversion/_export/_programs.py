@@ -24,12 +24,12 @@ def modules(root: nn.Module) -> list[fx.GraphModule]:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """Return the arguments that a call of an ATen op gives, by name."""
-    names = [argument.name for argument in _torch_export.schema(node.target).arguments]
+    names = [argument.name for argument in _torch.schema(node.target).arguments]
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
-    names = [argument.name for argument in _torch_export.schema(node.target).arguments]
+    names = [argument.name for argument in _torch.schema(node.target).arguments]
     if name in names[: len(node.args)]:
         node.update_arg(names.index(name), value)
     elif name in names:
@@ -38,7 +38,7 @@ def set_argument(node: fx.Node, name: str, value: Any) -> None:
 
 def op_name(target: Any) -> str:
     """Return an ATen op's canonical name, or `library::op` for another library's."""
-    library, _, name = _torch_export.schema(target).name.partition("::")
+    library, _, name = _torch.schema(target).name.partition("::")
     if library != "aten":
         return f"{library}::{name}"
     return _RENAMED.get(name) or canonical(name)
@@ -55,7 +55,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     def is_plain(target: Any) -> bool:
         if isinstance(target, HigherOrderOperator):
             return not target.name().startswith("wrap_with")
-        is_mutable = isinstance(target, OpOverload) and _torch_export.schema(target).is_mutable
+        is_mutable = isinstance(target, OpOverload) and _torch.schema(target).is_mutable
         return not is_mutable or target is aten.detach_.default
 
     if all(is_plain(n.target) for m in modules(program.graph_module) for n in m.graph.nodes):
