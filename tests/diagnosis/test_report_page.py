@@ -14,7 +14,7 @@ from report_samples import HOSTILE, SAVED, hostile, layers, overflow, report, un
 
 from halfwise.diagnosis import _html
 from halfwise.diagnosis._findings import Layer, Magnitudes
-from halfwise.diagnosis._html_axis import Axis, limits_of
+from halfwise.diagnosis._html._axis import Axis, limits_of
 
 USUAL = [layer.activations for layer in layers(50)]
 MASK = Magnitudes(0.01, 1.0, 3.3e38, 3.38e38)

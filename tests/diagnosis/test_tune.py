@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
-from halfwise.diagnosis._tune_patterns import shortened
+from halfwise.diagnosis._tune._patterns import shortened
 from halfwise.runtime._containers import tensors_in
 
 FLOAT16 = hw.Policy("float16")

@@ -7,10 +7,10 @@ import torch
 
 from halfwise._errors import PrecisionError, type_name
 from halfwise.conversion._distance import figure, unmet
-from halfwise.diagnosis._tune_layout import Layout, Unit
-from halfwise.diagnosis._tune_runs import WAYS, Runs
-from halfwise.diagnosis._tune_search import Group, blame, pruned, shortest_prefix
-from halfwise.diagnosis._tune_trace import LOSS, Site, Trace
+from halfwise.diagnosis._tune._layout import Layout, Unit
+from halfwise.diagnosis._tune._runs import WAYS, Runs
+from halfwise.diagnosis._tune._search import Group, blame, pruned, shortest_prefix
+from halfwise.diagnosis._tune._trace import LOSS, Site, Trace
 from halfwise.policy import Policy
 
 # Promotion aims below the tolerance, since it fits the policy to the examples.

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from halfwise._errors import PrecisionError, first_line
 from halfwise.conversion._distance import distance, has_nan
 from halfwise.conversion._examples import Example
-from halfwise.diagnosis._tune_borrow import Lender, saved_streams
-from halfwise.diagnosis._tune_steady import Steady, backward
-from halfwise.diagnosis._tune_trace import LOSS, Trace
-from halfwise.diagnosis._tune_values import Loss, array, arrays, fresh, tensors_within
+from halfwise.diagnosis._tune._borrow import Lender, saved_streams
+from halfwise.diagnosis._tune._steady import Steady, backward
+from halfwise.diagnosis._tune._trace import LOSS, Trace
+from halfwise.diagnosis._tune._values import Loss, array, arrays, fresh, tensors_within
 from halfwise.policy import Policy
 from halfwise.runtime._mode import entered
 from halfwise.runtime._modules import ModelRules, attach

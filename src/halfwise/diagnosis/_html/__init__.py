@@ -9,7 +9,7 @@ from importlib import resources
 
 from halfwise.diagnosis import _wording as wording
 from halfwise.diagnosis._findings import Finding, Summary
-from halfwise.diagnosis._html_chart import Chart, escape
+from halfwise.diagnosis._html._chart import Chart, escape
 from halfwise.diagnosis._wording import Sources
 
 _OPEN = 5  # findings; the rest start folded, so that the chart stays within reach
@@ -26,7 +26,7 @@ body { background: var(--hw-paper); margin: 0 auto; max-width: 1100px; padding: 
 
 def render(summary: Summary, sources: Sources) -> str:
     """Return a whole page."""
-    script = _asset("_html.js")
+    script = _asset("report.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     allowed = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     return "\n".join(
@@ -35,7 +35,7 @@ def render(summary: Summary, sources: Sources) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{allowed}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>halfwise audit: {escape(wording.verdict(summary))}</title>",
-            f"<style>{_PAGE_STYLE}{_asset('_html.css')}</style>\n</head>\n<body>",
+            f"<style>{_PAGE_STYLE}{_asset('report.css')}</style>\n</head>\n<body>",
             '<main class="hw-report">',
             *_contents(summary, sources, ""),
             f"</main>\n<script>{script}</script>\n</body>\n</html>\n",
@@ -49,7 +49,7 @@ def render_fragment(summary: Summary, sources: Sources) -> str:
         [
             # The last two stop MathJax from typesetting what lies between dollar signs.
             '<div class="hw-report hw-embedded tex2jax_ignore mathjax_ignore">',
-            f"<style>{_asset('_html.css')}</style>",
+            f"<style>{_asset('report.css')}</style>",
             *_contents(summary, sources, f"hw-{uuid.uuid4().hex[:8]}-"),
             "</div>",
         ]
@@ -57,7 +57,7 @@ def render_fragment(summary: Summary, sources: Sources) -> str:
 
 
 def _asset(name: str) -> str:
-    return resources.files("halfwise.diagnosis").joinpath(name).read_text("utf-8")
+    return resources.files(__name__).joinpath(name).read_text("utf-8")
 
 
 def _contents(summary: Summary, sources: Sources, prefix: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
-from halfwise.diagnosis._tune_layout import Layout
+from halfwise.diagnosis._tune._layout import Layout
 
 Part = TypeVar("Part")
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from halfwise._errors import PrecisionWarning, type_name, warn
 from halfwise.conversion._progress import Progress
-from halfwise.diagnosis._tune_borrow import Lender
-from halfwise.diagnosis._tune_layout import Layout
-from halfwise.diagnosis._tune_runs import Runs
-from halfwise.diagnosis._tune_stages import Tuner
-from halfwise.diagnosis._tune_values import as_loss, read_examples
+from halfwise.diagnosis._tune._borrow import Lender
+from halfwise.diagnosis._tune._layout import Layout
+from halfwise.diagnosis._tune._runs import Runs
+from halfwise.diagnosis._tune._stages import Tuner
+from halfwise.diagnosis._tune._values import as_loss, read_examples
 from halfwise.policy._policy import Policy, PolicyLike, as_policy
 from halfwise.policy._rules import unmatched_modules
 from halfwise.runtime._mode import outside_policy

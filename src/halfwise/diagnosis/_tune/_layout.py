@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from halfwise.diagnosis._tune_patterns import ancestors, role, shortened
-from halfwise.diagnosis._tune_trace import LOSS, Site, Trace
+from halfwise.diagnosis._tune._patterns import ancestors, role, shortened
+from halfwise.diagnosis._tune._trace import LOSS, Site, Trace
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.policy._rules import op_rules

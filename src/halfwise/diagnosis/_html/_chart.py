@@ -11,7 +11,7 @@ from typing import final
 
 from halfwise._errors import printable
 from halfwise.diagnosis._findings import Layer, Magnitudes, Summary
-from halfwise.diagnosis._html_axis import Axis, limits_of
+from halfwise.diagnosis._html._axis import Axis, limits_of
 from halfwise.diagnosis._wording import counted, layer_name, number
 
 _ALL_OPEN = 60  # layers; with more, only the groups with findings start open
