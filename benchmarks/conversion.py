@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
+from prompts import SEEN
 from torch import nn
 
 import halfwise as hw
@@ -26,12 +27,6 @@ import halfwise as hw
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from onnx_tools import in_real_half, loads_at_default_options, run
 
-SEEN = [
-    "The committee will publish its findings on Tuesday, after a review of all the evidence.",
-    "Translate to German: the house is small.",
-    "Why is the sky blue?",
-    "Prices rose by 3.4% in the year to March, the slowest pace since 2021.",
-]
 UNSEEN = [
     "A gentle breeze carried the smell of rain across the empty fields at dusk.",
     "def add(a, b): return a + b",

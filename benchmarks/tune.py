@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from prompts import SEEN
 from torch import nn
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
@@ -19,12 +20,6 @@ import halfwise as hw
 from halfwise.policy._rules import module_rule
 
 NAME = "google/flan-t5-small"
-SEEN = [
-    "The committee will publish its findings on Tuesday, after a review of all the evidence.",
-    "Translate to German: the house is small.",
-    "Why is the sky blue?",
-    "Prices rose by 3.4% in the year to March, the slowest pace since 2021.",
-]
 UNSEEN = [
     "Translate to French: a gentle breeze carried the smell of rain across the empty fields.",
     "def add(a, b): return a + b",

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import numbers
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -24,6 +23,7 @@ from halfwise.conversion._promote import Search, Trial
 from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._result import Conversion
 from halfwise.conversion._source import Source
+from halfwise.conversion._tolerance import checked_number
 from halfwise.conversion._traits import work
 from halfwise.policy._policy import PolicyLike, as_policy
 
@@ -63,11 +63,12 @@ def convert(
         PrecisionError: the tolerance cannot be met.
         ValueError: a file, an example or an option is wrong.
     """
-    tolerance = _number("tolerance", tolerance, above=0)
+    tolerance = checked_number("tolerance", tolerance, "above 0", lambda value: value > 0)
     for name, flag in {"half_weights": half_weights, "half_io": half_io}.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
-    options = Options(as_policy(policy), _number("headroom", headroom, 1), half_weights, half_io)
+    headroom = checked_number("headroom", headroom, "1 or more", lambda x: 1 <= x < math.inf)
+    options = Options(as_policy(policy), headroom, half_weights, half_io)
     with (
         Progress(progress) as show,
         contextlib.closing(_open(model, examples, options, dynamic_shapes)) as source,
@@ -75,14 +76,6 @@ def convert(
         plan, error = _settle(source, options, tolerance, show)
         show("building the converted model")
         return Conversion(source, options, plan, source.build(plan), error, tolerance)
-
-
-def _number(name: str, value: Any, above: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not (float(value) > 0 and float(value) >= above) or (above and math.isinf(value)):
-        raise ValueError(f"{name} must be {f'{above} or more' if above else 'above 0'}: {value!r}")
-    return float(value)
 
 
 def _open(model: Any, examples: Any, options: Options, dynamic_shapes: Any) -> Source:

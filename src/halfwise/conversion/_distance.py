@@ -1,14 +1,10 @@
 """How far one run's outputs are from another's."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
-from halfwise._errors import PrecisionError
-
-_MOST_BLAMED = 5
 
 
 def distance(got: Any, wanted: Any) -> float:
@@ -51,20 +47,3 @@ def has_nan(outputs: Any) -> bool:
 def _less(a: Any, b: Any) -> Any:
     with np.errstate(invalid="ignore"):
         return a - b
-
-
-def unmet(
-    tolerance: float, best: float, culprits: Iterable[tuple[str, float]], fix: str
-) -> PrecisionError:
-    """Return the error for a missed tolerance. A culprit is a name, and its error alone."""
-    worst = sorted(culprits, key=lambda culprit: -culprit[1])[:_MOST_BLAMED]
-    blamed = "; ".join(f"{name}, {figure(error)}" for name, error in worst)
-    return PrecisionError(
-        f"The tolerance of {tolerance:g} cannot be met: the best error reached is "
-        f"{figure(best)}. Most to blame, with the error from each alone: "
-        f"{blamed}. {fix} the tolerance."
-    )
-
-
-def figure(error: float) -> str:
-    return f"{error:.2e}" if math.isfinite(error) else "inf (an overflow or a changed shape)"

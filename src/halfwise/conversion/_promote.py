@@ -9,14 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from halfwise._errors import PrecisionError
-from halfwise.conversion._distance import figure, unmet
 from halfwise.conversion._graph import Node, Value, readers
 from halfwise.conversion._plan import Plan, Planner, Unit
+from halfwise.conversion._tolerance import MARGIN, least_passing, lost_gain, too_noisy, unmet
 from halfwise.conversion._traits import work
-
-# Promotion aims below the tolerance, since it fits the plan to the examples.
-_MARGIN = 0.85
 
 
 class Trial(NamedTuple):
@@ -51,10 +47,7 @@ class Search:
         free = [node for node in self._nodes if not is_binding(node)]
         floor = self._try([*free, *self._weights]).error
         if floor > tolerance and not any(map(is_binding, self._nodes)):
-            raise PrecisionError(
-                f"Two runs of the float32 model differ by {figure(floor)}, so a tolerance of "
-                f"{tolerance:g} cannot be checked. Switch off its randomness, or allow more."
-            )
+            raise too_noisy(tolerance, floor)
         if floor > tolerance:
             groups = self._blame([list(filter(is_binding, self._nodes))], tolerance)
             fix = "They are half because the policy or half_io says so: change that, or raise"
@@ -68,7 +61,7 @@ class Search:
         # A product's error is partly its weight's, so it may pay to promote both of fewer.
         # Where all err alike, neighbours are best promoted together, which saves their casts.
         orders = ranked, self._with_weights(ranked), self._with_weights([*free, *self._weights])
-        for target in max(_MARGIN * tolerance, floor), tolerance:
+        for target in max(MARGIN * tolerance, floor), tolerance:
             starts = [self._shortest_prefix(order, target) for order in orders]
             trial = self._try(self._prune(min(starts, key=self._cost), groups, target))
             if self._is_useful(trial.plan):
@@ -99,14 +92,10 @@ class Search:
         return groups
 
     def _shortest_prefix(self, ranked: list[Unit], target: float) -> list[Unit]:
-        fails, passes = 0, len(ranked)
-        while passes - fails > 1:
-            middle = (fails + passes) // 2
-            if self._try(ranked[:middle]).error <= target:
-                passes = middle
-            else:
-                fails = middle
-        return ranked[:passes]
+        def passes(count: int) -> bool:
+            return self._try(ranked[:count]).error <= target
+
+        return ranked[: least_passing(0, len(ranked), passes)]
 
     def _prune(self, promoted: list[Unit], groups: list[_Group], target: float) -> list[Unit]:
         kept = set(promoted)
@@ -138,7 +127,7 @@ class Search:
         products = math.fsum(self._work[node] for node in nodes) / self._total_work
         traffic = sum(value.size for node in nodes for value in node.outputs) / self._total_size
         size = sum(weight.size for weight in weights) / self._total_weight
-        return products + 0.5 * size + 0.1 * traffic + 1e-6 * len(units)
+        return lost_gain(products, size, traffic) + 1e-6 * len(units)
 
     def _is_useful(self, plan: Plan) -> bool:
         """Tell whether a plan keeps any of the products or weights that the first had in half."""

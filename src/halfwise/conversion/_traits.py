@@ -5,43 +5,39 @@ import math
 import re
 
 from halfwise.conversion._graph import BOUNDARY, Node, Role
+from halfwise.policy._names import op_set
 from halfwise.policy._table import Kind, default_entry
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-ROUNDS = _names("ceil floor round trunc frac floor_divide remainder fmod")
-CHOOSES = _names("""
+ROUNDS = op_set("ceil floor round trunc frac floor_divide remainder fmod")
+CHOOSES = op_set("""
     argmax argmin argsort sort topk kthvalue sign signbit heaviside eq ne lt le gt ge equal
     isclose allclose searchsorted bucketize unique unique2 unique_consecutive unique_dim
 """)
 # Their results have a size, or a place, that depends on the numbers that they read.
-SHAPES = _names("arange linspace nonzero argwhere")
-WAVES = _names("sin cos tan")
-SUMS = _names("sum nansum mean nanmean cumsum avg_pool1d avg_pool2d adaptive_avg_pool2d")
+SHAPES = op_set("arange linspace nonzero argwhere")
+WAVES = op_set("sin cos tan")
+SUMS = op_set("sum nansum mean nanmean cumsum avg_pool1d avg_pool2d adaptive_avg_pool2d")
 # Moderate inputs can give results outside a half type's range.
-GROWS = _names("""
+GROWS = op_set("""
     exp exp2 expm1 pow square reciprocal rsqrt sinh cosh prod cumprod sum nansum cumsum var norm
     var_mean dot vdot linalg_vecdot linalg_det ldexp
 """)
 # Their results are moderate whatever they read.
-BOUNDED = _names("""
+BOUNDED = op_set("""
     softmax softmin sigmoid hardsigmoid tanh hardtanh softsign erf sin cos atan sign normalize
     log log2 log10 log1p exp batch_norm instance_norm layer_norm group_norm rms_norm
 """)
 # A large constant in these is a limit, and does not reach the result.
-LIMITS = _names("clamp clamp_min clamp_max hardtanh maximum minimum")
+LIMITS = op_set("clamp clamp_min clamp_max hardtanh maximum minimum")
 # The stock half kernels of these may sum or square in half.
-UNSAFE = _names("""
+UNSAFE = op_set("""
     index_add index_reduce scatter_add scatter_reduce segment_reduce fold embedding_bag normalize
     local_response_norm lp_pool1d lp_pool2d weight_norm sum_to_size cumprod addbmm bilinear conv_tbc
 """)
-RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+RECURRENT = op_set("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 ATTENTION = "scaled_dot_product_attention"
 
-_MOVES = _names(f"""
+_MOVES = op_set(f"""
     {BOUNDARY} cat stack where flip roll tril triu neg abs slice alias lift_fresh_copy dropout full
     full_like new_full scalar_tensor pixel_shuffle pixel_unshuffle constant_pad_nd unsafe_view
 """)

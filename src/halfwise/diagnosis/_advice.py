@@ -116,7 +116,7 @@ def _underflow(
 ) -> Advice:
     name = type_name(suspect.dtype)
     if suspect.variant == "gradients":
-        count = f"{len(layers):,} layer{'s' * (len(layers) != 1)}"
+        count = counted(len(layers), "layer")
         lost = f"in the worst, {share:.0%} become zero" if share >= 0.005 else "they lose digits"
         message = f"Gradients are too small for {name} in {count}: {lost}."
         if scale is None:
@@ -172,7 +172,7 @@ def _rounding(suspect: Suspect, largest: float) -> Advice:
 
 
 def _update(suspect: Suspect, share: float, layers: Mapping[str, float]) -> Advice:
-    count = f"{len(layers):,} layer{'s' * (len(layers) != 1)}"
+    count = counted(len(layers), "layer")
     message = (
         f"Updates are too small to move {type_name(suspect.dtype)} weights in {count}: "
         f"up to {share:.0%} of an update is lost."

@@ -16,6 +16,7 @@ from halfwise._errors import printable
 from halfwise.diagnosis._findings import Summary
 from halfwise.diagnosis._wording import Sources, shortened
 from halfwise.policy import Policy
+from halfwise.policy._file import refuse_newer
 
 VERSION = 1
 MAX_BYTES = 64 << 20
@@ -38,11 +39,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Summary, Sources]:
     version = table["version"]
     if type(version) is not int or version < 1:
         raise _wrong("version", f"a whole number such as {VERSION}", version)
-    if version > VERSION:
-        raise ValueError(
-            f"The file has format version {version}, and this halfwise reads up to {VERSION}. "
-            "Upgrade halfwise."
-        )
+    refuse_newer(version, VERSION)
     lines = _typed(table.get("source_lines", {}), Mapping[str, str], "source_lines")
     return _typed(table, Summary, ""), Sources(lines)
 

@@ -8,33 +8,28 @@ import torch
 from torch import Tensor, nn
 
 from halfwise import _torch
-from halfwise.policy._names import canonical
+from halfwise.policy._names import canonical, op_set
 from halfwise.policy._table import Kind, default_entry
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-CASTS = _names("to copy")
-ADDS = _names("add sub addcdiv addcmul lerp fused_adam fused_adamw fused_sgd fused_adagrad")
-ACCUMULATES = _names("""
+CASTS = op_set("to copy")
+ADDS = op_set("add sub addcdiv addcmul lerp fused_adam fused_adamw fused_sgd fused_adagrad")
+ACCUMULATES = op_set("""
     embedding_dense_backward embedding_backward embedding_bag_backward embedding_bag_dense_backward
     index_put index_put_impl index_add scatter_add scatter_reduce put unsafe_index_put
 """)
-CLAMPS = _names("clamp clamp_min clamp_max maximum minimum hardtanh")
-WAVES = _names("sin cos polar")
-TOTALS = _names("sum nansum mean cumsum nll_loss nll_loss2d prod")
-COMPARES = _names("gt ge lt le")
-CHOOSES = _names("argmax argmin topk sort to")
-_PRODUCTS = _names("convolution_backward addmm_activation mkldnn_rnn_layer")
-_MOVES = _names("""
+CLAMPS = op_set("clamp clamp_min clamp_max maximum minimum hardtanh")
+WAVES = op_set("sin cos polar")
+TOTALS = op_set("sum nansum mean cumsum nll_loss nll_loss2d prod")
+COMPARES = op_set("gt ge lt le")
+CHOOSES = op_set("argmax argmin topk sort to")
+_PRODUCTS = op_set("convolution_backward addmm_activation mkldnn_rnn_layer")
+_MOVES = op_set("""
     cat stack where clone full full_like new_full scalar_tensor lift_fresh_copy tril triu flip roll
     constant_pad_nd slice_backward select_backward neg abs
 """)
 # They read no numbers from their tensors.
 _CREATES = ("empty", "new_", "zeros", "ones", "full", "rand", "resize", "set", "sym_", "is_")
-_OVERWRITES = _names("copy fill zero normal uniform bernoulli random exponential")
+_OVERWRITES = op_set("copy fill zero normal uniform bernoulli random exponential")
 # Their saved state holds half values in bytes, which a wider run would misread.
 _OPAQUE = ("rnn", "cudnn", "miopen", "efficient_attention", "assert")
 

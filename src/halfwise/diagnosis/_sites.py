@@ -9,10 +9,10 @@ import weakref
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from halfwise import _torch
+from halfwise._errors import LIBRARIES
 from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STEP
 from halfwise.diagnosis._ops import CASTS, Op
 from halfwise.policy import Policy
@@ -21,12 +21,11 @@ from halfwise.runtime._apply import apply
 from halfwise.training._guard import Guard
 from halfwise.training._scale import Scaler
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _HALFWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_TRAINING = os.path.join(_HALFWISE, "training", "")
 _MODULE = nn.modules.module.__file__
 _FUNCTIONAL = (nn.functional.__file__, os.path.join(_HALFWISE, "functional.py"))
-_LIBRARIES = (_TORCH, _HALFWISE, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
+_LIBRARIES = (*LIBRARIES, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
 _WRITTEN_CAST = re.compile(r"\.(half|bfloat16|type_as|type|to|copy_)\(|dtype ?=")
 _WRITTEN_IN_PLACE = re.compile(r"[-+*/]=|[a-z]_\(|\bout=")
 # These come to the dispatcher as `mm`, `bmm` or `addmm`.

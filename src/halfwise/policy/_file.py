@@ -31,11 +31,7 @@ def read(path: str | os.PathLike[str], known: Collection[str]) -> dict[str, Any]
     version = next((value for key, value in table.items() if key.lower() == "version"), VERSION)
     if type(version) is not int or version < 1:
         raise ValueError(f"version must be a whole number such as {VERSION}, not {version!r}.")
-    if version > VERSION:
-        raise ValueError(
-            f"The file has format version {version}, and this halfwise reads up to {VERSION}. "
-            "Upgrade halfwise."
-        )
+    refuse_newer(version, VERSION)
     fields: dict[str, Any] = {}
     for key, value in table.items():
         field = choose("key", key, ("version", *known))
@@ -47,6 +43,15 @@ def read(path: str | os.PathLike[str], known: Collection[str]) -> dict[str, Any]
     if not fields:
         raise ValueError('The file holds no policy. The shortest one is: dtype = "bfloat16"')
     return fields
+
+
+def refuse_newer(version: int, newest: int) -> None:
+    """Raise if a file's format is later than the one that this halfwise writes."""
+    if version > newest:
+        raise ValueError(
+            f"The file has format version {version}, and this halfwise reads up to {newest}. "
+            "Upgrade halfwise."
+        )
 
 
 def _parsed(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -65,6 +65,11 @@ def canonical(spelling: str) -> str:
     return _ALIASES.get(name, family)
 
 
+def op_set(names: str) -> frozenset[str]:
+    """Return the ops in a list of canonical names with spaces between."""
+    return frozenset(names.split())
+
+
 def is_in_place(spelling: str) -> bool:
     """Tell whether a function of this name writes to its first argument."""
     if spelling.endswith("__"):

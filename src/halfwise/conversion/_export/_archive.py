@@ -1,12 +1,9 @@
 """Opening a `.pt2` file without unpickling code."""
 
-import contextlib
 import io
 import json
-import logging
 import warnings
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,13 +12,15 @@ from torch.export import ExportedProgram
 
 from halfwise import _torch_export
 from halfwise._errors import first_line
+from halfwise.conversion._logs import muted
 
 _OWN_LOAD = "If you trust it, pass torch.export.load(path) to halfwise.convert."
 
 
 def load(path: Path) -> ExportedProgram:
     """Return the program in a file. A fault in it is a `ValueError`."""
-    with path.open("rb") as file, _quiet():
+    # The loader logs a traceback before it raises.
+    with path.open("rb") as file, muted("torch.export"), warnings.catch_warnings(action="ignore"):
         try:
             entries = _entries(file)
             _check_sums(path)
@@ -73,16 +72,3 @@ def _check(entries: dict[str, Any]) -> None:
                 raise ValueError(
                     f"{name!r} in it is damaged, or holds more than tensors. {_OWN_LOAD}"
                 ) from None
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The loader logs a traceback before it raises."""
-    logger = logging.getLogger("torch.export")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

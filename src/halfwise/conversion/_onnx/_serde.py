@@ -1,16 +1,17 @@
 """Between protos and onnx-ir, which has no map type. A classifier's `ZipMap` returns one."""
 
-import contextlib
-import logging
 from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
 
+from halfwise.conversion._logs import muted
 from halfwise.conversion._onnx import _blobs
 
 # A value with such a type has none in onnx-ir, and keeps it in its metadata, under this key.
 _KEY = "halfwise.type"
+# onnx-ir logs the faults that it passes over. The checker then names those that matter.
+_LOGGER = "onnx_ir"
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
@@ -19,28 +20,16 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
             value.metadata_props.add(key=_KEY, value=value.type.SerializeToString().hex())
             value.ClearField("type")
     try:
-        with _quiet():
+        with muted(_LOGGER):
             return ir.from_proto(proto)
     finally:
         _restore(proto)
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    with _quiet():
+    with muted(_LOGGER):
         _restore(proto := ir.to_proto(model))
     return proto
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """onnx-ir logs the faults that it passes over. The checker then names those that matter."""
-    logger = logging.getLogger("onnx_ir")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _restore(proto: onnx.ModelProto) -> None:

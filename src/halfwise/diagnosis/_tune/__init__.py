@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from halfwise._errors import PrecisionWarning, type_name, warn
 from halfwise.conversion._progress import Progress
+from halfwise.conversion._tolerance import checked_number
 from halfwise.diagnosis._tune._borrow import Lender
 from halfwise.diagnosis._tune._layout import Layout
 from halfwise.diagnosis._tune._runs import Runs
@@ -60,8 +60,8 @@ def tune(
     if loss is not None and loss_fn is not None:
         raise TypeError("loss and loss_fn are the same argument. Give one.")
     given = as_policy(policy)
-    _check_number("tolerance", tolerance, "above 0", lambda value: value > 0)
-    _check_number("headroom", headroom, "at least 1", lambda value: value >= 1)
+    checked_number("tolerance", tolerance, "finite and above 0", lambda x: 0 < x < math.inf)
+    checked_number("headroom", headroom, "finite and at least 1", lambda x: 1 <= x < math.inf)
     function = loss_fn if loss is None else loss
     objective = None if function is None else as_loss(function)
     paths = (path for path, _ in model.named_modules(remove_duplicate=False))
@@ -90,10 +90,3 @@ def _uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Run compiled parts eagerly, as a policy does, without importing the compiler for it."""
     is_in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
-
-
-def _check_number(name: str, value: Any, bound: str, is_valid: Callable[[float], bool]) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not math.isfinite(value) or not is_valid(float(value)):
-        raise ValueError(f"{name} must be finite and {bound}, not {value!r}.")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from halfwise.conversion._tolerance import lost_gain
 from halfwise.diagnosis._tune._patterns import ancestors, role, shortened
 from halfwise.diagnosis._tune._trace import LOSS, Site, Trace
 from halfwise.ops._floats import HALVES
@@ -150,8 +151,7 @@ class Layout:
 
     def _cost(self, sites: Collection[Site], paths: Iterable[str]) -> float:
         amounts = zip(self._amounts(sites, paths), self._totals, strict=True)
-        work, weights, traffic = (amount / total for amount, total in amounts)
-        return work + 0.5 * weights + 0.1 * traffic  # as the converter weighs them
+        return lost_gain(*(amount / total for amount, total in amounts))
 
     def _amounts(self, sites: Collection[Site], paths: Iterable[str]) -> list[float]:
         weights = {key: n for path in paths for key, n in self._weights.get(path, {}).items()}

@@ -4,6 +4,7 @@ import collections
 import fnmatch
 import re
 from collections.abc import Collection, Iterator, Sequence
+from glob import escape
 
 
 def role(path: str) -> str:
@@ -16,11 +17,6 @@ def ancestors(path: str) -> Iterator[str]:
     while path:
         path = path.rpartition(".")[0]
         yield path
-
-
-def literal(path: str) -> str:
-    """Return the pattern that matches only this path."""
-    return re.sub(r"([*?[])", r"[\1]", path)
 
 
 def shortened(named: Collection[str], paths: Sequence[str]) -> list[str]:
@@ -40,20 +36,20 @@ def shortened(named: Collection[str], paths: Sequence[str]) -> list[str]:
         if path in left:
             best = max([*_globs(path), *siblings[path]], key=lambda g: len(matches(g)), default="")
             covered = matches(best) if best else set()
-            patterns.append(best if len(covered) > 1 and path in covered else literal(path))
+            patterns.append(best if len(covered) > 1 and path in covered else escape(path))
             left -= covered if len(covered) > 1 and path in covered else {path}
     return patterns
 
 
 def _globs(path: str) -> Iterator[str]:
     """Yield globs that match a path, the plainest first."""
-    parts = literal(path).split(".")
+    parts = escape(path).split(".")
     if not parts[-1].isdigit() and len(parts) > 1:
         yield from (f"*.{parts[-1]}", f"{parts[0]}.*.{parts[-1]}")
     for place, part in enumerate(parts):
         if role(part) != part:
             yield ".".join([*parts[:place], role(part), *parts[place + 1 :]])
-    yield role(literal(path))
+    yield role(escape(path))
 
 
 def _digit_classes(named: Collection[str]) -> dict[str, list[str]]:
@@ -68,5 +64,5 @@ def _digit_classes(named: Collection[str]) -> dict[str, list[str]]:
         if len(text) > 3 and text in "0123456789":
             text = f"{text[0]}-{text[-1]}"
         for digit in group if len(group) > 1 else ():
-            globs[before + digit + after].append(f"{literal(before)}[{text}]{literal(after)}")
+            globs[before + digit + after].append(f"{escape(before)}[{text}]{escape(after)}")
     return globs

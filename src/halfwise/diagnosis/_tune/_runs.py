@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from halfwise._errors import PrecisionError, first_line
 from halfwise.conversion._distance import distance, has_nan
 from halfwise.conversion._examples import Example
+from halfwise.conversion._tolerance import least_passing
 from halfwise.diagnosis._tune._borrow import Lender, saved_streams
 from halfwise.diagnosis._tune._steady import Steady, backward
 from halfwise.diagnosis._tune._trace import LOSS, Trace
@@ -209,13 +210,14 @@ def _gradients(loss: Tensor, leaves: list[Tensor], scales: list[float]) -> list[
     best = at(scales[0])
     if _are_finite(best) or not loss.isfinite().all():
         return best
-    fails, passes = 0, len(scales)
-    while passes - fails > 1:
-        middle = (fails + passes) // 2
-        if _are_finite(found := at(scales[middle])):
-            best, passes = found, middle
-        else:
-            fails = middle
+
+    def fits(place: int) -> bool:
+        nonlocal best
+        is_finite = _are_finite(found := at(scales[place]))
+        best = found if is_finite else best
+        return is_finite
+
+    least_passing(0, len(scales), fits)
     return best
 
 

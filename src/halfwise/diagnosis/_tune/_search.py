@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
+from halfwise.conversion._tolerance import least_passing
 from halfwise.diagnosis._tune._layout import Layout
 
 Part = TypeVar("Part")
@@ -56,11 +57,8 @@ def shortest_prefix(ranked: Sequence[Part], passes: Callable[[list[Part]], bool]
     low, high = 0, 1
     while high < len(ranked) and not passes(list(ranked[:high])):  # It is usually short.
         low, high = high, 4 * high
-    high = min(high, len(ranked))
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if passes(list(ranked[:middle])) else (middle, high)
-    return list(ranked[:high])
+    count = least_passing(low, min(high, len(ranked)), lambda n: passes(list(ranked[:n])))
+    return list(ranked[:count])
 
 
 def pruned(

@@ -6,15 +6,13 @@ from collections.abc import Collection, Sequence
 import torch
 
 from halfwise._errors import PrecisionError, type_name
-from halfwise.conversion._distance import figure, unmet
+from halfwise.conversion._tolerance import MARGIN, figure, too_noisy, unmet
 from halfwise.diagnosis._tune._layout import Layout, Unit
 from halfwise.diagnosis._tune._runs import WAYS, Runs
 from halfwise.diagnosis._tune._search import Group, blame, pruned, shortest_prefix
 from halfwise.diagnosis._tune._trace import LOSS, Site, Trace
 from halfwise.policy import Policy
 
-# Promotion aims below the tolerance, since it fits the policy to the examples.
-_MARGIN = 0.85
 _MOST_WAVES = 8
 
 
@@ -27,11 +25,7 @@ class Tuner:
     def run(self, headroom: float) -> tuple[Policy, bool]:
         """Return the policy, and whether it keeps a product in half. Raise if there is none."""
         if self._runs.noise > self._tolerance:
-            raise PrecisionError(
-                f"Two runs of the float32 model differ by {figure(self._runs.noise)}, so a "
-                f"tolerance of {self._tolerance:g} cannot be checked. Switch off its randomness, "
-                "or allow more."
-            )
+            raise too_noisy(self._tolerance, self._runs.noise)
         self._runs.step = "checking ranges"
         self._make_room(torch.finfo(self._given.dtype).max / headroom)
         units = self._fixed
@@ -84,7 +78,7 @@ class Tuner:
         floor = error_with(layout.free)
         if floor > tolerance:
             raise self._out_of_reach(floor, ways)
-        target = max(_MARGIN * tolerance, floor)
+        target = max(MARGIN * tolerance, floor)
         groups = blame(layout, error_with, target)
         groups.sort(key=lambda group: -(group.error**2) / layout.own_cost(group.paths))
         ranked = [path for group in groups for path in group.paths]
