@@ -10,6 +10,7 @@ import pytest
 
 import halfwise as hw
 from halfwise.diagnosis._report import Report
+from halfwise.diagnosis._steps import Steps
 
 TRAINING = """\
 import os, sys, torch
@@ -54,6 +55,44 @@ def test_validation_ahead_of_training_uses_up_no_steps(audit):
     code = "for _ in range(5): model(torch.ones(8))\nfor i in range(9): step(); print('step', i)"
     _, out, _ = audit(code, "--steps", "2")
     assert out.startswith("step 0\nstep 1\n\n")
+
+
+UNROLLED = """\
+cell, top, words = torch.nn.GRUCell(8, 8), torch.nn.GRUCell(8, 8), torch.nn.Embedding(4, 8)
+for i in range(9):
+    h = g = torch.zeros(8)
+    for t in torch.arange(4):
+        h = {}
+    if {}:
+        h.sum().backward()
+        with torch.no_grad():
+            cell.weight_hh -= 0.1 * cell.weight_hh.grad
+    print('sequence', i)
+"""
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cell(torch.ones(8), h)",
+        "cell(torch.ones(8), hx=h.tanh())",
+        "cell(words(t), h)",
+        "cell(words(t), h); g = top(h, g)",
+    ],
+)
+def test_a_loop_over_a_cell_is_one_step(call, trains, audit, monkeypatch):
+    monkeypatch.setattr(Steps, "_will_train", False)  # Other tests leave optimizers about.
+    _, out, _ = audit(UNROLLED.format(call, trains), "--steps", 2)
+    assert out.startswith("sequence 0\nsequence 1\n\n")
+    assert "stopped by --steps after 2 steps" in out
+
+
+@pytest.mark.parametrize("call", ["model(x)", "x = model[0](x).detach()", "total += model(x)"])
+def test_calls_that_share_no_graph_are_steps(call, audit, monkeypatch):
+    monkeypatch.setattr(Steps, "_will_train", False)
+    code = f"x, total = torch.ones(8), 0\nfor _ in range(9): {call}; print('call')"
+    assert audit(code, "--steps", 3).out.count("call\n") == 3
 
 
 def test_findings_reach_every_output_wherever_the_script_goes(audit, tmp_path):

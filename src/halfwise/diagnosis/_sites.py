@@ -184,6 +184,14 @@ class Sites:
                 self._paths[module] = path
 
 
+def module_arguments() -> list[Any]:
+    """Return the innermost running module's arguments. A global hook sees none passed by name."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not _torch.MODULE_CALL:
+        frame = frame.f_back
+    return [frame.f_locals["args"], frame.f_locals["kwargs"]] if frame else []
+
+
 def _function_of(code: CodeType) -> str:
     """Return the name of the `autograd.Function` whose static `forward` this is, if it is one."""
     if code.co_name != "forward" or code.co_varnames[:1] == ("self",):

@@ -19,7 +19,7 @@ from halfwise.diagnosis._inspector import Inspector
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._ops import Call, floats
 from halfwise.diagnosis._records import Suspect
-from halfwise.diagnosis._sites import Site, Sites
+from halfwise.diagnosis._sites import Site, Sites, module_arguments
 from halfwise.diagnosis._steps import Steps
 from halfwise.kernels._observe import observers
 from halfwise.runtime._containers import tensors_in
@@ -149,13 +149,18 @@ class Watch(_torch.DispatchMode):
     def _before_module(self, module: nn.Module, _: Any) -> None:
         if self._is_outermost(module) and not self.sites.stepping:
             self.sites.forget_weights()
-            self.steps.before_model(module)
+            inputs: list[Tensor] = []
+            with self._examining("a model's input"):
+                inputs = tensors_in(module_arguments())
+            with _torch.without_modes():
+                self.steps.before_model(module, inputs)
             self.ledger.step = self.steps.finished + 1
 
     def _after_module(self, module: nn.Module, _: Any, output: Any) -> None:
         if self._is_outermost(module):
             with _torch.without_dispatch_modes(), self._examining("a model's output"):
-                for tensor in floats(tensors_in(output)):
+                self.steps.after_model(module, outputs := tensors_in(output))
+                for tensor in floats(outputs):
                     self.inspector.follower.reach(tensor)
 
     def _before_step(self, *_: Any) -> None:
