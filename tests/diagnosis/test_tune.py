@@ -271,6 +271,48 @@ def test_dropout_and_noise_are_not_error(reentrant, device):
     assert policy == FLOAT16
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x: nn.init.uniform_(torch.empty_like(x)),
+        lambda x: nn.init.kaiming_uniform_(torch.empty_like(x), 0.1),
+        lambda x: torch.rand_like(input=x),
+    ],
+)
+def test_noise_is_the_same_however_it_is_drawn(noise):
+    model = nn.Sequential(loud(0.1, 64), loud(1, 64))
+    model[1].register_forward_pre_hook(lambda _, args: args[0] + noise(args[0]))
+    assert hw.tune(model, [(torch.randn(64, 64),)], policy="bfloat16") == hw.Policy("bfloat16")
+
+
+def test_a_model_may_write_to_what_dropout_returns():
+    model = nn.Sequential(loud(1), nn.Tanh(), nn.Dropout(), nn.ReLU(inplace=True), loud(1))
+    assert hw.tune(model, [(torch.randn(8, 16),)], loss=lambda y: y.square().mean()) == FLOAT16
+
+
+def test_a_model_may_take_a_gradient_in_forward():
+    class Forces(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.energy = blocks(1e6)
+
+        def forward(self, x):
+            return torch.autograd.grad(self.energy(x.requires_grad_()).sum(), x)[0]
+
+    model, x = Forces(), torch.randn(8, 16)
+    exact = copy.deepcopy(model).double()(x.double())
+    assert relative(hw.autocast(FLOAT16)(model)(x.clone()), exact) > 1e-2
+    policy = hw.tune(model, [(x,)])
+    assert relative(hw.prepare(model, policy=policy)(x), exact) < 1e-2
+
+
+def test_each_example_has_its_own_target():
+    examples = [(torch.randn(size, 16),) for size in (3, 5)]
+    targets = torch.arange(3), torch.arange(5).numpy()
+    policy = hw.tune(Faint(), examples, loss=nn.CrossEntropyLoss(), targets=iter(targets))
+    assert policy.modules == {"side": "float32"}
+
+
 def test_a_thousand_modules_take_few_runs_and_one_pattern():
     class Layer(nn.Module):
         def __init__(self):

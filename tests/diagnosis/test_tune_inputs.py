@@ -144,6 +144,10 @@ def test_the_forms_of_examples(tmp_path):
         ({"loss": "mse"}, TypeError, "a function"),
         ({"loss": torch.sum, "loss_fn": torch.sum}, TypeError, "Give one"),
         ({"loss": lambda output: output.detach().sum()}, ValueError, "no gradient"),
+        ({"loss": nn.MSELoss()}, AttributeError, "pass targets"),
+        ({"targets": [torch.ones(8)]}, TypeError, "are for a loss"),
+        ({"loss": nn.MSELoss(), "targets": torch.ones(8)}, TypeError, r"write \[y\]"),
+        ({"loss": nn.MSELoss(), "targets": []}, ValueError, "0 targets for 1"),
     ],
 )
 def test_misuse(changes, kind, message):

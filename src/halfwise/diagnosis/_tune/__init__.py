@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from halfwise.diagnosis._tune._borrow import Lender
 from halfwise.diagnosis._tune._layout import Layout
 from halfwise.diagnosis._tune._runs import Runs
 from halfwise.diagnosis._tune._stages import Tuner
-from halfwise.diagnosis._tune._values import as_loss, read_examples
+from halfwise.diagnosis._tune._values import as_loss, read_examples, read_targets
 from halfwise.policy._policy import Policy, PolicyLike, as_policy
 from halfwise.policy._rules import unmatched_modules
 from halfwise.runtime._mode import outside_policy
@@ -31,6 +31,7 @@ def tune(
     tolerance: float = 1e-2,
     loss: Callable[..., Tensor] | None = None,
     loss_fn: Callable[..., Tensor] | None = None,
+    targets: Iterable[Any] | None = None,
     headroom: float = 8.0,
     progress: bool = True,
 ) -> Policy:
@@ -46,6 +47,7 @@ def tune(
         loss: a function of the output, and of the example if it takes a second argument. With
             one, each parameter's gradient is held to the tolerance too.
         loss_fn: another name for `loss`.
+        targets: one for each example, which `loss` gets as its second argument instead.
         headroom: how many times larger than on the examples a value may get without overflow.
         progress: show the steps of a long search, on standard error.
 
@@ -63,13 +65,16 @@ def tune(
     checked_number("tolerance", tolerance, "finite and above 0", lambda x: 0 < x < math.inf)
     checked_number("headroom", headroom, "finite and at least 1", lambda x: 1 <= x < math.inf)
     function = loss_fn if loss is None else loss
-    objective = None if function is None else as_loss(function)
+    if function is None and targets is not None:
+        raise TypeError("targets are for a loss. Give one too, as in loss=F.cross_entropy.")
     paths = (path for path, _ in model.named_modules(remove_duplicate=False))
     for complaint in unmatched_modules(given.modules, paths):
         warn(complaint)
     with outside_policy(), torch.inference_mode(False), torch.no_grad():
         lender = Lender(model)
         inputs = read_examples(examples, lender.device)
+        labels = None if targets is None else read_targets(targets, len(inputs), lender.device)
+        objective = None if function is None else as_loss(function, labels)
         if given.dtype == torch.float32:
             return given
         # The policies that are tried and dropped have nothing to tell the user.

@@ -68,6 +68,7 @@ class Runs:
         self._lender, self._examples, self._loss, self._show = lender, examples, loss, show
         self.step, self.count = "running in float32", 0
         self.last_failure: str | None = None
+        self._needs_grad = loss is not None
         tensors = (*lender.model.parameters(), *tensors_within(examples))
         self._rewind = saved_streams({tensor.device for tensor in tensors})
         self.traces = {way: Trace(sizes=True) for way in WAYS}
@@ -76,7 +77,14 @@ class Runs:
         def reference(way: str, scale: float) -> Generator[_Result, None, None]:
             return self._results(exact, (), way, self.traces[way], [scale])
 
-        self._wanted = list(reference("prepare", 1.0))
+        try:
+            self._wanted = list(reference("prepare", 1.0))
+        except RuntimeError as error:
+            if self._needs_grad or "require grad" not in str(error):
+                raise
+            # Its forward takes a gradient, as a force field's does.
+            self._needs_grad, self.count, self.traces["prepare"] = True, 0, Trace(sizes=True)
+            self._wanted = list(reference("prepare", 1.0))
         self._check_reference()
         self.noise = 0.0  # between two float32 runs
         with contextlib.closing(reference("autocast", _ODD_SCALE)) as results:
@@ -139,7 +147,9 @@ class Runs:
                     trace.example = number
                 self._rewind()
                 try:
-                    yield self._run(fresh(example, is_exact), scope, loss_scope, trace, scales)
+                    yield self._run(
+                        number, fresh(example, is_exact), scope, loss_scope, trace, scales
+                    )
                 except Exception as error:
                     error.add_note(f"halfwise.tune was running example {number}.")
                     raise
@@ -150,6 +160,7 @@ class Runs:
 
     def _run(
         self,
+        number: int,
         example: Example,
         scope: Scope,
         loss_scope: Scope,
@@ -159,7 +170,7 @@ class Runs:
         model: nn.Module = self._lender.model
         dtype, watch = scope.rules.policy.dtype, trace or contextlib.nullcontext()
         leaves = [t for t in (*model.parameters(), *tensors_within(example)) if t.requires_grad]
-        with torch.set_grad_enabled(self._loss is not None):
+        with torch.set_grad_enabled(self._needs_grad):
             if trace:
                 trace.is_in_loss = False
             with Steady(), entered(scope, dtype), watch:
@@ -170,7 +181,7 @@ class Runs:
             if trace:
                 trace.is_in_loss = True
             with Steady(), entered(loss_scope, dtype), watch:
-                loss = self._loss(output, example)
+                loss = self._loss(output, example, number)
             _check_loss(loss, leaves)
             return _Result(outputs, _gradients(loss, list(dict.fromkeys(leaves)), scales))
 

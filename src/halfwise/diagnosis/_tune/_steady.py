@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch
@@ -22,7 +22,9 @@ _DROPOUTS = {
 }
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like}
-_FILLS = {Tensor.normal_, Tensor.uniform_, Tensor.exponential_, Tensor.bernoulli_}
+# A mode does not see the fill inside these.
+_INITS = {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
+_FILLS = {Tensor.normal_, Tensor.uniform_, Tensor.exponential_, Tensor.bernoulli_, *_INITS}
 
 
 class Steady(TorchFunctionMode):
@@ -33,7 +35,7 @@ class Steady(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _DROPOUTS:
-            return args[0] if args else kwargs["input"]
+            return _undropped(func, args, kwargs)
         if func is F.scaled_dot_product_attention:
             if len(args) > 4:
                 args = (*args[:4], 0.0, *args[5:])
@@ -42,12 +44,25 @@ class Steady(TorchFunctionMode):
         elif func in _RECURRENT:  # The dropout rate is their only float.
             args = tuple(0.0 if isinstance(value, float) else value for value in args)
         elif func in _DRAWS:
-            dtype = kwargs.get("dtype") or getattr(args[0] if args else None, "dtype", None)
+            like = args[0] if args else kwargs.get("input")
+            dtype = kwargs.get("dtype") or getattr(like, "dtype", None)
             if dtype in HALVES:
                 return func(*args, **{**kwargs, "dtype": torch.float32}).to(dtype)
-        elif func in _FILLS and args[0].dtype in HALVES:
-            return args[0].copy_(func(args[0].float(), *args[1:], **kwargs))
+        elif func in _FILLS:
+            target, *rest = args or [kwargs.pop("tensor")]
+            args = target, *rest
+            if target.dtype in HALVES:
+                with torch.set_grad_enabled(torch.is_grad_enabled() and func not in _INITS):
+                    return target.copy_(func(target.float(), *rest, **kwargs))
         return func(*args, **kwargs)
+
+
+def _undropped(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
+    """Return dropout's input: a copy where dropout makes one, since the model may write to it."""
+    given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+    drops = given.get("p", 0.5) and given.get("training", given.get("train"))
+    is_in_place = func is torch.dropout_ or given.get("inplace")
+    return given["input"].clone() if drops and not is_in_place else given["input"]
 
 
 def backward(loss: Tensor, leaves: list[Tensor]) -> None:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import numbers
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from halfwise.conversion._examples import Example, listed
 from halfwise.ops._floats import HALVES
 from halfwise.runtime._containers import map_tensors
 
-Loss = Callable[[Any, Example], Any]
+Loss = Callable[[Any, Example, int], Any]  # of an output, its example, and that one's number
 
 _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes)
 
@@ -25,8 +25,7 @@ def read_examples(examples: Any, device: torch.device | None) -> list[Example]:
     is_file = isinstance(examples, str) or hasattr(examples, "__fspath__")
 
     def tensor(value: Any) -> Any:
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-            return torch.tensor(value.copy(), device=device)
+        value = _as_tensor(value, device)
         return value.to(device) if is_file and device else value
 
     found: list[Example] = [
@@ -38,6 +37,11 @@ def read_examples(examples: Any, device: torch.device | None) -> list[Example]:
     if not found:
         raise ValueError("tune needs at least one example. For one input, write [(x,)].")
     return found
+
+
+def _as_tensor(value: Any, device: torch.device | None) -> Any:
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    return torch.tensor(value.copy(), device=device) if is_numbers else value
 
 
 def fresh(example: Example, widen: bool) -> Example:
@@ -95,16 +99,41 @@ def _leaves(value: Any, above: set[int], with_numbers: bool) -> Iterator[Any]:
             yield from _leaves(item, above | {id(value)}, with_numbers)
 
 
-def as_loss(function: Any) -> Loss:
-    """Return a loss function as one that takes the output and the example."""
+def read_targets(targets: Any, count: int, device: torch.device | None) -> list[Any]:
+    """Return one target for each of `count` examples."""
+    is_single = isinstance(targets, Tensor | np.ndarray | Mapping | str)
+    if is_single or not isinstance(targets, Iterable):
+        raise TypeError("targets must be a list, with one for each example. For one, write [y].")
+    found = [_as_tensor(target, device) for target in targets]
+    if len(found) != count:
+        raise ValueError(f"There are {len(found)} targets for {count} examples. Give one for each.")
+    return found
+
+
+def as_loss(function: Any, targets: list[Any] | None) -> Loss:
+    """Return a loss function in the one form in which runs call it."""
     if not callable(function):
         raise TypeError(f"loss must be a function of the model's output, not {function!r}.")
+    if targets is not None:
+        return lambda output, _, number: function(output, *fresh((targets[number],), False))
+    if not _wants_example(function):
+        return lambda output, *_: function(output)
+
+    def of_example(output: Any, example: Example, _: int) -> Any:
+        try:
+            return function(output, example)
+        except Exception as error:
+            error.add_note("loss got the example as its second argument. For labels, pass targets.")
+            raise
+
+    return of_example
+
+
+def _wants_example(function: Any) -> bool:
     try:
         signature = inspect.signature(getattr(function, "forward", function))
     except ValueError:  # A builtin, such as `torch.sum`.
-        return lambda output, _: function(output)
+        return False
     by_place = [p for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
-    # `lambda output, target=target:` does not want the example.
-    if any(p.default is p.empty or p.name == "example" for p in by_place[1:2]):
-        return function
-    return lambda output, _: function(output)
+    # `lambda output, target=target:` does not.
+    return any(p.default is p.empty or p.name == "example" for p in by_place[1:2])
