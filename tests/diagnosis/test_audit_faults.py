@@ -242,3 +242,12 @@ def test_a_forecast_of_underflow_positions_and_a_whole_cast():
     (finding,) = audited(lambda: x / (400 * x).pow(2).mean(1, keepdim=True).sqrt(), target=F16)
     assert (finding.op, finding.kind) == ("pow", "overflow")
     assert "cast whole" in finding.message
+
+
+def test_a_fix_keeps_a_wider_accumulator():
+    model = nn.Sequential(nn.Linear(8, 8))
+    nn.init.constant_(model[0].weight, 1e4)
+    given = hw.Policy("float16", accumulate="float64")
+    with hw.audit(model) as report, hw.autocast(given):
+        model(torch.ones(8))
+    assert report.findings[0].policy == report.policy == given.replace(modules={"0": "float32"})

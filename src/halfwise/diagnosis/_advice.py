@@ -60,7 +60,7 @@ def advise(
 
 
 def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
-    """Return one policy with the rules of all."""
+    """Return one policy with the rules of all. It is not strict, since fixes mix types."""
     result = Policy(dtype)
     for policy in filter(None, policies):
         is_kept = policy.weights == "float32" or (policy.weights, dtype) == (
@@ -71,6 +71,7 @@ def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
             ops={**result.ops, **policy.ops},
             modules={**result.modules, **policy.modules},
             weights=result.weights if is_kept else policy.weights,
+            accumulate="float64" if policy.accumulate == "float64" else result.accumulate,
         )
     return result
 
