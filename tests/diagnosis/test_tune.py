@@ -271,6 +271,14 @@ def test_dropout_and_noise_are_not_error(reentrant, device):
     assert policy == FLOAT16
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_what_the_loss_closes_over_keeps_its_gradient(reentrant):
+    model, head = Noisy(reentrant), nn.Linear(16, 1)
+    weight, head.bias.grad = model.first.weight, torch.ones(1)
+    hw.tune(model, [(torch.randn(8, 16),)], loss=lambda y: (head(y).sum() + weight.sum()) ** 2)
+    assert (weight.grad, head.weight.grad, head.bias.grad.item()) == (None, None, 1)
+
+
 @pytest.mark.parametrize(
     "noise",
     [

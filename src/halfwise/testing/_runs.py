@@ -1,14 +1,13 @@
 """Running a subject forward and backward, as written or in float64."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
 from halfwise.testing._intercept import (
     Intercept,
     Step,
@@ -20,7 +19,7 @@ from halfwise.testing._intercept import (
 )
 from halfwise.testing._isolation import seeded
 from halfwise.testing._subject import Subject, gradients
-from halfwise.testing._tensors import Directions, copy_like
+from halfwise.testing._tensors import Directions, copy_like, leaves_of
 from halfwise.testing._trace import Phase
 
 # Outputs are differentiated apart, so that a large one cannot hide a small one's error.
@@ -125,7 +124,7 @@ class Runner:
             differentiable = [name for name, output in outputs.items() if output.requires_grad]
             kept = {name: output.detach().clone() for name, output in outputs.items()}
             if survey:
-                reached = _leaves_of(outputs.values())
+                reached = set(map(id, leaves_of(outputs.values())))
                 self.unreached = {i for i, leaf in enumerate(leaves) if id(leaf) not in reached}
             found = self._backward(outputs, leaves, mode, scale) if scale else {}
         return Result(kept, differentiable, found)
@@ -162,15 +161,3 @@ class Runner:
 
 def as_float64(values: Sequence[Tensor]) -> list[Tensor]:
     return [t.detach().double() if t.is_floating_point() else t for t in values]
-
-
-def _leaves_of(outputs: Iterable[Tensor]) -> set[int]:
-    """Return the ids of the leaves that backward would reach."""
-    waiting = [output.grad_fn for output in outputs if output.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting.append(node)
-    return {id(_torch.leaf_of(node)) for node in seen} | set(map(id, outputs))

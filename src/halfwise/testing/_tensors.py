@@ -1,12 +1,13 @@
 """Small tensor utilities that the checks share."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfwise import _torch
 from halfwise.ops._floats import FLOATS
 
 
@@ -60,6 +61,19 @@ def overwrite(target: Tensor, source: Tensor) -> None:
     """Change a tensor's values, unseen by autograd. One that cannot be written is left alone."""
     with contextlib.suppress(RuntimeError):
         target.data.copy_(source)
+
+
+def leaves_of(outputs: Collection[Tensor]) -> list[Tensor]:
+    """Return the leaves that backward would reach."""
+    waiting = [output.grad_fn for output in outputs if output.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    found = [leaf for node in seen if (leaf := _torch.leaf_of(node)) is not None]
+    return found + [output for output in outputs if output.is_leaf]
 
 
 def finite(tensor: Tensor) -> Tensor:

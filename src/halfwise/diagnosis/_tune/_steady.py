@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from halfwise import _torch
 from halfwise.ops._floats import HALVES
 from halfwise.policy._arguments import Args, Kwargs
+from halfwise.testing._tensors import leaves_of
 
 _DROPOUTS = {
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
@@ -74,7 +75,14 @@ def backward(loss: Tensor, leaves: list[Tensor]) -> None:
     except RuntimeError as error:
         if "use_reentrant" not in str(error):  # That kind of checkpoint refuses `inputs`.
             raise
-        for leaf in leaves:
+        # So backward also reaches tensors that the loss closes over, which are the user's own.
+        ours = set(map(id, leaves))
+        others = [(leaf, leaf.grad) for leaf in leaves_of([loss]) if id(leaf) not in ours]
+        for leaf in (*leaves, *(leaf for leaf, _ in others)):
             leaf.grad = None
-        with Steady():
-            run(loss, retain_graph=True)
+        try:
+            with Steady():
+                run(loss, retain_graph=True)
+        finally:
+            for leaf, gradient in others:
+                leaf.grad = gradient
