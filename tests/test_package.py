@@ -10,7 +10,7 @@ import halfwise as hw
 PUBLIC = {
     hw: """
         Cast Policy PrecisionError PrecisionWarning audit autocast convert distributed functional
-        prepare testing tune
+        integrations prepare testing tune
     """,
     hw.conversion: "Conversion convert",
     hw.diagnosis: "Finding Report audit tune",

@@ -1,6 +1,6 @@
 """Mixed precision for PyTorch: faster than torch.autocast, as right as float32."""
 
-from halfwise import distributed, functional, testing
+from halfwise import distributed, functional, integrations, testing
 from halfwise._errors import PrecisionError, PrecisionWarning
 from halfwise.conversion import convert
 from halfwise.diagnosis import audit, tune
@@ -19,6 +19,7 @@ __all__ = [
     "convert",
     "distributed",
     "functional",
+    "integrations",
     "prepare",
     "testing",
     "tune",

@@ -7,8 +7,9 @@ from halfwise import integrations
 
 WITHOUT = """
 import sys
-import halfwise.integrations as integrations
+import halfwise as hw
 
+integrations = hw.integrations
 packages = "accelerate", "lightning", "transformers"
 assert not any(package in sys.modules for package in packages)
 sys.modules.update(dict.fromkeys(packages))
