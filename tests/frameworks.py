@@ -46,6 +46,45 @@ def language_model(dropout=0.0):
     return GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
 
 
+def examples():
+    """Rows that count upwards, with unequal numbers of labels so that their weighting shows."""
+    ids = (torch.arange(24)[:, None] + torch.arange(11)) % VOCABULARY
+    labels = ids.masked_fill(torch.arange(11) < torch.arange(24)[:, None] % 9, -100)
+    return [{"input_ids": i, "labels": label} for i, label in zip(ids, labels, strict=True)]
+
+
+def trainer_for(policy, model=None, loss_scale="auto", given=None, kind=None, **options):
+    from transformers import Trainer, TrainingArguments
+
+    defaults = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0.3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+    arguments = TrainingArguments(
+        "run", use_cpu=True, report_to="none", disable_tqdm=True, **defaults | options
+    )
+    given = given or {}
+    model = None if "model_init" in given else model or language_model()
+    kind = kind or Trainer
+    trainer = kind(model, arguments, train_dataset=examples(), eval_dataset=examples(), **given)
+    if policy:
+        hw.integrations.prepare_trainer(trainer, policy, loss_scale=loss_scale)
+    return trainer
+
+
+def quiet_lightning(policy, loss_scale="auto", **options):
+    import lightning
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    plugin = policy and hw.integrations.LightningPrecision(policy, loss_scale=loss_scale)
+    options = {"max_epochs": 1, "accelerator": "cpu", **quiet, **options}
+    return lightning.Trainer(plugins=plugin, **options)
+
+
 def weights(model):
     """Return every parameter's exact value, in one vector."""
     state = float32_state_dict(model)

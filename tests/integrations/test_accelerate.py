@@ -7,8 +7,10 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator, AutocastKwargs
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs
+from accelerate.utils import DDPCommunicationHookType, TorchDynamoPlugin
 from frameworks import assert_follows, batches, every_policy, network, weights
+from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 
 import halfwise as hw
@@ -107,6 +109,30 @@ def test_autocast_is_the_policy():
         assert (x @ x).dtype == torch.float16
         with accelerator.autocast(AutocastKwargs(enabled=False)):
             assert (x @ x).dtype == torch.float32
+
+
+def test_regional_compilation_runs_the_compiled_copies():
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8)) for _ in range(2))
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x)
+            return F.dropout(x, 0.5, self.training)
+
+    plugin = TorchDynamoPlugin(backend="eager", use_regional_compilation=True)
+    accelerator = prepare_accelerator(Accelerator(cpu=True, dynamo_plugin=plugin), "float16")
+    bare, x = Stack(), batches()[0][0]
+    result = accelerator.prepare(bare).eval()(x)
+    assert torch.equal(result, bare.eval()(x))
+
+
+def test_the_stock_float16_hook_is_warned_of():
+    handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
+    with pytest.warns(hw.PrecisionWarning, match="into zeros.*reduce_hook"):
+        prepare_accelerator(Accelerator(cpu=True, kwargs_handlers=[handler]), "float16")
 
 
 def test_no_other_accelerator_changes():

@@ -21,6 +21,21 @@ MODELS = {
         transformers.ModernBertConfig(**SIZES, **TOKENS)
     ),
 }
+# These hand their logits straight to `CrossEntropyLoss`.
+PLAIN_MODELS = {
+    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
+    "t5": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(
+            vocab_size=VOCABULARY,
+            d_model=16,
+            d_kv=8,
+            d_ff=32,
+            num_layers=1,
+            num_heads=2,
+            decoder_start_token_id=0,
+        )
+    ),
+}
 KERNELS = {"cross_entropy_forward", "cross_entropy_backward"}
 
 
@@ -29,10 +44,10 @@ def tokens():
     return ids, ids.masked_fill(ids % 5 == 0, -100)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | PLAIN_MODELS)
 def test_the_kernel_runs_and_the_logits_are_never_float32(name, half, monkeypatch):
     monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")  # A widened product is float32 inside.
-    model, (ids, labels) = hw.prepare(MODELS[name](), policy=half), tokens()
+    model, (ids, labels) = hw.prepare((MODELS | PLAIN_MODELS)[name](), policy=half), tokens()
 
     def record():
         with Record() as seen:
@@ -42,8 +57,9 @@ def test_the_kernel_runs_and_the_logits_are_never_float32(name, half, monkeypatc
         return KERNELS & set(seen.kernels), ids.numel() * VOCABULARY in seen.float32_sizes
 
     assert record() == (KERNELS, False)
-    del model._loss_function
-    assert record() == (set(), True)
+    if name in MODELS:
+        del model._loss_function
+        assert record() == (set(), True)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
-from frameworks import assert_follows, batches, every_policy, network, weights
+from frameworks import assert_follows, batches, every_policy, network, quiet_lightning, weights
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
@@ -44,15 +46,8 @@ def loader(*args, **kwargs):
     return DataLoader(batches(*args, **kwargs), batch_size=None)
 
 
-def trainer_for(policy, loss_scale="auto", **options):
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
-    plugin = policy and LightningPrecision(policy, loss_scale=loss_scale)
-    options = {"max_epochs": 1, "accelerator": "cpu", **quiet, **options}
-    return lightning.Trainer(plugins=plugin, **options)
-
-
 def fit(model, policy, data=None, path=None, **options):
-    trainer = trainer_for(policy, **options)
+    trainer = quiet_lightning(policy, **options)
     trainer.fit(model, data or loader(), ckpt_path=path)
     return trainer
 
@@ -114,8 +109,8 @@ def test_resuming_is_exact(policy):
 def test_prediction_without_training_and_module_rules():
     policy = hw.Policy("float16", weights="master", modules={"network.3": "float32"})
     model = Classifier()
-    ours = torch.cat(trainer_for(policy).predict(model, loader()))
-    exact = torch.cat(trainer_for(None).predict(Classifier(), loader()))
+    ours = torch.cat(quiet_lightning(policy).predict(model, loader()))
+    exact = torch.cat(quiet_lightning(None).predict(Classifier(), loader()))
     assert (ours.dtype, model.network[0].weight.dtype) == (torch.float32, torch.float16)
     torch.testing.assert_close(ours, exact, atol=3e-3, rtol=0)
     fit(model, policy)
@@ -158,6 +153,53 @@ def test_an_optimizer_that_needs_its_closure():
     assert trainer.optimizers[0].last_step.applied
 
 
+def test_another_packages_optimizer_gets_the_users_closure():
+    class Twice(torch.optim.SGD):
+        def step(self, closure=None):
+            closure()
+            return super().step(closure)
+
+    class Sharp(Manual):
+        def training_step(self, batch):
+            def closure():
+                self.optimizers().zero_grad()
+                self.manual_backward(Classifier.training_step(self, batch))
+
+            self.optimizers().step(closure)
+
+        def configure_optimizers(self):
+            return Twice(self.parameters(), 0.5)
+
+    ours, exact, policy = Sharp(), Sharp(), hw.Policy("float16", weights="master")
+    fit(ours, policy, loader(2))
+    fit(exact, None, loader(2))
+    assert len(ours.types) == 4
+    assert_follows(ours, exact, Sharp(), policy)
+
+
+def test_a_bad_batch_leaves_a_statistic_that_training_step_keeps():
+    class Averaging(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(8))
+
+        def training_step(self, batch):
+            self.mean.lerp_(batch[0].mean(0), 0.1)
+            return super().training_step(batch)
+
+    model = Averaging()
+    fit(model, "bfloat16", loader(2, bad=[1]))
+    torch.testing.assert_close(model.mean, 0.1 * batches(2)[0][0].mean(0))
+
+
+def test_the_stock_float16_hook_is_warned_of():
+    trainer = quiet_lightning("float16", strategy=DDPStrategy(ddp_comm_hook=fp16_compress_hook))
+    model = Classifier()
+    model.trainer = trainer
+    with pytest.warns(hw.PrecisionWarning, match="into zeros.*reduce_hook"):
+        trainer.precision_plugin.convert_module(model)
+
+
 def test_a_plateau_scheduler_and_the_rate_monitor():
     class Patient(Classifier):
         def configure_optimizers(self):
@@ -166,7 +208,7 @@ def test_a_plateau_scheduler_and_the_rate_monitor():
             return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "loss"}
 
     monitor = LearningRateMonitor()
-    trainer = trainer_for("float16", max_epochs=3, callbacks=monitor, logger=CSVLogger("."))
+    trainer = quiet_lightning("float16", max_epochs=3, callbacks=monitor, logger=CSVLogger("."))
     trainer.fit(Patient(), loader(), loader())
     assert list(monitor.lrs.values()) == [[0.5, 0.5, 0.05]]
 
@@ -186,7 +228,7 @@ def test_an_overridden_backward_runs_or_is_refused():
 
 def test_lightnings_own_precision_is_refused():
     with pytest.raises(ValueError, match=r"both `precision=bf16-mixed`.*LightningPrecision"):
-        trainer_for("float16", precision="bf16-mixed")
+        quiet_lightning("float16", precision="bf16-mixed")
 
 
 def test_the_plugin_pickles_for_spawned_processes():

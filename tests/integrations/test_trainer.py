@@ -4,39 +4,23 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from frameworks import VOCABULARY, Record, assert_follows, every_policy, language_model, weights
-from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from frameworks import (
+    VOCABULARY,
+    Record,
+    assert_follows,
+    every_policy,
+    examples,
+    language_model,
+    trainer_for,
+    weights,
+)
+from transformers import GPT2LMHeadModel, Trainer, TrainerCallback
 
 import halfwise as hw
 from halfwise.integrations import prepare_trainer
 from halfwise.training import LossScale, float32_state_dict
 
 SGD = {"optim": "sgd", "learning_rate": 0.5}
-
-
-def examples():
-    """Rows that count upwards, with unequal numbers of labels so that their weighting shows."""
-    ids = (torch.arange(24)[:, None] + torch.arange(11)) % VOCABULARY
-    labels = ids.masked_fill(torch.arange(11) < torch.arange(24)[:, None] % 9, -100)
-    return [{"input_ids": i, "labels": label} for i, label in zip(ids, labels, strict=True)]
-
-
-def trainer_for(policy, model=None, loss_scale="auto", given=None, kind=Trainer, **options):
-    defaults = {
-        "max_steps": 4,
-        "per_device_train_batch_size": 3,
-        "gradient_accumulation_steps": 2,
-        "max_grad_norm": 0.3,
-        "logging_steps": 1,
-        "save_strategy": "no",
-    }
-    arguments = TrainingArguments(
-        "run", use_cpu=True, report_to="none", disable_tqdm=True, **defaults | options
-    )
-    given = given or {}
-    model = None if "model_init" in given else model or language_model()
-    trainer = kind(model, arguments, train_dataset=examples(), eval_dataset=examples(), **given)
-    return prepare_trainer(trainer, policy, loss_scale=loss_scale) if policy else trainer
 
 
 def trained(*args, **kwargs):
@@ -142,6 +126,30 @@ def test_other_ways_to_train(form):
 
     policy = hw.Policy("float16", weights="master", modules={"*.mlp": "float32"})
     assert_follows(run(policy), run(None), language_model(), policy)
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_model_comes_back_without_the_last_steps_masters(only_model):
+    class Note(TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            halves = torch.cat([weight.flatten().float() for weight in model.parameters()])
+            saved.append(halves if only_model else weights(model))
+
+    saved = []
+    options = {"save_strategy": "steps", "save_steps": 1, "save_only_model": only_model}
+    options |= {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
+    policy = hw.Policy(weights="master")
+    trainer = trained(policy, given={"callbacks": [Note()]}, max_steps=2, **options)
+    assert trainer.state.best_global_step == 1
+    assert torch.equal(weights(trainer.model), saved[0])
+
+
+def test_a_trial_of_a_hyperparameter_search_keeps_the_policy():
+    trainer = trainer_for("float16", given={"model_init": lambda: language_model()}, max_steps=1)
+    trainer.create_accelerator_and_postprocess()  # Each trial begins so.
+    trainer.train()
+    assert trainer.optimizer.last_step.scale == LossScale().initial
+    assert "forward" in vars(trainer.model)
 
 
 def test_saved_models_load_without_halfwise():

@@ -1,6 +1,7 @@
 """A policy for one `Accelerator`."""
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,19 +9,28 @@ from typing import Any, TypeVar
 import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DDPCommunicationHookType
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from halfwise.integrations._compression import warn_of_float16_hook
 from halfwise.integrations._owner import owner_of
 from halfwise.policy._policy import PolicyLike, as_policy
 from halfwise.runtime import autocast
+from halfwise.runtime._modules import Forward
 from halfwise.training import LossScale, PreparedOptimizer, Step, prepare
 from halfwise.training._scale import as_loss_scale
 
 AnyAccelerator = TypeVar("AnyAccelerator", bound=Accelerator)
 
-# These keep their own copies of the weights, and run their own steps.
-_UNSUPPORTED = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
+_OWN_STEPS = "It runs its own steps. Launch one process, or plain data-parallel ones."
+_UNSUPPORTED = {
+    "DEEPSPEED": _OWN_STEPS,
+    "FSDP": "It replaces the optimizer's weights. Call fully_shard and halfwise.prepare yourself.",
+    "MEGATRON_LM": _OWN_STEPS,
+    "XLA": _OWN_STEPS,
+}
 _METHODS = (
     "autocast",
     "backward",
@@ -80,8 +90,13 @@ class Adapter:
             )
         if (kind := accelerator.distributed_type.value) in _UNSUPPORTED:
             raise ValueError(
-                f"halfwise does not work with Accelerate's {kind} back end. "
-                "Launch one process, or plain data-parallel ones."
+                f"halfwise does not work with Accelerate's {kind} back end. {_UNSUPPORTED[kind]}"
+            )
+        hooks = [getattr(accelerator.ddp_handler, n, None) for n in ("comm_hook", "comm_wrapper")]
+        if self.policy.dtype == torch.float16 and DDPCommunicationHookType.FP16 in hooks:
+            warn_of_float16_hook(
+                'Leave it off, and call model.register_comm_hook(Reducer("float16"), reduce_hook) '
+                "on the prepared model, with those names from halfwise.distributed."
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,7 +110,7 @@ class Adapter:
         """Put a model under the policy, once."""
         if not isinstance(model, nn.Module):
             return
-        model = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        model = self._bare(model)
         if any(known() is model for known in self._models):
             return
         if device_placement is None:
@@ -115,7 +130,14 @@ class Adapter:
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         self.adopt(model, device_placement)
-        return self._stock.prepare_model(self.accelerator, model, device_placement, evaluation_mode)
+        accelerator = self.accelerator
+        if not evaluation_mode and accelerator.num_processes > 1 and _is_ready_without_ddp(model):
+            # It was prepared to evaluate. Accelerate would leave it so, and each rank train alone.
+            vars(self._bare(model))["_is_accelerate_prepared"] = False
+            accelerator._models[:] = [other for other in accelerator._models if other is not model]
+        result = self._stock.prepare_model(accelerator, model, device_placement, evaluation_mode)
+        _rebind_copies(result)
+        return result
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, _Optimizer):
@@ -149,6 +171,9 @@ class Adapter:
             return torch.autocast(self.accelerator.device.type, enabled=False)
         return autocast(self.policy)
 
+    def _bare(self, model: nn.Module) -> nn.Module:
+        return self.accelerator.unwrap_model(model, keep_torch_compile=False)
+
     def _model_of(self, optimizer: Optimizer) -> nn.Module:
         models = [model for known in self._models if (model := known()) is not None]
         if not models:
@@ -159,6 +184,20 @@ class Adapter:
         weights = {weight for group in optimizer.param_groups for weight in group["params"]}
         # It may hold only loose parameters, such as a learned temperature.
         return next((m for m in models if not weights.isdisjoint(m.parameters())), models[0])
+
+
+def _is_ready_without_ddp(model: nn.Module) -> bool:
+    is_ready = getattr(model, "_is_accelerate_prepared", False)
+    return is_ready and not any(isinstance(m, DistributedDataParallel) for m in model.modules())
+
+
+def _rebind_copies(model: nn.Module) -> None:
+    """Make the shallow copies of regional compilation run themselves, and not their originals."""
+    for module in model.modules():
+        for name, stand_in in vars(module).items():
+            if isinstance(stand_in, Forward) and stand_in.module is not module:
+                own = vars(module)[name] = copy.copy(stand_in)
+                own.module = module
 
 
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
