@@ -2,6 +2,7 @@
 
     pip install 'halfwise[transformers]'
     python examples/finetune.py book.txt
+    torchrun --nproc-per-node 2 examples/finetune.py book.txt
 
 It is an ordinary Trainer script, apart from `prepare_trainer` and the float32 export at the end.
 """
@@ -45,7 +46,8 @@ def finetune(text: str, policy: hw.Policy, options: argparse.Namespace) -> None:
         logging_steps=max(options.steps // 10, 1),
         save_steps=100,
         save_total_limit=1,
-        dataloader_pin_memory=torch.cuda.is_available(),
+        # Unless it is told to use the CPU, the Trainer does not join torchrun's CPU ranks.
+        use_cpu=not torch.cuda.is_available(),
         report_to="none",
     )
     trainer = Trainer(
@@ -56,8 +58,10 @@ def finetune(text: str, policy: hw.Policy, options: argparse.Namespace) -> None:
     )
     prepare_trainer(trainer, policy)
 
-    before = trainer.evaluate()["eval_loss"]
     checkpoint = get_last_checkpoint(options.output) if options.resume else None
+    if options.resume and checkpoint is None:
+        raise SystemExit(f"{options.output} holds no checkpoint. Leave out --resume.")
+    before = trainer.evaluate()["eval_loss"]
     trainer.train(resume_from_checkpoint=checkpoint)
     after = trainer.evaluate()["eval_loss"]
 

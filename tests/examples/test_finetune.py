@@ -53,6 +53,7 @@ def test_it_resumes(run):
     [
         ("missing.txt", "No such file"),
         ("text.txt --length 200", "under 400 tokens"),
+        ("text.txt --resume", "no checkpoint"),
         ("text.txt --length 64", "at most 32"),
         ("text.txt --dtype float16 --weights stochastic", "bfloat16"),
     ],
