@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halfwise import _torch_distributed
 from halfwise._errors import type_name
-from halfwise.distributed._wire import Wire
+from halfwise.distributed._wire import Wire, empty
 from halfwise.policy._choices import choose, choose_dtype
 from halfwise.runtime._mode import outside_policy
 
@@ -31,7 +31,7 @@ class Reduction:
             flat = F.pad(flat, (0, spare))
         self._rows = flat.view(ranks, -1)
         self._sent = self._wire.encode(self._rows)
-        self._received = torch.empty_like(self._sent)
+        self._received = empty(flat, self._sent.shape, self._sent.dtype)
         self._work: Any = dist.all_to_all_single(
             self._received, self._sent, group=group, async_op=True
         )
@@ -39,9 +39,8 @@ class Reduction:
     def add(self) -> None:
         """Wait for this rank's share from every rank, add them, and start to send the sum."""
         self._work.wait()
-        total = self._wire.add(self._received)
-        if self._is_mean:
-            total /= self._ranks
+        # The rows have been sent and are due to be overwritten, so one can hold the sum.
+        total = self._wire.add(self._received, self._ranks if self._is_mean else 1, self._rows[:1])
         self._sent = self._wire.encode(total)
         self._work = _torch_distributed.start_all_gather(self._received, self._sent, self._group)
 
