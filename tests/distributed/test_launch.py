@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ranks import Pool, free_port
 
 import halfwise as hw
-from halfwise.distributed._launch import find_place, meeting_point
+from halfwise.distributed._launch import find_gpu, find_place, meeting_point
 
 
 def start(ports, folder):
@@ -53,6 +53,23 @@ def test_the_innermost_launcher_wins():
     assert find_place({**slurm, "SLURM_STEP_NUM_TASKS": "4"}) == (1, 4, 0)
     assert find_place({**slurm, "PMI_RANK": "2", "PMI_SIZE": "3"}) == (2, 3, 2)
     assert find_place({**slurm, "RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "1"}) == (9, 16, 1)
+    step = {**slurm, "SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "5", "PMI_SIZE": "8"}
+    assert find_place({**step, "MPI_LOCALRANKID": "1"}) == (5, 8, 1)
+
+
+def test_a_batch_script_without_srun_is_one_rank():
+    script = {"ENVIRONMENT": "BATCH", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
+    assert find_place(script) == (0, 1, 0)
+    assert find_place({**script, "SLURM_STEP_NUM_TASKS": "4"}) == (0, 4, 0)
+
+
+def test_each_rank_finds_its_gpu():
+    env = {"RANK": "6", "WORLD_SIZE": "8"}
+    assert find_gpu(env, find_place(env), 4) == 2
+    env["LOCAL_RANK"] = "3"
+    assert [find_gpu(env, find_place(env), gpus) for gpus in (1, 4)] == [0, 3]
+    with pytest.raises(RuntimeError, match="local rank 3 sees 2"):
+        find_gpu(env, find_place(env), 2)
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,17 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+_STEP = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"
+_JOB = "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"
+_MPICH = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"
 # The variables for the rank, the number of ranks, and the rank within a machine. The innermost
 # launcher comes first: torchrun and mpirun may each run inside a Slurm job.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+    _STEP,
+    _MPICH,
+    _JOB,
 )
 
 
@@ -43,17 +46,15 @@ def init(
         timeout = datetime.timedelta(seconds=timeout)
     if timeout.total_seconds() <= 0:
         raise ValueError(f"timeout must be above zero, not {timeout.total_seconds():g} seconds.")
-    place = find_place(os.environ)
     if dist.is_initialized():
-        has_gpu = "nccl" in dist.get_backend()
+        has_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
         return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    place = find_place(os.environ)
     if backend is None:
         backend = "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     device = torch.device("cpu")
-    if "nccl" in backend:
-        gpus = torch.cuda.device_count()
-        # Slurm can show each task its own GPU and no other.
-        device = torch.device("cuda", 0 if gpus == 1 else place.local_rank)
+    if "nccl" in backend.lower():
+        device = torch.device("cuda", find_gpu(os.environ, place, torch.cuda.device_count()))
         torch.cuda.set_device(device)
     if place.size == 1:
         store = dist.HashStore()  # type: ignore[attr-defined]
@@ -66,7 +67,12 @@ def init(
 
 def find_place(env: Mapping[str, str]) -> Place:
     """Return this process's place among the ranks."""
-    for rank, size, local_rank in _LAUNCHERS:
+    launchers = list(_LAUNCHERS)
+    if "MPI_LOCALRANKID" in env and "PMI_RANK" in env:
+        launchers.remove(_STEP)  # MPICH starts its ranks from a step of one task per machine.
+    if env.get("ENVIRONMENT") == "BATCH":
+        launchers.remove(_JOB)  # A batch script runs once, however many tasks its job may start.
+    for rank, size, local_rank in launchers:
         if rank in env and size in env:
             names = rank, size, local_rank if local_rank in env else rank
             if not all(env[n].isdecimal() for n in names) or int(env[rank]) >= int(env[size]):
@@ -76,6 +82,20 @@ def find_place(env: Mapping[str, str]) -> Place:
     if env.get("WORLD_SIZE", "1") != "1" or env.get("RANK", "0") != "0":
         raise ValueError("Only one of RANK and WORLD_SIZE is set. Set both, or neither.")
     return Place(0, 1, 0)
+
+
+def find_gpu(env: Mapping[str, str], place: Place, gpus: int) -> int:
+    """Return the index of this rank's GPU."""
+    if gpus == 1:
+        return 0  # Slurm can show each task its own GPU and no other.
+    if gpus and not any(local_rank in env for _, _, local_rank in _LAUNCHERS):
+        return place.rank % gpus
+    if place.local_rank >= gpus:
+        raise RuntimeError(
+            f"NCCL needs a GPU for each rank, but local rank {place.local_rank} sees {gpus}. "
+            'Start fewer ranks on this machine, or use init("gloo") for the CPU.'
+        )
+    return place.local_rank
 
 
 def meeting_point(env: Mapping[str, str], size: int) -> str:
