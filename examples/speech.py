@@ -141,6 +141,9 @@ def train(args: argparse.Namespace, device: torch.device) -> float:
     done = 0
     if args.checkpoint and args.checkpoint.exists():
         done, states = torch.load(args.checkpoint, map_location="cpu", weights_only=True)
+        # The schedule keeps only its place, so that --epochs and --batch may differ this time.
+        place = min(states[2]["last_epoch"], done * steps)
+        states[2] = {**scheduler.state_dict(), "last_epoch": place}
         for part, state in zip(parts, states, strict=True):
             part.load_state_dict(state)
         say(f"Resuming after epoch {done}")
@@ -164,6 +167,7 @@ def train(args: argparse.Namespace, device: torch.device) -> float:
             total += loss.detach()
         if args.checkpoint and rank == 0:
             draft = args.checkpoint.with_name(f"{args.checkpoint.name}.partial")
+            draft.parent.mkdir(parents=True, exist_ok=True)
             torch.save((epoch, [part.state_dict() for part in parts]), draft)
             draft.replace(args.checkpoint)  # A kill while saving leaves the last one whole.
         hw.distributed.all_reduce(total, op="mean")

@@ -61,13 +61,15 @@ def test_two_ranks_learn_in_float16_and_resume_exactly(tones, tmp_path):
         pool.close()
 
 
-def test_the_command_line_alone(tones, monkeypatch, capsys):
-    options = ["--dtype", "bfloat16", "--weights", "stochastic", "--epochs", "1"]
-    monkeypatch.setattr(sys, "argv", [SCRIPT, "--data", str(tones), *options])
-    try:
-        with mock.patch.dict("os.environ", LOOPBACK):
-            runpy.run_path(SCRIPT, run_name="__main__")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-    assert "on 1 rank" in capsys.readouterr().out
+def test_the_command_line_alone_and_then_for_longer(tones, tmp_path, monkeypatch, capsys):
+    options = ["--dtype", "bfloat16", "--weights", "stochastic", "--data", str(tones)]
+    options += ["--checkpoint", str(tmp_path / "new" / "run.pt")]
+    for epochs, expected in ("1", "on 1 rank"), ("3", "Resuming after epoch 1\nEpoch 2"):
+        monkeypatch.setattr(sys, "argv", [SCRIPT, *options, "--epochs", epochs])
+        try:
+            with mock.patch.dict("os.environ", LOOPBACK):
+                runpy.run_path(SCRIPT, run_name="__main__")
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        assert expected in capsys.readouterr().out
