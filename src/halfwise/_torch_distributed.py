@@ -1,7 +1,8 @@
 """The private and version-dependent parts of `torch.distributed` that halfwise touches."""
 
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +12,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 _C: Any = torch._C
 _PLAIN = (Tensor, nn.Parameter)
+_REPLICATE = "torch.distributed._composable.replicate"
+_GATHER_TYPE = "_halfwise_gather_type"
 
 
 def is_running() -> bool:
     """Tell whether this process has a process group."""
     return dist.is_available() and dist.is_initialized()
+
+
+def serves_cpu(group: Any) -> bool:
+    """Tell whether a process group can send CPU tensors."""
+    return "cpu:" in dist.get_backend_config(group)
 
 
 def start_all_gather(output: Tensor, share: Tensor, group: Any) -> Any:
@@ -43,6 +51,21 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def running_ddp() -> DistributedDataParallel | None:
     """Return the wrapper whose forward pass is running."""
     return DistributedDataParallel._active_ddp_module
+
+
+def is_composed(module: nn.Module) -> bool:
+    """Tell whether the composable `replicate` was called on this module."""
+    return _is_instance(module, _REPLICATE, "DDP")
+
+
+def composed_ddp(module: nn.Module) -> DistributedDataParallel | None:
+    """Return the wrapper that `replicate` hides in such a module once it has run."""
+    return getattr(sys.modules[_REPLICATE].replicate.state(module), "_ddp", None)
+
+
+def is_zero(optimizer: object) -> bool:
+    """Tell whether this optimizer shares its work out among the ranks."""
+    return _is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
 
 
 def is_joining(ddp: Any) -> bool:
@@ -99,12 +122,17 @@ def replaced_end_of_forward(ddp: Any) -> Any:
     return vars(ddp).get("_post_forward")
 
 
+def tensors_of(output: Any) -> list[Tensor]:
+    """Return the tensors that the wrapper sees in its module's output."""
+    return list(nn.parallel.distributed._find_tensors(output))
+
+
 def end_forward(ddp: Any, output: Any, also_used: Callable[[list[Tensor]], list[Tensor]]) -> Any:
     """End a forward pass. If it looks for unused parameters, add to the outputs it starts from."""
     result = type(ddp)._post_forward(ddp, output)
     is_synced = torch.is_grad_enabled() and ddp.require_backward_grad_sync
     if is_synced and ddp.find_unused_parameters and not ddp.static_graph:
-        outputs = list(nn.parallel.distributed._find_tensors(output))
+        outputs = tensors_of(output)
         ddp.reducer.prepare_for_backward(outputs + also_used(outputs))
     return result
 
@@ -139,11 +167,79 @@ def fsdp_reduce_dtype(module: Any) -> torch.dtype | None:
     return None if policy.reduce_dtype == policy.param_dtype else policy.reduce_dtype
 
 
+def fsdp_param_dtype(module: Any) -> torch.dtype | None:
+    """Return the type that `fully_shard` was told to gather weights in, if any."""
+    return module._get_fsdp_state()._mp_policy.param_dtype
+
+
+def keep_bfloat16_wire(module: Any) -> None:
+    """Honour `reduce_dtype=bfloat16`. FSDP drops it if it expects gradients of that type anyway."""
+    if module._get_fsdp_state()._mp_policy.reduce_dtype == torch.bfloat16:
+        for group in _groups(module):
+            group._reduce_dtype = torch.bfloat16
+
+
 def gathered_weights(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each whole parameter that a forward pass has used, with the shard behind it."""
+    for entry in _entries(module):
+        if hasattr(entry, "_unsharded_param"):
+            yield entry._unsharded_param, entry.sharded_param
+
+
+def has_run(module: Any) -> bool:
+    """Tell whether FSDP has settled the types of this module's weights."""
+    return any(hasattr(entry, "orig_dtype") for entry in _entries(module))
+
+
+def gather_types(module: Any) -> dict[Tensor, torch.dtype | None]:
+    """Return each of this module's shards, with the type that `set_gather_types` gave it."""
+    return {entry.sharded_param: vars(entry).get(_GATHER_TYPE) for entry in _entries(module)}
+
+
+def set_gather_types(module: Any, types: Mapping[Tensor, torch.dtype]) -> None:
+    """Choose a type for each weight, where FSDP's own policy has one for the whole module."""
+    for entry in _entries(module):
+        vars(entry)[_GATHER_TYPE] = types.get(entry.sharded_param)
+        entry.init_dtype_attrs = functools.partial(_init_types, entry)
+        entry.init_unsharded_param = functools.partial(_init_whole, entry)
+
+
+def _init_types(entry: Any, policy: Any) -> None:
+    type(entry).init_dtype_attrs(entry, policy)
+    if (dtype := vars(entry)[_GATHER_TYPE]) is not None:
+        entry.param_dtype = None if dtype == entry.orig_dtype else dtype
+
+
+def _init_whole(entry: Any) -> None:
+    type(entry).init_unsharded_param(entry)
+    whole = entry._unsharded_param
+    # The gradients of one module must share a type, even under a plain `loss.backward()`.
+    if vars(entry)[_GATHER_TYPE] is not None and whole.requires_grad and whole.grad is None:
+        whole.grad_dtype = torch.float32
+
+
+def saved_partial_sums(module: Any) -> Callable[[], None]:
+    """Return a function that puts back the sums of micro-batches that FSDP has yet to send."""
+    places = [(group, "_partial_reduce_output") for group in _groups(module)]
+    places += [(entry, "unsharded_accumulated_grad") for entry in _entries(module)]
+
+    def copied(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor.clone()
+
+    saved = [copied(getattr(*place)) for place in places]
+
+    def restore() -> None:
+        for (owner, name), tensor in zip(places, saved, strict=True):
+            setattr(owner, name, copied(tensor))
+
+    return restore
+
+
+def _groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)
-    for group in [state._fsdp_param_group] if groups is None else groups:
-        for entry in group.fsdp_params if group else ():
-            if hasattr(entry, "_unsharded_param"):
-                yield entry._unsharded_param, entry.sharded_param
+    return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group]
+
+
+def _entries(module: Any) -> list[Any]:
+    return [entry for group in _groups(module) for entry in group.fsdp_params]

@@ -12,9 +12,10 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import halfwise as hw
-from halfwise.training import LossScale
+from halfwise.training import LossScale, float32_state_dict
 
 
 def net():
@@ -50,6 +51,8 @@ def matches_one_process(dtype, variant):
     settings = {"policy": dtype, "max_grad_norm": 0.01, "loss_scale": 2.0**35 if size < 1 else None}
     kind, rate = (torch.optim.ASGD if variant == "stock" else torch.optim.SGD), 0.1 / size
     settings["max_grad_norm"] *= size
+    if variant == "master":
+        settings["policy"] = hw.Policy(dtype, weights="master")
     if variant == "prepared first":
         hw.prepare(model, policy=dtype)
     names = "replicate", "shard"
@@ -76,10 +79,11 @@ def matches_one_process(dtype, variant):
         twin_optimizer.step()
         assert optimizer.last_step.grad_norm == pytest.approx(float(grads[0].norm()), 1e-5, 0)
         assert from_all(optimizer.last_step) == [optimizer.last_step] * ranks
-    assert_near(whole(model.parameters()) - start, whole(twin.parameters()) - start, tolerance)
+    theirs = whole(float32_state_dict(twin).values())
+    assert_near(whole(model.parameters()) - start, theirs - start, tolerance)
 
 
-@pytest.mark.parametrize("variant", ["plain", "half", "prepared first", "stock"])
+@pytest.mark.parametrize("variant", ["plain", "half", "master", "prepared first", "stock"])
 def test_gradients_and_clipping_match_one_process(three, half, variant):
     three.run(matches_one_process, half, variant)
 
@@ -167,14 +171,123 @@ def test_a_run_resumes_bit_for_bit(three, tmp_path):
     three.run(resume, tmp_path)
 
 
+def resume_elsewhere(folder, saves):
+    scale = LossScale(initial=64, growth_interval=2)
+    model = shard(net())
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    policy = hw.Policy("float16", weights="master")
+    run = hw.prepare(model, optimizer, policy=policy, loss_scale=scale)
+    train(*run, range(3 if saves else 0))
+    state = dict(zip("mo", get_state_dict(*run), strict=True))
+    (dcp.save if saves else dcp.load)(state, checkpoint_id=folder)
+    set_state_dict(*run, model_state_dict=state["m"], optim_state_dict=state["o"])
+    moments = [entry["exp_avg"] for entry in run[1].state.values()]
+    return whole([*model.parameters(), *moments]).tolist(), run[1].state_dict()["halfwise"]
+
+
+def test_a_run_resumes_on_another_number_of_ranks(two, three, tmp_path):
+    saved = three.outcomes(resume_elsewhere, tmp_path, True)
+    assert saved[0][0], saved[0][1]
+    assert saved[0][1][1]["scale"] == 128
+    assert two.outcomes(resume_elsewhere, tmp_path, False) == saved[:2]
+
+
+def gathers_half(dtype):
+    policy, seen = hw.Policy(dtype, weights="master", modules={"4": "float32"}), {}
+    model = shard(net())
+    model, optimizer = hw.prepare(model, torch.optim.SGD(model.parameters()), policy=policy)
+    for name in "0134":
+        model.get_submodule(name).register_forward_hook(
+            lambda module, *_, name=name: seen.update({name: module.weight.dtype}), prepend=True
+        )
+    for backward in torch.Tensor.backward, optimizer.backward, torch.Tensor.backward:
+        backward(model(batch(0)).mean())
+    assert seen == {"0": dtype, "1": torch.float32, "3": dtype, "4": torch.float32}
+    assert {w.grad.to_local().dtype for w in model.parameters()} == {torch.float32}
+
+
+def test_master_weights_are_gathered_in_half_apart_from_norms(two, half):
+    two.run(gathers_half, half)
+
+
+def half_shards(policy):
+    model = net().to(policy.dtype)
+    nn.init.ones_(model[4].bias)
+    optimizer = torch.optim.SGD(shard(model).parameters(), 1e-5)
+    model, optimizer = hw.prepare(model, optimizer, policy=policy, loss_scale=8)
+    for _ in range(2):
+        optimizer.zero_grad()
+        optimizer.backward(model(batch(0)).mean())
+        optimizer.step()
+    assert model[4].bias.full_tensor().item() == pytest.approx(1 - 2e-5, abs=2e-7)
+
+
+@pytest.mark.parametrize("weights", ["float32", "master"])
+def test_half_shards_are_widened_and_keep_small_updates(two, half, weights):
+    two.run(half_shards, hw.Policy(half, weights=weights))
+
+
+def shared_layer(reduce_dtype):
+    again = nn.Linear(8, 8)
+    model = nn.Sequential(nn.Linear(8, 8), again, again, again)
+    twin = copy.deepcopy(model).double()
+    types = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=types)
+    model, optimizer = hw.prepare(model, torch.optim.SGD(model.parameters()))
+    optimizer.backward(model(batch(0)).square().mean())
+    twin(torch.cat([batch(0, 0), batch(0, 1)]).double()).square().mean().backward()
+    ours, exact = (whole(weight.grad for weight in each.parameters()) for each in (model, twin))
+    assert_near(ours, exact, 0.02)
+    assert torch.equal(ours, ours.bfloat16().float()) == (reduce_dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.bfloat16, torch.float32])
+def test_bfloat16_weights_used_once_and_often_share_a_module(two, reduce_dtype):
+    two.run(shared_layer, reduce_dtype)
+
+
+def retry_after_micro_batches(is_hybrid):
+    model = net()
+    twin = copy.deepcopy(model).double()
+    names = "replicate", "shard"
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=names) if is_hybrid else None
+    shard(model, mesh, param_dtype=torch.float16, reduce_dtype=torch.bfloat16)
+    model, optimizer = hw.prepare(model, torch.optim.SGD(model.parameters()), policy="float16")
+    sync = model.set_requires_all_reduce if is_hybrid else model.set_requires_gradient_sync
+    sync(False)
+    optimizer.backward(model(batch(0)).mean())
+    sync(True)
+    optimizer.step(lambda: optimizer.backward(4 * model(batch(1)).mean()))
+    assert optimizer.last_step.applied
+    assert optimizer.last_step.scale < 2**15
+    for rank in 0, 1:
+        (twin(batch(0, rank).double()) / 2 + 2 * twin(batch(1, rank).double())).mean().backward()
+    assert_near(*(whole(w.grad for w in each.parameters()) for each in (model, twin)), 0.02)
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_a_retry_keeps_micro_batches_that_were_not_sent(two, is_hybrid):
+    two.run(retry_after_micro_batches, is_hybrid)
+
+
 def refusals():
-    for weights in "master", "stochastic":
-        policy = hw.Policy(weights=weights)
-        with pytest.raises(hw.PrecisionError, match="MixedPrecisionPolicy"):
-            hw.prepare(shard(net()), policy=policy)
-    model = fully_shard(hw.prepare(nn.Linear(8, 2), policy=policy))
-    with pytest.raises(hw.PrecisionError, match="MixedPrecisionPolicy"):
+    policy, mesh = hw.Policy(weights="master"), init_device_mesh("cpu", (2,))
+    with pytest.raises(hw.PrecisionError, match='weights="master"'):
+        hw.prepare(shard(net()), policy=policy.replace(weights="stochastic"))
+    model = fully_shard(hw.prepare(nn.Linear(8, 2), policy=policy), mesh=mesh)
+    with pytest.raises(hw.PrecisionError, match="fully_shard first"):
         model(batch(0))
+    with pytest.raises(hw.PrecisionError, match="param_dtype is float16"):
+        hw.prepare(shard(net(), param_dtype=torch.float16), policy=policy)
+    with pytest.raises(hw.PrecisionError, match="made by fully_shard"):
+        hw.prepare(parallelize_module(nn.Linear(8, 2), mesh, ColwiseParallel()), policy=policy)
+    model = hw.prepare(shard(net()), policy=policy)
+    model(batch(0))  # This leaves the outermost module's weights gathered.
+    hw.prepare(model, policy=policy)
+    for other in "bfloat16", policy.replace(dtype="float16"):
+        with pytest.raises(hw.PrecisionError, match="already run"):
+            hw.prepare(model, policy=other)
+        assert model[0].forward.rules.policy == policy
     with pytest.raises(hw.PrecisionError, match="fully_shard"):
         hw.prepare(FullyShardedDataParallel(net(), device_id=torch.device("cpu")))
     model = shard(net(), reduce_dtype=torch.float16)

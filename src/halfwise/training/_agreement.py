@@ -79,6 +79,6 @@ def _sharded_over(grad: Any) -> tuple[Any, ...]:
 
 def _reduced(values: Tensor, op: Any, group: Any) -> Tensor:
     # FSDP can keep gradients on the CPU, where NCCL cannot reach them.
-    sent = values.cuda() if values.is_cpu and dist.get_backend(group) == "nccl" else values
+    sent = values.cuda() if values.is_cpu and not _torch_distributed.serves_cpu(group) else values
     dist.all_reduce(sent, op, group)
     return sent.to(values.device)

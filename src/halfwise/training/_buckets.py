@@ -37,7 +37,13 @@ class Buckets:
         return Buckets, (self._ddp(),)
 
     def __call__(self, output: Any) -> Any:
-        return _torch_distributed.end_forward(self._ddp(), output, self._used)
+        ddp: Any = self._ddp()
+        if ddp.static_graph:
+            # Its first pass reduces at the very end, later than a reentrant checkpoint's own pass.
+            for tensor in _torch_distributed.tensors_of(output):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(self._lend_all)
+        return _torch_distributed.end_forward(ddp, output, self._used)
 
     def refresh(self, is_running: bool) -> None:
         """Build the buckets, if this is the first pass or the weights' types have changed."""
@@ -77,7 +83,7 @@ class Buckets:
         pairs = zip(self._nodes, self._pairs, strict=True)
         return [stand_in.view_as(stand_in) for node, (_, stand_in) in pairs if node in seen]
 
-    def _on_gradient(self, index: int, *_: object) -> None:
+    def _lend_all(self, *_: object) -> None:
         if not self._is_lent:
             # All at once: the wrapper reads the gradients of unused weights now.
             self._is_lent = True
@@ -86,6 +92,9 @@ class Buckets:
             # Queued twice, to come after the callback in which the wrapper writes the averages.
             later = _torch_distributed.after_backward
             later(lambda: later(self._take_back))
+
+    def _on_gradient(self, index: int, *_: object) -> None:
+        self._lend_all()
         _lend(*self._pairs[index])
         _torch_distributed.mark_ready(self._ddp(), index)
 
@@ -115,7 +124,7 @@ def widen_buckets(ddp: DistributedDataParallel, is_running: bool) -> None:
 def _stand_in(weight: Tensor) -> Tensor:
     """Return a leaf of the weight's shape and its gradient's type, whose values are never used."""
     dtype = torch.float32 if weight.dtype in HALVES else weight.dtype
-    if weight.is_contiguous():
+    if weight.is_contiguous() and weight.numel() > 1:
         return weight.new_zeros((), dtype=dtype).expand(weight.shape).detach().requires_grad_()
     return torch.empty_like(weight, dtype=dtype).requires_grad_()  # Buckets copy its layout.
 

@@ -13,8 +13,9 @@ from halfwise import _torch_distributed, kernels
 from halfwise.runtime._containers import map_tensors
 from halfwise.training._agreement import agree, mesh_groups
 from halfwise.training._batch import Batch, Norms, Verdict
-from halfwise.training._gradients import Backward, scaled, unscaled
+from halfwise.training._gradients import Backward, scaled, sum_in_float32, unscaled
 from halfwise.training._scale import LossScale, Scaler
+from halfwise.training._shards import gathered_weights
 from halfwise.training._tracker import Tracker, is_trained_half, tracker_of
 
 # One backward pass can reach the weights of any optimizer, even one that was prepared apart.
@@ -87,15 +88,18 @@ class Guard:
         clean = {g for g in guards if g.was_zeroed or all(w.grad is None for w in weights[g])}
         known = list(dict.fromkeys(itertools.chain(*weights.values())))
         gathered: dict[Tensor, Tensor] = {}
-        if _torch_distributed.is_running():
-            for tracker in {tracker: None for guard in guards for tracker in guard.trackers()}:
-                gathered |= tracker.ranks.gathered_weights(self.scaler.is_used)
+        shared = _shared_trackers(guards)
+        for tracker in shared:
+            gathered |= gathered_weights(tracker.model.modules(), self.scaler.is_used)
         if self.scaler.is_used:
             known = list(dict.fromkeys([*known, *self.tracker.model.parameters(), *gathered]))
         if gathered:  # FSDP writes the shards' gradients itself, from those of the whole weights.
             shards = set(gathered.values())
             known = [weight for weight in known if weight not in shards]
-        halves = [weight for weight in known if is_trained_half(weight)]
+        halves = [weight for weight in known if is_trained_half(weight) and weight not in gathered]
+        # FSDP needs one type of gradient in a module, and the same on every rank.
+        for weight in filter(is_trained_half, gathered):
+            sum_in_float32(weight)
         value = self.scaler.on(loss.device)  # Even unused, it is logged from the device.
         scale = value if self.scaler.is_used else None
         reached = [self]
@@ -110,6 +114,8 @@ class Guard:
                     weight.grad_dtype = None
             leaves = backward.leaves
             leaves |= {shard for whole, shard in gathered.items() if whole in leaves}
+            for tracker in shared:  # Every rank must find that the same optimizers were reached.
+                leaves.update(tracker.ranks.averaged_with(leaves))
             reached += [g for g in guards if g is not self and not leaves.isdisjoint(weights[g])]
         self._record(loss, reached, clean)
 
@@ -181,6 +187,13 @@ def adopt_models(model: nn.Module, has_optimizer: bool) -> None:
 def _all_guards() -> list[Guard]:
     with _LOCK:
         return list(_GUARDS)
+
+
+def _shared_trackers(guards: list[Guard]) -> list[Tracker]:
+    """Return the trackers of all the models that other ranks may be training too."""
+    if not _torch_distributed.is_running():
+        return []
+    return list({tracker: None for guard in guards for tracker in guard.trackers()})
 
 
 def _are_finite(tensors: Sequence[Tensor | None]) -> bool:

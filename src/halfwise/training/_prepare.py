@@ -8,14 +8,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from halfwise._errors import PrecisionError
+from halfwise._torch_distributed import is_zero
 from halfwise.policy._policy import PolicyLike, as_policy
 from halfwise.runtime._mode import outside_policy
 from halfwise.runtime._modules import attach
 from halfwise.training._guard import adopt_models
 from halfwise.training._optimizer import PreparedOptimizer
-from halfwise.training._ranks import check_sharding, watch_ranks
+from halfwise.training._ranks import watch_ranks
 from halfwise.training._scale import LossScale, as_loss_scale, positive_number
 from halfwise.training._scheduler import PreparedScheduler
+from halfwise.training._shards import check_before_prepare
 from halfwise.training._stepper import Stepper
 from halfwise.training._weights import store_weights
 
@@ -81,7 +84,13 @@ def prepare(
     if max_grad_norm is not None:
         max_grad_norm = positive_number("max_grad_norm", max_grad_norm)
     _check(model, given)
-    check_sharding(list(model.modules()), policy)
+    check_before_prepare(list(model.modules()), policy)
+    has_halves = policy.weights != "float32" and policy.dtype != torch.float32
+    if has_halves and any(map(is_zero, given)):
+        raise PrecisionError(
+            "ZeroRedundancyOptimizer would update the half weights, not their float32 values. "
+            'Use weights="float32", or fully_shard.'
+        )
     # So that module paths are the same whether the model is wrapped before this or after.
     inner = model.module if isinstance(model, DistributedDataParallel) else model
     with outside_policy(), torch.no_grad():

@@ -3,7 +3,6 @@
 import weakref
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -11,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from halfwise import _torch_distributed
 from halfwise._errors import PrecisionError
 from halfwise.ops._floats import HALVES
-from halfwise.policy import Policy
 from halfwise.runtime._mode import outside_policy
 from halfwise.runtime._modules import forward_of
 from halfwise.training._buckets import widen_buckets
+from halfwise.training._shards import check_before_forward
 
 _BY_MODEL: "weakref.WeakKeyDictionary[nn.Module, Ranks]" = weakref.WeakKeyDictionary()
 
@@ -25,6 +24,7 @@ class Ranks:
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._wrappers: list[weakref.ref[DistributedDataParallel]] = []
+        self._composed: list[weakref.ref[nn.Module]] = []
         self._is_stale = False
 
     def before_forward(self) -> None:
@@ -34,7 +34,15 @@ class Ranks:
             self._wrappers, self._is_stale = [], False
         modules = list(model.modules())
         if forward := forward_of(model):
-            check_sharding(modules, forward.rules.policy)
+            check_before_forward(modules, forward.rules.policy)
+        self._composed = [weakref.ref(m) for m in modules if _torch_distributed.is_composed(m)]
+        if self._composed and any(
+            w.requires_grad and w.dtype in HALVES for w in model.parameters()
+        ):
+            raise PrecisionError(
+                "The composable replicate would average half weights' gradients in half. "
+                'Use DistributedDataParallel, or weights="float32".'
+            )
         running = _torch_distributed.running_ddp()
         if running is not None and set(modules).isdisjoint(running.modules()):
             running = None  # It calls this model, but does not hold it.
@@ -55,19 +63,26 @@ class Ranks:
 
     def groups(self) -> list[Any]:
         """Return the process groups of the wrappers that the last batch went through."""
-        return [ddp.process_group for ref in self._wrappers if (ddp := ref()) is not None]
+        return [ddp.process_group for ddp in self._alive()]
 
-    def gathered_weights(self, is_scaled: bool) -> dict[Tensor, Tensor]:
-        """Return the leaves that FSDP puts in the graph, each with the shard that it stands for."""
-        if not _torch_distributed.is_running() or (model := self._model()) is None:
-            return {}
-        sharded = [module for module in model.modules() if _torch_distributed.is_fsdp(module)]
-        if is_scaled and torch.float16 in map(_torch_distributed.fsdp_reduce_dtype, sharded):
-            raise PrecisionError(
-                "FSDP's reduce_dtype is float16, in which true gradients underflow. "
-                "Use torch.float32 or torch.bfloat16."
-            )
-        return dict(pair for m in sharded for pair in _torch_distributed.gathered_weights(m))
+    def averaged_with(self, used: set[Tensor]) -> list[Tensor]:
+        """Return the weights that may get a gradient from other ranks when this one uses these."""
+        weights = _torch_distributed.replicated_weights
+        return [
+            weight
+            for ddp in self._alive()
+            if (ddp.find_unused_parameters or ddp.static_graph)
+            and not used.isdisjoint(weights(ddp))
+            for weight in weights(ddp)
+            if weight.grad is not None
+        ]
+
+    def _alive(self) -> list[DistributedDataParallel]:
+        wrappers = [ref() for ref in self._wrappers]
+        wrappers += [
+            _torch_distributed.composed_ddp(m) for ref in self._composed if (m := ref()) is not None
+        ]
+        return [ddp for ddp in wrappers if ddp is not None]
 
 
 def watch_ranks(model: nn.Module) -> Ranks:
@@ -79,25 +94,6 @@ def watch_ranks(model: nn.Module) -> Ranks:
     return ranks
 
 
-def check_sharding(modules: list[nn.Module], policy: Policy) -> None:
-    """Refuse the kinds of sharding under which training would go wrong."""
-    if any(map(_torch_distributed.is_old_fsdp, modules)):
-        raise PrecisionError(
-            "FullyShardedDataParallel is not supported. Use torch.distributed.fsdp.fully_shard."
-        )
-    if policy.weights == "float32" or policy.dtype not in HALVES:
-        return
-    weights = (weight for module in modules for weight in module.parameters(recurse=False))
-    if any(map(_torch_distributed.is_fsdp, modules)) or any(
-        map(_torch_distributed.is_sharded, weights)
-    ):
-        raise PrecisionError(
-            f'A sharded model cannot use weights="{policy.weights}". Use weights="float32": the '
-            "shards are then the masters, and fully_shard gathers half weights if it is given "
-            f"mp_policy=MixedPrecisionPolicy({policy.dtype}, reduce_dtype=torch.float32)."
-        )
-
-
 def _check_wrapper(ddp: DistributedDataParallel) -> None:
     if _torch_distributed.is_joining(ddp):
         raise PrecisionError(
@@ -106,10 +102,16 @@ def _check_wrapper(ddp: DistributedDataParallel) -> None:
         )
     for state in _torch_distributed.hook_states(ddp):
         # By name, because `halfwise.distributed` is not a layer under this one.
-        if type(state).__module__ == "halfwise.distributed" and (
-            dist.get_world_size(state.group) != ddp.process_group.size()
-        ):
+        is_ours = type(state).__module__ == "halfwise.distributed"
+        if is_ours and not _have_same_ranks(state.group or dist.group.WORLD, ddp.process_group):
             raise PrecisionError(
                 "This Reducer would average over other ranks than its model's. "
                 "Use Reducer(dtype, group=ddp.process_group)."
             )
+
+
+def _have_same_ranks(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    members = dist.get_process_group_ranks
+    return dist.get_world_size(first) > 0 and set(members(first)) == set(members(second))

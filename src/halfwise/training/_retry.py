@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._torch_distributed import local
+from halfwise._torch_distributed import is_fsdp, is_running, local, saved_partial_sums
 from halfwise.runtime._mode import outside_policy
 from halfwise.training._agreement import least
 from halfwise.training._batch import Norms
@@ -27,7 +27,9 @@ def evaluate(closure: Callable[[], Any], guard: Guard) -> Any:
             earlier[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
 
     scale_before = scaler.value, scaler.good_steps
-    restore_generators = _saved_generators(guard)
+    restorers = [_saved_generators(guard)]
+    for tracker in guard.trackers() if is_running() else ():
+        restorers += map(saved_partial_sums, filter(is_fsdp, tracker.model.modules()))
     while True:
         guard.on_leaf = keep
         try:
@@ -48,7 +50,8 @@ def evaluate(closure: Callable[[], Any], guard: Guard) -> Any:
                 leaf.grad = None if grad is None else grad.clone()
             assert guard.batch is not None
             guard.batch.restart()
-            restore_generators()
+            for restore in restorers:
+                restore()
 
 
 def _overflowed(guard: Guard) -> bool:

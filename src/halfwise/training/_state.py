@@ -35,9 +35,12 @@ def save(stepper: Stepper) -> dict[str, Any]:
 def _spread(state: dict[str, Any], weights: list[Tensor]) -> dict[str, Any]:
     """Repeat our entry inside the stock ones: `torch.distributed.checkpoint` keeps only those."""
     ours, entries = state[_KEY], dict(state["state"])
-    for position, master in ours["masters"].items():
-        if weights[position].requires_grad:
-            entries[position] = {**entries.get(position, {}), _MASTER: master}
+    # If any trained weight has an entry, loading demands one for each.
+    for position, weight in enumerate(weights):
+        if weight.requires_grad:
+            entries[position] = dict(entries.get(position, {}))
+            if position in ours["masters"]:
+                entries[position][_MASTER] = ours["masters"][position]
     figures = {_PREFIX + key: value for key, value in ours.items() if key != "masters"}
     groups = [{**group, **figures} for group in state["param_groups"]]
     return {**state, "state": entries, "param_groups": groups}
@@ -78,6 +81,7 @@ def load(stepper: Stepper, state: dict[str, Any]) -> None:
                 entries[key] = entries[key].to(weight.dtype)
     for tracker in stepper.guard.trackers():
         tracker.forget()
+    stepper.mark_started()
     if ours is None:
         # Only a distributed checkpoint gives parameters names in place of positions.
         is_named = any(isinstance(p, str) for g in state["param_groups"] for p in g["params"])

@@ -9,7 +9,7 @@ from torch import Tensor, nn, optim
 
 from halfwise import _torch, kernels
 from halfwise._errors import warn
-from halfwise._torch_distributed import is_sharded
+from halfwise._torch_distributed import is_running, is_sharded
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime._mode import in_current_scope, outside_policy
@@ -65,6 +65,14 @@ class Stepper:
             master = Master(weight, weight.detach().float())
             self._own_masters.append(master)
         return master
+
+    def mark_started(self) -> None:
+        """Give plain SGD some state: distributed checkpoints step an optimizer that has none."""
+        optimizer = self.optimizer
+        if not optimizer.state and type(optimizer) is optim.SGD and is_running():
+            if any(group["momentum"] for group in optimizer.param_groups):
+                return
+            optimizer.state.update((w, {}) for w in self.guard.weights() if w.requires_grad)
 
     def step(self, closure: Callable[[], Any] | None) -> Any:
         self.log.before_step()
@@ -177,6 +185,7 @@ class Stepper:
             tracker.settle(_known(verdict.is_good), by=self)
         batch.close(verdict, guard.scaler)
         self.count = self.count.to(verdict.is_good.device) + verdict.is_good
+        self.mark_started()
         self.log.add(verdict)
 
 

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from halfwise import _torch, kernels
 from halfwise._errors import type_name, warn
+from halfwise._torch_distributed import is_sharded
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime._mode import outside_policy
+from halfwise.training._shards import check_unused, store_shards
 
 _NORM_TYPES = (_torch.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_NAME = re.compile(r"norm(?!al(?!i[sz]))", re.IGNORECASE)  # LlamaRMSNorm, but not Normal
@@ -106,10 +108,14 @@ def store_weights(rules: Mapping[nn.Module, str | None], policy: Policy) -> None
     }
     if half:
         wide |= _too_large(next(iter(rules)), rules, wide, half)
+    if policy.dtype in HALVES:
+        _widen_shards(rules, wide)
+    shards = [w for m in rules for w in m.parameters(recurse=False) if is_sharded(w)]
+    store_shards(rules, {w: _gathered_as(w, wide, half) for w in shards} if half else {})
     for module in rules:
         masters = []
         for weight in module.parameters(recurse=False):
-            if not _is_storable(weight):
+            if not _is_storable(weight) or is_sharded(weight):
                 continue
             if half and id(weight) not in wide:
                 masters += _narrow(weight, half, keep_master=policy.weights == "master")
@@ -165,7 +171,10 @@ def _too_large(
     found = {
         id(weight): name
         for name, weight in model.named_parameters()
-        if id(weight) in own and _is_storable(weight) and _overflows(exact_value(weight), half)
+        if id(weight) in own
+        and _is_storable(weight)
+        and not is_sharded(weight)  # Each rank would come to its own answer.
+        and _overflows(exact_value(weight), half)
     }
     if found:
         warn(
@@ -196,6 +205,20 @@ def _is_storable(weight: Tensor) -> bool:
 def _must_widen(weight: Tensor, wide: set[int]) -> bool:
     # A frozen half weight loses nothing by staying half, and a large base model needs the room.
     return weight.dtype in HALVES and (weight.requires_grad or id(weight) in wide)
+
+
+def _widen_shards(modules: Iterable[nn.Module], wide: set[int]) -> None:
+    for module in modules:
+        for weight in module.parameters(recurse=False):
+            if is_sharded(weight) and _must_widen(weight, wide):
+                check_unused(modules)
+                # Setting `.data` would change the `DTensor`'s type, but not its contents'.
+                widened = nn.Parameter(weight.detach().float(), weight.requires_grad)
+                torch.utils.swap_tensors(weight, widened)
+
+
+def _gathered_as(shard: Tensor, wide: set[int], half: torch.dtype) -> torch.dtype:
+    return half if _is_storable(shard) and id(shard) not in wide else shard.dtype
 
 
 def _leave_checkpoint(tensor: Tensor) -> None:

@@ -1,0 +1,102 @@
+"""Training under FSDP2, whose float32 shards are the masters of the weights that it gathers."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from halfwise import _torch_distributed
+from halfwise._errors import PrecisionError, type_name
+from halfwise._torch_distributed import is_fsdp, is_sharded
+from halfwise.ops._floats import HALVES
+from halfwise.policy import Policy
+
+
+def check_before_prepare(modules: list[nn.Module], policy: Policy) -> None:
+    """Refuse the kinds of sharding under which training would go wrong."""
+    _refuse_old_fsdp(modules)
+    roots = [module for module in modules if is_fsdp(module)]
+    for root in roots:
+        cast(Any, root).reshard()  # After a forward pass, whole weights stand in for the shards.
+    half, chosen = _half_weights(policy), _gather_types(roots)
+    if not set(chosen.values()) <= ({half, torch.float32} if half else {None}):
+        check_unused(roots)
+    shards = [w for module in modules for w in module.parameters(recurse=False) if is_sharded(w)]
+    if half is None or not shards:
+        return
+    if policy.weights == "stochastic":
+        raise PrecisionError(
+            'A sharded model cannot use weights="stochastic": FSDP would round its gradients and '
+            'normalisation layers to bfloat16. Use weights="master".'
+        )
+    if any(shard not in chosen for shard in shards):
+        raise PrecisionError(
+            'Only shards made by fully_shard can use weights="master". Use weights="float32".'
+        )
+    for dtype in map(_torch_distributed.fsdp_param_dtype, roots):
+        if dtype not in (None, half):
+            raise PrecisionError(
+                f"FSDP's param_dtype is {type_name(dtype)}, but the policy's weights are "
+                f"{type_name(half)}. Leave param_dtype out, or make them the same."
+            )
+
+
+def check_before_forward(modules: list[nn.Module], policy: Policy) -> None:
+    """Refuse what may have been done to a model since it was prepared."""
+    _refuse_old_fsdp(modules)
+    if _half_weights(policy) is None:
+        return
+    chosen = _gather_types([module for module in modules if is_fsdp(module)])
+    weights = (weight for module in modules for weight in module.parameters(recurse=False))
+    if None in chosen.values() or (not chosen and any(map(is_sharded, weights))):
+        raise PrecisionError(
+            f'This model was sharded after prepare, which weights="{policy.weights}" does not '
+            'allow. Call fully_shard first, then make the optimizer, then prepare with "master".'
+        )
+
+
+def store_shards(modules: Iterable[nn.Module], types: Mapping[Tensor, torch.dtype]) -> None:
+    """Have FSDP gather these shards in these types, and any others as it sees fit."""
+    for module in filter(is_fsdp, modules):
+        before = _torch_distributed.gather_types(module)
+        if any(types.get(shard) != dtype for shard, dtype in before.items()):
+            check_unused([module])
+            _torch_distributed.set_gather_types(module, types)
+
+
+def check_unused(modules: Iterable[nn.Module]) -> None:
+    """Refuse to change the types of sharded weights once FSDP has made its buffers for them."""
+    if any(is_fsdp(module) and _torch_distributed.has_run(module) for module in modules):
+        raise PrecisionError(
+            "This sharded model has already run, so FSDP has fixed the types of its weights. "
+            "Prepare it before its first forward pass, and keep to one dtype and weights mode."
+        )
+
+
+def gathered_weights(modules: Iterable[nn.Module], is_scaled: bool) -> dict[Tensor, Tensor]:
+    """Return the leaves that FSDP puts in the graph, each with the shard that it stands for."""
+    roots = [module for module in modules if is_fsdp(module)]
+    if is_scaled and torch.float16 in map(_torch_distributed.fsdp_reduce_dtype, roots):
+        raise PrecisionError(
+            "FSDP's reduce_dtype is float16, in which true gradients underflow. "
+            "Use torch.float32 or torch.bfloat16."
+        )
+    for root in roots:
+        _torch_distributed.keep_bfloat16_wire(root)
+    return dict(pair for root in roots for pair in _torch_distributed.gathered_weights(root))
+
+
+def _gather_types(roots: list[nn.Module]) -> dict[Tensor, torch.dtype | None]:
+    return dict(item for root in roots for item in _torch_distributed.gather_types(root).items())
+
+
+def _half_weights(policy: Policy) -> torch.dtype | None:
+    return policy.dtype if policy.weights != "float32" and policy.dtype in HALVES else None
+
+
+def _refuse_old_fsdp(modules: list[nn.Module]) -> None:
+    if any(map(_torch_distributed.is_old_fsdp, modules)):
+        raise PrecisionError(
+            "FullyShardedDataParallel is not supported. Use torch.distributed.fsdp.fully_shard."
+        )
