@@ -21,7 +21,7 @@ extern const Kernels kKernels;
 namespace {
 
 struct Support {
-  bool avx2 = false, avx512 = false;
+  bool avx2 = false, avx512 = false, pairs = false;
 };
 
 bool has_all(unsigned flags, unsigned wanted) { return (flags & wanted) == wanted; }
@@ -38,11 +38,22 @@ Support detect() {
   support.avx2 = has_all(saved, 0x06) && has_all(b, bit_AVX2);
   support.avx512 = support.avx2 && has_all(saved, 0xe6) &&
                    has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  const bool has_more = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d);
+  support.pairs = support.avx512 && has_more && has_all(a, bit_AVX512BF16);
   return support;
 }
 
 }  // namespace
 #endif
+
+bool multiplies_pairs() {
+#ifdef HALFWISE_X86
+  static const bool has_instruction = detect().pairs;
+  return has_instruction;
+#else
+  return false;
+#endif
+}
 
 const Kernels* usable_kernels(int rank) {
 #ifdef HALFWISE_X86

@@ -91,6 +91,49 @@ struct Running {
   double momentum;
 };
 
+// A tensor of shape (batch, heads, rows, columns), with unit stride along a row.
+struct Heads {
+  void* data;
+  int64_t batch_stride, head_stride, row_stride;
+};
+
+struct Attention {
+  Type type;
+  Heads query, key, value;
+  Heads mask;  // Added to the scores. Its data may be null.
+  Heads keep;  // Bytes: 0 for a weight that is dropped, else 1. Its data may be null.
+  int64_t batch, heads, key_heads, queries, keys, width, value_width;
+  float scale, keep_scale;
+  bool causal;
+};
+
+struct AttentionGrads {
+  Heads query, key, value;
+};
+
+// One direction of one layer. Sequences are packed: step t has rows first[t]..first[t + 1]-1, and
+// no more than the step before it. A row of gates is input, forget, cell and output.
+struct Lstm {
+  Type type;
+  const int64_t* first;
+  int64_t steps, hidden;
+  bool reverse;
+  const void* weight;  // (4 hidden, hidden)
+  // Forward writes these, and backward reads them: each row's gates before their activations, and
+  // the cell that it started from.
+  void* gates;
+  float* old_cells;
+  // (batch, hidden): the state, or its gradient. It is changed in place.
+  float *state, *cell;
+};
+
+// The state of a Mersenne Twister, as PyTorch's CPU generator saves it.
+struct Twister {
+  uint64_t seed;
+  int32_t left, seeded;
+  uint64_t next, words[624];
+};
+
 struct Span {
   Type type;
   const void* data;
@@ -149,10 +192,22 @@ struct Kernels {
                                void* out, int threads);
   void (*channel_norm_backward)(const ChannelNorm&, const void* grad, const NormGrads&,
                                 int threads);
+  void (*attention_forward)(const Attention&, const Heads& out, int threads);
+  void (*attention_backward)(const Attention&, const Heads& grad, const AttentionGrads&,
+                             int threads);
+  void (*lstm_forward)(const Lstm&, const void* inputs, const float* bias, void* out,
+                       void* old_states, int threads);
+  void (*lstm_backward)(const Lstm&, const void* grad, void* gate_grads, int threads);
+  void (*gelu)(const Span& input, bool tanh_form, const void* grad, void* out, int threads);
+  void (*draw_mask)(Twister&, double chance, uint8_t* out, int64_t count);
+  void (*apply_mask)(const Span& input, const uint8_t* keep, float scale, void* out, int threads);
   void (*norms)(const Span*, int64_t count, double* out, int threads);
   void (*adam)(const Update&, const Adam&, int threads);
   void (*sgd)(const Update&, const Sgd&, int threads);
 };
+
+// Tells whether the processor has AVX-512's bfloat16 dot product.
+bool multiplies_pairs();
 
 // Returns the `rank`-th best table that this machine can run, or null past the last.
 const Kernels* usable_kernels(int rank);

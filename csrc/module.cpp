@@ -23,6 +23,12 @@ using ProblemRow =
 using SoftmaxRow = std::tuple<int, Address, int64_t, int64_t, int64_t, float, bool, bool>;
 using NormRow = std::tuple<int, Address, Address, Address, Address>;
 using ChannelsRow = std::tuple<int64_t, int64_t, int64_t, int64_t, bool, bool>;
+using HeadsRow = std::tuple<Address, int64_t, int64_t, int64_t>;
+using AttentionRow =
+    std::tuple<int, HeadsRow, HeadsRow, HeadsRow, HeadsRow, HeadsRow, int64_t, int64_t, int64_t,
+               int64_t, int64_t, int64_t, int64_t, float, float, bool>;
+using LstmRow =
+    std::tuple<int, Address, int64_t, int64_t, bool, Address, Address, Address, Address, Address>;
 using SlotRow =
     std::tuple<Address, Address, Address, Address, Address, Address, int64_t, int, bool, uint64_t>;
 
@@ -58,6 +64,32 @@ Norm to_norm(const NormRow& row) {
 ChannelNorm to_channel_norm(const NormRow& norm, const ChannelsRow& row) {
   const auto [batch, channels, plane, groups, channels_last, training] = row;
   return {to_norm(norm), batch, channels, plane, groups, channels_last, training};
+}
+
+Span to_span(const SpanRow& row) {
+  const auto [type, data, size] = row;
+  return {Type(type), at(data), size};
+}
+
+Heads to_heads(const HeadsRow& row) {
+  const auto [data, batch_stride, head_stride, row_stride] = row;
+  return {at(data), batch_stride, head_stride, row_stride};
+}
+
+Attention to_attention(const AttentionRow& row) {
+  const auto make = [](int type, HeadsRow query, HeadsRow key, HeadsRow value, HeadsRow mask,
+                       HeadsRow keep, auto... numbers) {
+    return Attention{Type(type),     to_heads(query), to_heads(key), to_heads(value),
+                     to_heads(mask), to_heads(keep),  numbers...};
+  };
+  return std::apply(make, row);
+}
+
+Lstm to_lstm(const LstmRow& row) {
+  const auto [type, first, steps, hidden, reverse, weight, gates, old_cells, state, cell] = row;
+  return {Type(type),       at<int64_t>(first), steps,     hidden,
+          reverse,          at(weight),         at(gates), at<float>(old_cells),
+          at<float>(state), at<float>(cell)};
 }
 
 std::vector<Slot> to_slots(const std::vector<SlotRow>& rows) {
@@ -146,11 +178,56 @@ void channel_norm_backward(const Kernels& kernels, const NormRow& norm, const Ch
                                 threads);
 }
 
+void attention_forward(const Kernels& kernels, const AttentionRow& problem, const HeadsRow& out,
+                       int threads) {
+  Call call;
+  kernels.attention_forward(to_attention(problem), to_heads(out), threads);
+}
+
+void attention_backward(const Kernels& kernels, const AttentionRow& problem, const HeadsRow& grad,
+                        const HeadsRow& query_grad, const HeadsRow& key_grad,
+                        const HeadsRow& value_grad, int threads) {
+  Call call;
+  kernels.attention_backward(to_attention(problem), to_heads(grad),
+                             {to_heads(query_grad), to_heads(key_grad), to_heads(value_grad)},
+                             threads);
+}
+
+void lstm_forward(const Kernels& kernels, const LstmRow& lstm, Address inputs, Address bias,
+                  Address out, Address old_states, int threads) {
+  Call call;
+  kernels.lstm_forward(to_lstm(lstm), at(inputs), at<float>(bias), at(out), at(old_states),
+                       threads);
+}
+
+void lstm_backward(const Kernels& kernels, const LstmRow& lstm, Address grad, Address gate_grads,
+                   int threads) {
+  Call call;
+  kernels.lstm_backward(to_lstm(lstm), at(grad), at(gate_grads), threads);
+}
+
+void gelu(const Kernels& kernels, const SpanRow& input, bool tanh_form, Address grad, Address out,
+          int threads) {
+  Call call;
+  kernels.gelu(to_span(input), tanh_form, at(grad), at(out), threads);
+}
+
+void draw_mask(const Kernels& kernels, Address twister, double chance, Address out, int64_t count) {
+  Call call;
+  kernels.draw_mask(*at<Twister>(twister), chance, at<uint8_t>(out), count);
+}
+
+void apply_mask(const Kernels& kernels, const SpanRow& input, Address keep, float scale,
+                Address out, int threads) {
+  Call call;
+  kernels.apply_mask(to_span(input), at<uint8_t>(keep), scale, at(out), threads);
+}
+
 std::vector<double> norms(const Kernels& kernels, const std::vector<SpanRow>& rows, int threads) {
   Call call;
   std::vector<Span> spans;
   spans.reserve(rows.size());
-  for (const auto& [type, data, size] : rows) spans.push_back({Type(type), at(data), size});
+  for (const SpanRow& row : rows) spans.push_back(to_span(row));
   std::vector<double> out(rows.size());
   kernels.norms(spans.data(), spans.size(), out.data(), threads);
   return out;
@@ -199,11 +276,19 @@ NB_MODULE(_native, m) {
       .def("row_norm_backward", row_norm_backward)
       .def("channel_norm_forward", channel_norm_forward)
       .def("channel_norm_backward", channel_norm_backward)
+      .def("attention_forward", attention_forward)
+      .def("attention_backward", attention_backward)
+      .def("lstm_forward", lstm_forward)
+      .def("lstm_backward", lstm_backward)
+      .def("gelu", gelu)
+      .def("draw_mask", draw_mask)
+      .def("apply_mask", apply_mask)
       .def("norms", norms)
       .def("adam", adam)
       .def("sgd", sgd);
   m.def("usable_kernels", all_usable_kernels);
   m.def("calls", [] { return calls.load(); });
+  m.attr("twister_bytes") = sizeof(Twister);
   m.def("has_threads", has_threads);
   m.def("advise_huge_pages",
         [](Address start, size_t bytes) { advise_huge_pages(at(start), bytes); });

@@ -19,9 +19,6 @@ constexpr int64_t kShortLine = kLanes + kLanes / 2;
 // Packs that are summed in float32, before they move to a float64 sum.
 constexpr int64_t kPacksInRun = 32;
 
-// Rounds up to whole vectors.
-inline int64_t padded(int64_t count) { return divide_up(count, kLanes) * kLanes; }
-
 template <class T>
 struct Two {
   T first, second;

@@ -18,6 +18,15 @@ void channel_norm_forward(const ChannelNorm& norm, const float* bias, double eps
                           const Running& running, void* out, int threads);
 void channel_norm_backward(const ChannelNorm& norm, const void* grad, const NormGrads& out,
                            int threads);
+void attention_forward(const Attention& problem, const Heads& out, int threads);
+void attention_backward(const Attention& problem, const Heads& grad, const AttentionGrads& out,
+                        int threads);
+void lstm_forward(const Lstm& lstm, const void* inputs, const float* bias, void* out,
+                  void* old_states, int threads);
+void lstm_backward(const Lstm& lstm, const void* grad, void* gate_grads, int threads);
+void gelu(const Span& input, bool tanh_form, const void* grad, void* out, int threads);
+void draw_mask(Twister& twister, double chance, uint8_t* out, int64_t count);
+void apply_mask(const Span& input, const uint8_t* keep, float scale, void* out, int threads);
 void norms(const Span* spans, int64_t count, double* out, int threads);
 void adam(const Update& update, const Adam& options, int threads);
 void sgd(const Update& update, const Sgd& options, int threads);

@@ -91,6 +91,36 @@ Pack<N> exp_nonpositive(Pack<N> x) {
 
 inline float exp_nonpositive(float x) { return exp_nonpositive(Pack<1>{splat(x)})[0][0]; }
 
+// A function's value, and its derivative.
+template <int N>
+struct Curve {
+  Pack<N> value, slope;
+};
+
+template <int N>
+Pack<N> magnitude(const Pack<N>& x) {
+  return make_pack<N>([&](int k) { return Floats(Words(x[k]) & 0x7fffffff); });
+}
+
+template <int N>
+Curve<N> sigmoid(const Pack<N>& x) {
+  const Pack<N> e = exp_nonpositive(magnitude(x) * -1.f), upper = reciprocal(e + 1.f);
+  const Pack<N> lower = e * upper;
+  return {make_pack<N>([&](int k) { return x[k] < 0 ? lower[k] : upper[k]; }), lower * upper};
+}
+
+template <int N>
+Curve<N> hyperbolic_tangent(const Pack<N>& x) {
+  const Pack<N> size = magnitude(x), e = exp_nonpositive(size * -2.f), r = reciprocal(e + 1.f);
+  const Pack<N> value = make_pack<N>([&](int k) {
+    // Near zero, 1 - e would cancel.
+    const Floats square = x[k] * x[k], near = 1.f + square * (square * (2.f / 15) - 1.f / 3);
+    const Floats positive = size[k] < 0.125f ? size[k] * near : (1.f - e[k]) * r[k];
+    return Floats(Words(positive) | (Words(x[k]) & 0x80000000));
+  });
+  return {value, e * r * r * 4.f};
+}
+
 // log(x) for finite x >= 1, to a relative error of 3e-7. NaN stays NaN.
 template <int N>
 Pack<N> logarithm(const Pack<N>& x) {

@@ -28,6 +28,9 @@ void with_half(Type type, Body body) {
   type == Type::kFloat16 ? body(Float16{}) : body(BFloat16{});
 }
 
+// Rounds up to whole vectors.
+inline int64_t padded(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
+
 // Calls `body(i, n)` for each vector of begin..end-1. Only the last has n < kLanes.
 template <class Body>
 void for_each_vector(int64_t begin, int64_t end, Body body) {

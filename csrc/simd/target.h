@@ -155,6 +155,26 @@ inline Floats square_root(Floats x) {
 #endif
 #endif
 
+// Adds to each lane of `sum` the dot product of the two bfloat16 values in that lane of `a` and
+// `b`. Call it only if `multiplies_pairs()`. It is assembly so that it needs no build of its own.
+
+#if defined(HALFWISE_TARGET_avx512)
+
+constexpr bool kMayMultiplyPairs = true;
+
+inline Floats multiply_add_pairs(Floats a, Floats b, Floats sum) {
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+#else
+
+constexpr bool kMayMultiplyPairs = false;
+
+Floats multiply_add_pairs(Floats a, Floats b, Floats sum);
+
+#endif
+
 // The first n < kLanes lanes of a vector of 2- or 4-byte values. A load leaves the others zero.
 
 #if defined(HALFWISE_TARGET_avx512)

@@ -4,33 +4,48 @@ Each module checks its arguments, then runs C++ on ordinary CPU tensors and the 
 `_reference` on everything else.
 """
 
+from halfwise.kernels._attention import attention_backward, attention_fits, attention_forward
 from halfwise.kernels._cross_entropy import cross_entropy_backward, cross_entropy_forward
 from halfwise.kernels._dispatch import active, instruction_sets, load_error, native_calls, use
+from halfwise.kernels._dropout import apply_mask, draw_mask
 from halfwise.kernels._formats import read_master, round_stochastically, split_master
+from halfwise.kernels._gelu import gelu
 from halfwise.kernels._index import resolve_index
+from halfwise.kernels._lstm import are_packed, lstm_backward, lstm_forward
 from halfwise.kernels._memory import empty
 from halfwise.kernels._normalise import norm_backward, norm_forward
 from halfwise.kernels._norms import grad_norms
-from halfwise.kernels._plans import ChannelNorm, RowNorm
+from halfwise.kernels._plans import Attention, ChannelNorm, RowNorm, Steps
 from halfwise.kernels._slot import Gate, Slot
 from halfwise.kernels._softmax import softmax_backward, softmax_forward
 from halfwise.kernels._take import add_slices, take_backward
 from halfwise.kernels._update import adam_step, sgd_step
 
 __all__ = [
+    "Attention",
     "ChannelNorm",
     "Gate",
     "RowNorm",
     "Slot",
+    "Steps",
     "active",
     "adam_step",
     "add_slices",
+    "apply_mask",
+    "are_packed",
+    "attention_backward",
+    "attention_fits",
+    "attention_forward",
     "cross_entropy_backward",
     "cross_entropy_forward",
+    "draw_mask",
     "empty",
+    "gelu",
     "grad_norms",
     "instruction_sets",
     "load_error",
+    "lstm_backward",
+    "lstm_forward",
     "native_calls",
     "norm_backward",
     "norm_forward",

@@ -33,3 +33,27 @@ Running = tuple[Tensor, Tensor] | None
 Normalised = tuple[Tensor, Tensor | None, Tensor]
 # Those of the input, the weight and the bias.
 Grads = Sequence[Tensor | None]
+
+
+class Attention(NamedTuple):
+    scale: float
+    keep_scale: float  # what dropout multiplies the weights that it keeps by
+    causal: bool
+
+
+class Steps(NamedTuple):
+    """The time steps of packed sequences, and the direction in which to take them."""
+
+    sizes: Sequence[int]  # how many sequences reach each step
+    reverse: bool
+
+
+class Recurrence(NamedTuple):
+    """What an LSTM's recurrence gives. The last three have a row for each of `output`'s."""
+
+    output: Tensor
+    state: Tensor  # float32, as are both kinds of cell
+    cell: Tensor
+    old_states: Tensor
+    old_cells: Tensor
+    gates: Tensor  # before their activations

@@ -52,6 +52,13 @@ def dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
 
 
+def laid_out_as(model: Tensor, tensor: Tensor) -> Tensor:
+    """Return `tensor`, or a copy of it, with the strides of the dense `model`."""
+    if tensor.stride() == model.stride() or (tensor.is_contiguous() and model.is_contiguous()):
+        return tensor
+    return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor.detach())
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Return float64, or float32 on a device that has none."""
     if device.type == "xpu":

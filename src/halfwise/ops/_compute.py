@@ -1,5 +1,6 @@
 """Running one op with a chosen result type: on the stock kernel, on ours, or widened."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -38,6 +39,17 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
     func = op.func if accumulate == "native" else SOUND.get(op.func, op.func)
     written, is_sparse = _written(op, args, kwargs), _has_sparse_gradient(op, args, kwargs)
     return widened(func, args, kwargs, wide, result_type, written, is_sparse)
+
+
+def compute_fused(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
+    """`compute` for attention and recurrent layers, whose stock kernels lack a double backward."""
+    if op.kernel and dtype in HALVES and accumulate != "native":
+        result = op.kernel(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    without_kernel = dataclasses.replace(op, kernel=None)
+    run = functools.partial(compute, without_kernel, dtype=dtype, accumulate=accumulate)
+    return twice_differentiable(op, args, kwargs, run)
 
 
 def _suits_kernel(

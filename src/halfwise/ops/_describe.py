@@ -5,15 +5,34 @@ from collections.abc import Callable
 from typing import Any
 
 from halfwise import _torch
-from halfwise.ops import _gather, _indexing, _losses, _norms, _products, _softmax
+from halfwise.ops import (
+    _attention,
+    _elementwise,
+    _gather,
+    _indexing,
+    _losses,
+    _lstm,
+    _norms,
+    _products,
+    _softmax,
+)
 from halfwise.policy._names import canonical, catalogue, is_in_place
 from halfwise.policy._table import Kind, default_entry
 
 # Our own code for half inputs. Each has its function's signature, and may return NotImplemented.
+_FAMILIES = (
+    _attention,
+    _elementwise,
+    _gather,
+    _indexing,
+    _losses,
+    _lstm,
+    _norms,
+    _products,
+    _softmax,
+)
 _KERNELS: dict[Any, Any] = {
-    func: kernel
-    for family in (_gather, _indexing, _losses, _norms, _products, _softmax)
-    for func, kernel in family.KERNELS.items()
+    func: kernel for family in _FAMILIES for func, kernel in family.KERNELS.items()
 }
 
 

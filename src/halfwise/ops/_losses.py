@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch, kernels
+from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 
 def cross_entropy(
@@ -66,21 +67,19 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, stats, target, weight = ctx.saved_tensors
-        if _torch.is_ordinary(grad) and not torch.is_grad_enabled():
+        if not needs_rerun(grad):
             result = kernels.cross_entropy_backward(
                 grad, logits, stats, target, weight, *ctx.options
             )
             return result, None, None, None, None
-        # A further derivative is wanted, and the kernel has none.
         ignore_index, smoothing = ctx.options
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            wide = logits.float()
-            losses = F.cross_entropy(
+
+        def losses(wide: Tensor) -> Tensor:
+            return F.cross_entropy(
                 wide, target, weight, None, ignore_index, None, "none", smoothing
             )
-        (result,) = torch.autograd.grad(losses, wide, grad, create_graph=create_graph)
-        return result.to(logits.dtype), None, None, None, None
+
+        return tuple(rerun_gradients(losses, [logits], ctx.needs_input_grad, [grad]))
 
 
 KERNELS = {F.cross_entropy: cross_entropy}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch, kernels
+from halfwise.ops._floats import HALVES
 from halfwise.ops._large import LARGE
 from halfwise.policy._choices import choose
 
@@ -115,21 +116,27 @@ class _Product(torch.autograd.Function):
         grad_left = grad_right = grad_bias = None
         with _torch.without_autocast():
             if right is not None:
-                grad_left = _product(grad, right if ctx.flips else right.t())
+                grad_left = product(grad, right if ctx.flips else right.t())
             if left is not None:
                 left = left.flatten(0, -2)
                 # Autograd keeps a gradient without a copy only in its weight's layout, and adds
                 # a tied weight's other gradient to it in place only if it is not a view.
                 transposed = ctx.right_is_transposed
-                grad_right = _product(rows.t(), left) if transposed else _product(left.t(), rows)
+                grad_right = product(rows.t(), left) if transposed else product(left.t(), rows)
                 grad_right = grad_right if transposed == ctx.flips else grad_right.t()
             if ctx.needs_input_grad[2]:
-                grad_bias = rows.sum(0, dtype=torch.float32).to(grad.dtype)
+                grad_bias = column_sums(rows)
         return grad_left, grad_right, grad_bias, None
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    if _torch.is_ordinary(left, right):
+def column_sums(rows: Tensor) -> Tensor:
+    """Return a bias's gradient from that of the rows it was added to, rounded once."""
+    return rows.sum(0, dtype=torch.float32).to(rows.dtype)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, rounded once, by the kernel that suits this CPU."""
+    if left.dtype in HALVES and _torch.is_ordinary(left, right):
         return _Product.apply(left, right, None, False)
     return (left.float() @ right.float()).to(left.dtype)
 

@@ -9,8 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from halfwise import _torch
 from halfwise.ops._describe import Op
-from halfwise.ops._floats import float_tensors, map_call, widest
+from halfwise.ops._floats import float_tensors, map_call
 from halfwise.ops._recurrent import GATES, layers_of
+from halfwise.ops._rerun import rerun_gradients
 from halfwise.policy._arguments import Args, Kwargs
 
 FUSED = frozenset({"scaled_dot_product_attention", *GATES})
@@ -32,7 +33,7 @@ def twice_differentiable(
     blanks = {id(tensor): torch.empty(0, device="meta") for tensor in inputs}
     args, kwargs = map_call(lambda tensor: blanks[id(tensor)], args, kwargs)
 
-    def rerun(values: list[Tensor]) -> list[Tensor]:
+    def rerun(*values: Tensor) -> list[Tensor]:
         value_of = dict(zip(map(id, blanks.values()), values, strict=True))
         filled_args, filled_kwargs = map_call(lambda blank: value_of[id(blank)], args, kwargs)
         with sdpa_kernel(SDPBackend.MATH), _torch.without_vendor_kernels():
@@ -72,7 +73,7 @@ class _Detour(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rerun: Callable[[list[Tensor]], list[Tensor]], count: int, *tensors: Tensor
+        ctx: Any, rerun: Callable[..., list[Tensor]], count: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.rerun = rerun
         ctx.set_materialize_grads(False)
@@ -85,18 +86,4 @@ class _Detour(torch.autograd.Function):
         needs = ctx.needs_input_grad[2 + len(grads) :]
         if not torch.is_grad_enabled() or all(grad is None for grad in grads):
             return None, None, *grads, *[None] * len(needs)
-        inputs = ctx.saved_tensors
-        dtype = widest([torch.float32, *(tensor.dtype for tensor in inputs)])
-        with _torch.without_autocast():
-            wide = [tensor.to(dtype, copy=True) for tensor in inputs]
-            pairs = [
-                (output, grad.to(dtype))
-                for output, grad in zip(ctx.rerun(wide), grads, strict=True)
-                if grad is not None
-            ]
-            outputs, seeds = zip(*pairs, strict=True)
-            wanted = [tensor for tensor, need in zip(wide, needs, strict=True) if need]
-            found = iter(
-                torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True)
-            )
-        return None, None, *grads, *(next(found) if need else None for need in needs)
+        return None, None, *grads, *rerun_gradients(ctx.rerun, ctx.saved_tensors, needs, grads)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.ops._compute import compute, compute_in_place, compute_wide, stock
+from halfwise.ops._compute import compute, compute_fused, compute_in_place, compute_wide, stock
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import FLOATS, HALVES, float_tensors, map_call, widest
 from halfwise.ops._large import converted
 from halfwise.ops._recurrent import GATES, with_packed_weights
-from halfwise.ops._second_order import FUSED, twice_differentiable
+from halfwise.ops._second_order import FUSED
 from halfwise.policy._arguments import Args, Kwargs, argument
 from halfwise.policy._table import Kind
 from halfwise.runtime._constants import (
@@ -53,13 +53,17 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
                     args, kwargs = with_finite_addend(op.name, args, kwargs, floats[0].dtype)
             elif rule == "half" and not op.in_place and torch.float64 not in dtypes:
                 args, kwargs = with_finite_addend(op.name, args, kwargs, half)
+        accumulate = scope.accumulate or scope.rules.policy.accumulate
         if rule == "follow" and op.kind in _SIMPLE and len(dtypes) == 1:
+            if op.kernel and half and accumulate != "native":
+                result = op.kernel(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
             if op.name in WRITE_CONSTANTS and floats[0].dtype in HALVES:
                 args, kwargs = with_finite_constants(op.name, args, kwargs, floats[0].dtype)
             return stock(op, args, kwargs, op.in_place)
         if scope.strict and rule == "follow" and not chosen and _governs(scope, half):
             _check_strictly(op, args, kwargs, floats, scope)
-        accumulate = scope.accumulate or scope.rules.policy.accumulate
         if rule == "half" and (half is None or torch.float64 in dtypes):
             rule = "follow" if half else "float32"
         if rule != "half" and accumulate != "float64" and dtypes.isdisjoint(HALVES):
@@ -169,8 +173,7 @@ def _run(
     if op.name in WRITE_CONSTANTS and stored in HALVES:
         args, kwargs = with_finite_constants(op.name, args, kwargs, stored)
     if op.name in FUSED:
-        run = functools.partial(compute, op, dtype=dtype, accumulate=accumulate)
-        return twice_differentiable(op, args, kwargs, run)
+        return compute_fused(op, args, kwargs, dtype, accumulate)
     return (compute_in_place if in_place else compute)(op, args, kwargs, dtype, accumulate)
 
 

@@ -1,0 +1,93 @@
+"""Dropout and GELU on the CPU, where the stock kernels are a good part of a transformer's step."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfwise import _torch, kernels
+from halfwise.ops._floats import HALVES
+from halfwise.ops._rerun import needs_rerun, rerun_gradients
+
+
+def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    """`F.dropout`, with the stock mask; else `NotImplemented`.
+
+    The stock half kernel rounds its scale, which at p = 0.1 makes every bfloat16 value 0.16% short.
+    """
+    if not (training is True and is_chance(p) and p and _is_served(input)):
+        return NotImplemented
+    if input.dtype == torch.float64 or (inplace and input.dtype not in HALVES):
+        return NotImplemented
+    keep = kernels.draw_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
+    result = _Masked.apply(input, keep, keep_scale(p))
+    return input.copy_(result) if inplace else result
+
+
+def _torch_dropout(input: Tensor, p: Any, train: Any, *, inplace: bool = False) -> Any:
+    return dropout(input, p, train, inplace)
+
+
+def is_chance(p: Any) -> bool:
+    """Tell whether `p` is a chance of dropping that leaves something."""
+    return isinstance(p, float | int) and 0 <= p < 1
+
+
+def keep_scale(p: float) -> float:
+    """Return what the values that dropout keeps are multiplied by, to stock float32's last bit."""
+    return float(np.float32(1) / np.float32(1 - p))
+
+
+class _Masked(torch.autograd.Function):
+    """It is linear, so it is its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, keep: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        ctx.save_for_backward(keep)
+        return kernels.apply_mask(input, keep, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (keep,) = ctx.saved_tensors
+        if not _torch.is_ordinary(grad):
+            return grad * (keep.float() * ctx.scale), None, None
+        return _Masked.apply(grad, keep, ctx.scale), None, None
+
+
+def gelu(input: Tensor, *args: Any, approximate: Any = "none", **kwargs: Any) -> Any:
+    """`F.gelu` of a half tensor, or `NotImplemented`."""
+    if args or kwargs or approximate not in ("none", "tanh") or not _is_served(input):
+        return NotImplemented
+    return _Gelu.apply(input, approximate) if input.dtype in HALVES else NotImplemented
+
+
+class _Gelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, approximate: str) -> Tensor:
+        ctx.approximate = approximate
+        ctx.save_for_backward(input)
+        return kernels.gelu(input, approximate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (input,) = ctx.saved_tensors
+        if not needs_rerun(grad):
+            return kernels.gelu(input, ctx.approximate, grad), None
+        function = functools.partial(F.gelu, approximate=ctx.approximate)
+        return tuple(rerun_gradients(function, [input], ctx.needs_input_grad, [grad]))
+
+
+def _is_served(input: Tensor) -> bool:
+    return input.is_cpu and _torch.is_ordinary(input) and input.numel() > 0
+
+
+KERNELS = {
+    F.dropout: dropout,
+    torch.dropout: _torch_dropout,
+    torch.dropout_: functools.partial(_torch_dropout, inplace=True),
+    F.gelu: gelu,
+}

@@ -1,0 +1,122 @@
+"""LSTM on a CPU with half arithmetic: half products, and a cell that stays in float32.
+
+The stock half kernel rounds its cell on every step, and the float32 one is half as fast.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise import _torch, kernels
+from halfwise.kernels import Steps
+from halfwise.kernels._reference import lstm as formula
+from halfwise.ops import _products
+from halfwise.ops._elementwise import dropout, is_chance
+from halfwise.ops._recurrent import Layers, layers_of
+from halfwise.ops._rerun import needs_rerun, rerun_gradients
+
+
+def lstm(*args: Any, **kwargs: Any) -> Any:
+    """Either overload of `torch.lstm`, or `NotImplemented`."""
+    layers = layers_of(args)
+    if kwargs or len(args) != 9 or layers is None or not isinstance(args[0], Tensor):
+        return NotImplemented
+    if isinstance(args[1], Tensor):
+        rows, sizes, states = args[0], args[1], args[2]
+        if not _torch.is_ordinary(sizes) or (sizes.dim(), sizes.dtype) != (1, torch.int64):
+            return NotImplemented
+        is_served = rows.dim() == 2 and _is_served(rows, sizes.tolist(), states, layers)
+        return _run(rows, sizes.tolist(), states, layers) if is_served else NotImplemented
+    input, states, batch_first = args[0], args[1], args[8]
+    if not _torch.is_ordinary(input) or input.dim() != 3:
+        return NotImplemented
+    input = input.transpose(0, 1) if batch_first else input
+    sizes = [input.shape[1]] * input.shape[0]
+    if not _is_served(input, sizes, states, layers):
+        return NotImplemented
+    rows, state, cell = _run(input.flatten(0, 1), sizes, states, layers)
+    output = rows.unflatten(0, input.shape[:2])
+    return output.transpose(0, 1) if batch_first else output, state, cell
+
+
+def _is_served(input: Tensor, sizes: list[int], states: Any, layers: Layers) -> bool:
+    tensors = input, *states, *layers.weights
+    if not (
+        _torch.is_ordinary(*tensors)
+        and all(t.is_cpu and t.dtype == input.dtype and t.numel() for t in tensors)
+        and _products.cpu_multiplies(input.dtype)
+        and kernels.active() != "reference"
+        and kernels.are_packed(sizes, input.numel() // input.shape[-1])
+        and is_chance(layers.dropout)
+        and len(states) == 2
+        and states[0].dim() == 3
+    ):
+        return False
+    hidden, directions = states[0].shape[2], 1 + layers.is_bidirectional
+    shapes: list[tuple[int, ...]] = [(layers.depth * directions, sizes[0], hidden)] * 2
+    for depth in range(layers.depth):
+        width = directions * hidden if depth else input.shape[-1]
+        biases = [(4 * hidden,)] * 2 * layers.has_biases
+        shapes += [(4 * hidden, width), (4 * hidden, hidden), *biases] * directions
+    return shapes == [tensor.shape for tensor in tensors[1:]]  # A projection has other shapes.
+
+
+def _run(rows: Tensor, sizes: list[int], states: Any, layers: Layers) -> tuple[Tensor, ...]:
+    directions, each = 1 + layers.is_bidirectional, 2 + 2 * layers.has_biases
+    firsts = list(zip(*states, strict=True))
+    lasts = []
+    for depth in range(layers.depth):
+        if depth and layers.dropout and layers.is_training:
+            rows = dropout(rows, layers.dropout)
+        outputs = []
+        for direction in range(directions):
+            place = depth * directions + direction
+            weights = layers.weights[place * each : (place + 1) * each]
+            steps = Steps(sizes, bool(direction))
+            output, *last = _Direction.apply(rows, *firsts[place], *weights, steps)
+            outputs.append(output)
+            lasts.append(last)
+        rows = torch.cat(outputs, 1) if directions == 2 else outputs[0]
+    return rows, *map(torch.stack, zip(*lasts, strict=True))
+
+
+def _recur(run: Any, steps: Steps, *tensors: Tensor) -> Any:
+    rows, state, cell, input_weight, weight, *biases = tensors
+    bias = sum(biases, weight.new_zeros(len(weight), dtype=torch.float32))
+    return run(steps, _products.product(rows, input_weight.t()), bias, weight, state, cell)
+
+
+class _Direction(torch.autograd.Function):
+    """Takes the rows, the first state and cell, two weights, any biases, and the `Steps`."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        *tensors, ctx.steps = arguments
+        done = _recur(kernels.lstm_forward, ctx.steps, *tensors)
+        ctx.save_for_backward(*tensors, done.old_states, done.old_cells, done.gates)
+        return done.output, done.state.to(done.output.dtype), done.cell.to(done.output.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, old_states, old_cells, gates = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        if needs_rerun(*grads):
+            run = functools.partial(_recur, formula.forward, ctx.steps)
+            return tuple(rerun_gradients(lambda *wide: run(*wide)[:3], tensors, needs, grads))
+        rows, _, _, input_weight, weight, *biases = tensors
+        with _torch.without_autocast():
+            by_gate, *firsts = kernels.lstm_backward(ctx.steps, *grads, weight, gates, old_cells)
+            by_bias = _products.column_sums(by_gate) if any(needs[5:]) else None
+            return (
+                _products.product(by_gate, input_weight) if needs[0] else None,
+                *firsts,
+                _products.product(by_gate.t(), rows) if needs[3] else None,
+                _products.product(by_gate.t(), old_states) if needs[4] else None,
+                *(None if by_bias is None else by_bias.clone() for _ in biases),
+                None,
+            )
+
+
+KERNELS = {torch.lstm: lstm}
