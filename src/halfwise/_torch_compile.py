@@ -1,8 +1,10 @@
 """The private parts of `torch.compile` that halfwise touches. Importing this does not load it."""
 
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -81,43 +83,129 @@ def is_wrapper(module: nn.Module) -> bool:
     return frames is not None and isinstance(module, frames.OptimizedModule)
 
 
-# Half weights with float32 gradients
+def without_wrappers(path: str) -> str:
+    """Return a module's path as it was before anything on it was compiled."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
-_GradReader = Callable[[Tensor], Tensor | None]
-_stock_grad_readers: dict[Any, _GradReader] = {}
+
+# Not `None` while the frames that Python starts are offered to Dynamo.
+frame_callback: Callable[[], Any] = _C._dynamo.eval_frame.get_eval_frame_callback
 
 
-def allow_wide_gradients(is_compiling: bool) -> None:
+@never_a_frame
+def is_call_compiled() -> bool:
+    """Tell whether the innermost running module is itself one that was compiled."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not nn.Module._wrapped_call_impl.__code__:
+        if frame.f_code.co_name == "compile_wrapper":
+            return True
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    return caller is not None and caller.f_code.co_name == "compile_wrapper"
+
+
+def with_own_graphs(function: Function) -> Function:
+    """Return a copy of a function. Dynamo keeps, and limits, graphs for each code object."""
+    return cast(Function, FunctionType(function.__code__.replace(), function.__globals__))
+
+
+# Changes to Dynamo, each of which ends with the compilation that it was made in
+
+_replaced: dict[tuple[Any, str], Any] = {}
+
+
+def at_each_compilation(start: Callable[[Any], None]) -> None:
+    """Have `start` called as each compilation begins, if the compiler has been imported."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler and start not in handler.start_callbacks:  # `torch.compiler.reset` empties this.
+        handler.register_start_callback(start)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> bool:
+    """Turn calls of a function into `wrapper(function, ...)`. Return whether that is new."""
+    if (owner, name) in _replaced:
+        return False
+    handler = torch._dynamo.callback_handler
+    if _unwrap not in handler.end_callbacks:
+        handler.register_end_callback(_unwrap)
+    _replaced[owner, name] = stock = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+    return True
+
+
+def _unwrap(_: Any) -> None:
+    while _replaced:
+        (owner, name), stock = _replaced.popitem()
+        setattr(owner, name, stock)
+
+
+def hide_wide_gradients(_: Any = None) -> None:
     """Let a half weight be compiled while its `.grad` is float32.
 
-    The compiler copies each input with its gradient, but not its `grad_dtype`, and so raises. It is
-    shown no gradient for such a tensor, only for as long as a compilation lasts.
+    The compiler copies each input with its gradient, but not its `grad_dtype`, and so raises.
     """
-    callbacks = sys.modules.get("torch._dynamo.callback")
-    if callbacks and _hide_wide_gradients not in callbacks.callback_handler.start_callbacks:
-        callbacks.callback_handler.register_start_callback(_hide_wide_gradients)
-        callbacks.callback_handler.register_end_callback(_show_wide_gradients)
-        if is_compiling:
-            _hide_wide_gradients()
+    from torch._dynamo.variables import builder
+    from torch._subclasses import meta_utils
+
+    for module in (meta_utils, builder):
+        _wrap(module, "safe_grad", _unless_wide)
 
 
-def _hide_wide_gradients(*_: Any) -> None:
-    for name in ("torch._subclasses.meta_utils", "torch._dynamo.variables.builder"):
-        module: Any = sys.modules.get(name)
-        if stock := getattr(module, "safe_grad", None):
-            _stock_grad_readers[module] = stock
-            module.safe_grad = functools.partial(_grad_of_own_type, stock)
-
-
-def _grad_of_own_type(read: _GradReader, tensor: Tensor) -> Tensor | None:
+def _unless_wide(read: Callable[[Tensor], Tensor | None], tensor: Tensor) -> Tensor | None:
     grad = read(tensor)
-    return grad if grad is None or grad.dtype == tensor.dtype else None
+    is_wide = grad is not None and tensor.itemsize == 2 and grad.dtype == torch.float32
+    return None if is_wide else grad
 
 
-def _show_wide_gradients(*_: Any) -> None:
-    while _stock_grad_readers:
-        module, stock = _stock_grad_readers.popitem()
-        module.safe_grad = stock
+Route = Callable[[Callable[..., Any], list[Any]], tuple[Callable[..., Any], int] | None]
+
+
+def reroute_unseen_ops(route: Route) -> bool:
+    """Offer `route` each op on floats that Dynamo records without asking the function modes.
+
+    Eager PyTorch does ask them. Which ops these are varies with the version: `F.pad`,
+    `torch.index_put_`, `x[i] = y`. `route(op, modes)` may return `(run, number)`, to have
+    `run(number, args, kwargs)` recorded instead. Return whether this was not yet in force.
+    """
+    from torch._dynamo.output_graph import OutputGraph
+
+    return _wrap(OutputGraph, "create_proxy", functools.partial(_record, route))
+
+
+def _record(route: Route, record: Any, output: Any, kind: str, *call: Any, **options: Any) -> Any:
+    state = getattr(output.root_tx, "symbolic_torch_function_state", None)
+    # A mode is off this stack while it handles an op, so those that are on it were passed by.
+    if state and state.mode_stack and state.torch_function_mode_enabled and len(call) == 3:
+        target, args, kwargs = call
+        if (op := _as_op(kind, target)) and _has_floats((args, kwargs)):
+            modes = [mode.realize().value for mode in state.mode_stack]
+            if found := route(op, modes):
+                kind, call = "call_function", (found[0], (found[1], tuple(args), kwargs), {})
+    return record(output, kind, *call, **options)
+
+
+def _as_op(kind: str, target: Any) -> Callable[..., Any] | None:
+    """Return the function that a mode would be given for a node of the graph."""
+    if kind == "call_method":
+        return getattr(Tensor, target, None)
+    if kind != "call_function":
+        return None
+    name = getattr(target, "__name__", "")
+    if target is getattr(operator, name, None):
+        return _operator(name)
+    return cast(Callable[..., Any], target)
+
+
+def _operator(name: str) -> Callable[..., Any] | None:
+    # Not the binary ones: their first operand need not be a tensor, and modes do see them.
+    is_method = name in ("setitem", "getitem", "neg", "abs")
+    return getattr(Tensor, f"__{name}__") if is_method else None
+
+
+def _has_floats(arguments: Any) -> bool:
+    values = torch.utils._pytree.tree_leaves(arguments)
+    examples = (v.node.meta.get("example_value") for v in values if isinstance(v, torch.fx.Proxy))
+    return any(isinstance(x, Tensor) and x.is_floating_point() for x in examples)
 
 
 # The compilation in progress
@@ -165,17 +253,31 @@ def traced_local(name: str, description: str) -> Any:
     return value
 
 
-def traced_object(name: str) -> Any:
-    """Return an object that the traced function names, and reuse the graph only for that one.
+def traced_object(name: str, essence: Callable[[Any], Any], description: str) -> Any:
+    """Return an object that the traced function names, and reuse the graph for an equal essence.
 
     PyTorch 2.11 cannot pass it as an argument.
     """
-    from torch._dynamo.guards import GuardBuilder, install_guard
-
     variable = _tracer().output.current_tx.symbolic_locals[name].realize()
     if variable.source is not None:
-        install_guard(variable.make_guard(GuardBuilder.ID_MATCH))
+        kind, expected = type(variable.value), essence(variable.value)
+
+        def holds(now: Any) -> bool:
+            return type(now) is kind and essence(now) == expected
+
+        _forget_identity(variable.source)
+        _guard(variable.source, holds, description, is_global=False)
     return variable.value
+
+
+def _forget_identity(source: Any) -> None:
+    """Drop the guard that Dynamo puts on the identity of a `forward` that is set on an instance."""
+    from torch._dynamo.guards import GuardBuilder
+
+    guards = _tracer().output.guards.inner
+    for guard in [g for g in guards if g.create_fn is GuardBuilder.CLOSURE_MATCH]:
+        if guard.originating_source == source:
+            guards.discard(guard)
 
 
 def _guard(source: Any, holds: Callable[[Any], bool], description: str, is_global: bool) -> None:
@@ -212,14 +314,10 @@ def is_taking_gradient() -> bool:
     return any(level.key() == _C._functorch.TransformType.Grad for level in levels)
 
 
-def show_to_modes(functions: Iterable[Callable[..., Any]]) -> None:
-    """For this frame, have Dynamo offer these to function modes, as eager PyTorch does."""
-    from torch._dynamo.variables.torch import get_overridable_functions
-
-    shown = get_overridable_functions()
-    added = {*functions, _C._nn.pad} - shown  # It reads through `F.pad`, down to that.
-    shown.update(added)
-    after_tracing(lambda: shown.difference_update(added))
+def start_again_if_begun() -> None:
+    """Trace the frame anew, unless nothing but its inputs has been recorded."""
+    if any(node.op != "placeholder" for node in _tracer().output.graph.nodes):
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason="halfwise missed the first ops")
 
 
 def around_graph(run: Callable[..., Any]) -> None:

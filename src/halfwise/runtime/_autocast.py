@@ -64,6 +64,7 @@ class autocast:
             return self
         if self._threads is None:  # It was made in traced code.
             self.policy, self._threads = as_policy(self._given), threading.local()
+        _traced.expect_compilation()
         scope = _scope_for(self.policy, current_scope())
         block = entered(scope, self.policy.dtype)
         block.__enter__()

@@ -18,12 +18,11 @@ from halfwise.ops._floats import HALVES
 from halfwise.ops._large import converted
 from halfwise.policy import Policy
 from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._rules import unmatched_modules
 from halfwise.runtime import _traced
 from halfwise.runtime._containers import map_tensors
 from halfwise.runtime._fusions import fuse_loss, fused_forward
 from halfwise.runtime._mode import current_scope, entered
-from halfwise.runtime._scope import Rules, Scope
+from halfwise.runtime._scope import Rules, Scope, unmatched
 from halfwise.runtime._trace import current_trace
 
 
@@ -41,6 +40,7 @@ class ModelRules(Rules):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.frames: dict[type, Callable[..., Any]] = {}
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Policy]]:
         return ModelRules, (self.policy,)
@@ -90,8 +90,10 @@ class Forward:
                 output = self._traceable()(*args, **kwargs)
             return _in_float32(output) if widens else output
         forward, block, widens = self._enter(args)
+        if self.is_stock and _torch_compile.frame_callback() is not None:
+            forward = self._with_frame(forward)
         with block:
-            output = _framed(forward, args, kwargs) if self.is_stock else forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
         return _in_float32(output) if widens else output
 
     @never_a_frame
@@ -101,9 +103,24 @@ class Forward:
             return self.__wrapped__, entered(_inner_scope(outer, self.scope), None), False
         self.rules.announce(_wants_gradient(args), self.module.training)
         if self.rules.policy.weights != "float32":
-            _torch_compile.allow_wide_gradients(is_compiling=False)
+            _torch_compile.at_each_compilation(_torch_compile.hide_wide_gradients)
+        _traced.expect_compilation()
         block = entered(self.scope, self.rules.policy.dtype)
         return self.__wrapped__, block, _enter_model(self.rules, outer)
+
+    @never_a_frame
+    def _with_frame(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Give Dynamo a frame to start from. It starts from none in PyTorch's own modules.
+
+        A layer that runs eagerly because of a graph break gets none: it is not worth a graph.
+        """
+        outer = current_scope()
+        if outer and outer.owner is self.rules and not _torch_compile.is_call_compiled():
+            return forward
+        frames, kind = self.rules.frames, type(self.module)
+        if kind not in frames:
+            frames[kind] = _torch_compile.with_own_graphs(_framed)
+        return functools.partial(frames[kind], forward)
 
     def _traceable(self) -> Callable[..., Any]:
         """Return `__wrapped__`, without the method object that Dynamo cannot make."""
@@ -125,8 +142,7 @@ class HookedCall(Forward):
         return functools.partial(_torch.run_with_hooks, self.module)
 
 
-def _framed(forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """Give Dynamo a frame to start from. It starts from none in PyTorch's own modules."""
+def _framed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
@@ -154,14 +170,23 @@ def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
 @at_trace_time
 def _begin(wants_gradient: bool, is_training: bool) -> bool:
     """Do `Forward._enter` for traced code. The watchers are told each time that the graph runs."""
-    forward: Forward = _torch_compile.traced_object("self")
-    trace, rules = current_trace(), forward.rules
-    if (outer := trace.scope) is not None and outer.owner is rules:
+    trace = current_trace()
+    outer = trace.scope
+    # The patterns of a block inside the model's `forward` are matched against the path.
+    by_path = bool(outer and outer.rules is not outer.owner and outer.rules.policy.modules)
+    forward: Forward = _torch_compile.traced_object(
+        "self",
+        lambda f: (f.rules, f.scope.rule, by_path and f.scope.path),
+        "a module of the same prepared model, with the same rule",
+    )
+    rules = forward.rules
+    if outer is not None and outer.owner is rules:
         _traced.begin(_inner_scope(outer, forward.scope), None)
         return False
     trace.on_entry.append(functools.partial(rules.announce, wants_gradient, is_training))
     if rules.policy.weights != "float32":
-        _torch_compile.allow_wide_gradients(is_compiling=True)
+        _torch_compile.at_each_compilation(_torch_compile.hide_wide_gradients)
+        _torch_compile.hide_wide_gradients()
     _traced.begin(forward.scope, rules.policy.dtype)
     return _enter_model(rules, outer)
 
@@ -191,7 +216,7 @@ def attach(
     paths: dict[nn.Module, list[str]] = {}
     for path, module in _own_modules(model):
         paths.setdefault(module, []).append(path)
-    for complaint in unmatched_modules(policy.modules, (p for ps in paths.values() for p in ps)):
+    for complaint in unmatched(policy, (p for ps in paths.values() for p in ps)):
         warn(complaint)
     earlier = forward_of(model)
     is_same = earlier and not earlier.scope.path and earlier.rules.policy == policy

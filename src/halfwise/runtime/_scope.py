@@ -1,7 +1,7 @@
 """Where code is running: under which policy, and in which module."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from types import FrameType
 from typing import Any, NamedTuple
@@ -52,7 +52,11 @@ class Rules:
     def for_module(self, path: str) -> str | None:
         """Return the rule that `modules` gives this path, if any."""
         if path not in self._modules:
-            self._modules[path] = module_rule(self.policy.modules, path)
+            # Wrapping a module in `torch.compile` lengthens its paths. Either spelling matches.
+            patterns, plain = self.policy.modules, _torch_compile.without_wrappers(path)
+            is_plain = all(_torch_compile.without_wrappers(p) == p for p in patterns)
+            first, second = (plain, path) if is_plain else (path, plain)
+            self._modules[path] = module_rule(patterns, first) or module_rule(patterns, second)
         return self._modules[path]
 
     def paths_in(self, root: nn.Module) -> dict[int, str]:
@@ -92,7 +96,13 @@ class Rules:
         if self.is_checked:
             return []
         paths = [path for _, by_id in seen.values() for path in by_id.values()]
-        return unmatched_modules(self.policy.modules, paths) if paths else []
+        return unmatched(self.policy, paths) if paths else []
+
+
+def unmatched(policy: Policy, paths: Iterable[str]) -> list[str]:
+    """Describe the policy's module patterns that match none of these paths."""
+    spellings = (p for path in paths for p in (_torch_compile.without_wrappers(path), path))
+    return unmatched_modules(policy.modules, dict.fromkeys(spellings))
 
 
 def _method_owners() -> Iterator[nn.Module]:

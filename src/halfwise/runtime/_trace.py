@@ -7,9 +7,7 @@ from typing import Any
 from torch import nn
 
 from halfwise import _torch, _torch_compile
-from halfwise.policy._names import catalogue
 from halfwise.policy._policy import accumulator
-from halfwise.policy._table import Kind, default_entry
 from halfwise.runtime._flags import Flags
 from halfwise.runtime._mode import current_scope, mode_among, without_policy
 from halfwise.runtime._scope import Scope
@@ -33,7 +31,6 @@ class Trace:
                 lambda: (now := current_scope()) is not None and _essence(now) == expected,
                 f"called under halfwise.{mode.scope.rules.policy!r}, in the same module rule",
             )
-        _torch_compile.show_to_modes(_ruled_functions())
         _torch_compile.around_graph(functools.partial(_run_graph, self.on_entry))
 
     @property
@@ -70,23 +67,10 @@ def current_trace() -> Trace:
     return notes["trace"]
 
 
-@functools.cache
-def _ruled_functions() -> list[Callable[..., Any]]:
-    """Return the ops that need us. Dynamo would pass some by, such as `torch.index_put_`."""
-    return [
-        function
-        for name, functions in catalogue().items()
-        for rule, kind in [default_entry(name)]
-        for function in functions
-        if kind is not Kind.UNTOUCHED
-        and (rule != "follow" or kind is not Kind.STOCK or function.__name__.endswith("_"))
-    ]
-
-
 def _essence(scope: Scope) -> tuple[Any, ...]:
     """Return what a graph depends on. Each `hw.autocast` block has new rules, so not on those."""
     policy = scope.rules.policy
-    is_located = scope.strict or (scope.owner is None and policy.modules)
+    is_located = scope.owner is None and policy.modules
     place = (scope.path, scope.root) if is_located else None
     owner = scope.owner, scope.owner is scope.rules
     return policy, scope.strict, scope.rule, scope.accumulate, owner, place

@@ -32,6 +32,7 @@ _HIGHER_ORDER = {
 
 def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Put one op in the graph."""
+    _see_every_op()
     treatment = _treatment(func)
     if treatment == "break":
         _torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
@@ -94,9 +95,38 @@ class _Tracing(TorchFunctionMode):
 _TRACING = _Tracing()
 
 
+def expect_compilation() -> None:
+    """Call this as eager code enters a scope, so that frames under it keep it from their start."""
+    _torch_compile.at_each_compilation(_on_compilation)
+
+
+def _on_compilation(_: Any) -> None:
+    if _mode.current_scope() is not None:
+        _torch_compile.reroute_unseen_ops(_route)
+
+
+@at_trace_time
+def _see_every_op() -> None:
+    if _torch_compile.reroute_unseen_ops(_route):
+        # The compiler was imported or reset after the scope was entered.
+        expect_compilation()
+        _torch_compile.start_again_if_begun()
+
+
+def _route(func: Callable[..., Any], modes: list[Any]) -> tuple[Callable[..., Any], int] | None:
+    is_under_policy = _TRACING in modes or _mode.mode_among(modes)
+    if is_under_policy and describe(func).kind is not Kind.UNTOUCHED:
+        return _graph.run, _register(func)
+    return None
+
+
 def begin(scope: Scope, dtype: torch.dtype | None) -> None:
     """At trace time, make `scope` current, with torch's autocast set for `dtype` unless `None`."""
     trace, before = current_trace(), current_flags()
+    if trace.scope is None:
+        _torch_compile.reroute_unseen_ops(_route)
+    else:
+        _see_every_op()
     trace.scopes.append(scope)
     trace.flags.append(None if dtype is None else before)
     if dtype is None:

@@ -1,0 +1,142 @@
+"""Ops that Dynamo records without asking function modes, and what it takes to see them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import halfwise as hw
+
+ROWS = torch.arange(2)
+
+
+@pytest.fixture(autouse=True)
+def _no_graphs():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
+
+
+def assign(wide, half):
+    wide[ROWS] = half
+    return wide
+
+
+def mask(wide, half):
+    half[0] = -1e9
+    return half
+
+
+UNSEEN = {
+    "assignment": assign,
+    "assignment of a mask": mask,
+    "index_put_": lambda wide, half: torch.index_put_(wide, (ROWS,), half),
+    "addmv_": lambda wide, half: torch.addmv_(wide[0], half.T, wide[1, :2]),
+    "fill": lambda wide, half: torch.fill(half, -1e9),
+    "pad": lambda wide, half: F.pad(half, (1, 1), "reflect"),
+    "pad with a mask": lambda wide, half: F.pad(half, (1, 1), value=-1e9),
+}
+
+
+def assert_equals_eager(run, function, policy="float16"):
+    inputs = torch.randn(2, 4), torch.randn(2, 4).half()
+    expected = hw.autocast(policy)(function)(*(x.clone() for x in inputs))
+    torch.testing.assert_close(run(*inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_the_first_op_keeps_the_policy(name):
+    function = UNSEEN[name]
+    assert_equals_eager(hw.autocast("float16")(compiled(function)), function)
+    assert_equals_eager(compiled(hw.autocast("float16")(function)), function)
+
+
+def test_a_prepared_models_first_op_keeps_the_policy():
+    policy = hw.Policy("float16", ops={"pad": "half"})
+    model = hw.prepare(nn.ZeroPad1d(1), policy=policy)
+    x = torch.randn(2, 4)
+    assert torch.equal(compiled(model)(x), F.pad(x.half(), (1, 1)).float())
+
+
+def test_the_first_op_keeps_the_policy_after_a_reset_inside_the_block():
+    def function(wide, half):
+        return F.pad(half, (1, 1), "reflect").relu()
+
+    def run(*inputs):
+        torch.compiler.reset()
+        return compiled(function)(*inputs)
+
+    assert_equals_eager(hw.autocast("float16")(run), function)
+
+
+def test_dynamo_is_left_as_it_was():
+    stock = OutputGraph.create_proxy
+    x = torch.randn(2, 4).half()
+    with hw.autocast(hw.Policy("float16", strict=True)):
+        compiled(lambda: x + x)()
+        with pytest.raises(Exception, match="strict"):
+            compiled(lambda: x + x.float())()
+    assert OutputGraph.create_proxy is stock
+    seen = []
+    compiled(lambda: -x, backend=lambda graph, _: seen.append(OutputGraph.create_proxy) or graph)()
+    assert seen == [stock]
+
+
+class Block(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_like_blocks_share_a_graph(strict):
+    blocks = nn.ModuleList(Block(nn.Linear(4, 4), nn.ReLU()) for _ in range(12))
+    blocks.forward = lambda x: [block(x) for block in blocks]
+    hw.prepare(blocks, policy=hw.Policy("float16", modules={"5.0": "float32"}, strict=strict))
+    x, counter = torch.randn(2, 4), CompileCounterWithBackend("aot_eager")
+    with hw.autocast("float16"):
+        expected = blocks(x)
+        for block in blocks:
+            block.compile(fullgraph=True, backend=counter)
+        torch.testing.assert_close(blocks(x), expected, rtol=0, atol=0)
+    assert counter.frame_count == 2
+
+
+def test_models_do_not_use_up_each_others_graphs():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(2):
+            compiled(hw.prepare(nn.Sequential(nn.Linear(4, 4))))(torch.randn(2, 4))
+
+
+def test_layers_around_a_graph_break_get_no_graphs_of_their_own():
+    class Break(nn.Module):
+        forward = torch.compiler.disable(lambda self, x: x)
+
+    model = hw.prepare(nn.Sequential(Break(), *(nn.Linear(n, n + 1) for n in range(2, 12))))
+    x, counter = torch.randn(2, 2), CompileCounterWithBackend("aot_eager")
+    assert torch.equal(compiled(model, fullgraph=False, backend=counter)(x), model(x))
+    assert counter.frame_count == 0
+
+
+@pytest.mark.parametrize("is_prepared_first", [True, False])
+@pytest.mark.parametrize("way", ["wrapper", "method", "layer", "layer's method"])
+def test_compiling_leaves_module_paths_as_they_were(way, is_prepared_first):
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 4)))
+    x, counter = torch.randn(2, 4), CompileCounterWithBackend("aot_eager")
+    expected = model(x)
+    policy = hw.Policy("float16", modules={"0.0": "float32"})
+    if is_prepared_first:
+        hw.prepare(model, policy=policy)
+    if way == "wrapper":
+        model = compiled(model, backend=counter)
+    elif way == "layer":
+        model[0] = compiled(model[0], backend=counter)
+    else:
+        (model if way == "method" else model[0]).compile(fullgraph=True, backend=counter)
+    if not is_prepared_first:
+        hw.prepare(model, policy=policy)
+    torch.testing.assert_close(model(x), expected)
+    assert counter.frame_count == 1
