@@ -314,6 +314,15 @@ def is_taking_gradient() -> bool:
     return any(level.key() == _C._functorch.TransformType.Grad for level in levels)
 
 
+def forward_of_traced_backward() -> torch.fx.Graph | None:
+    """In the `backward` of an `autograd.Function`, return the graph of its `forward`."""
+    output = _tracer().output
+    tracer = output.current_tracer if output.current_tx.strict_checks_fn else None
+    while tracer is not None and tracer.source_target != "autograd.Function":
+        tracer = tracer.parent
+    return tracer and tracer.parent.graph
+
+
 def start_again_if_begun() -> None:
     """Trace the frame anew, unless nothing but its inputs has been recorded."""
     if any(node.op != "placeholder" for node in _tracer().output.graph.nodes):

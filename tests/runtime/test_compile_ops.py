@@ -140,3 +140,24 @@ def test_compiling_leaves_module_paths_as_they_were(way, is_prepared_first):
         hw.prepare(model, policy=policy)
     torch.testing.assert_close(model(x), expected)
     assert counter.frame_count == 1
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, is_island):
+        ctx.save_for_backward(x)
+        with torch.autocast("cpu", torch.float16, enabled=not is_island):
+            return x @ x
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad @ x.T + x.T @ grad + 0 * x, None  # Mixes types, unless in an island.
+
+
+@pytest.mark.parametrize("is_island", [True, False])
+def test_a_functions_backward_runs_as_its_forward_did(is_island):
+    x = torch.randn(4, 4, requires_grad=True)
+    run = hw.autocast(hw.Policy("float16", strict=True))(lambda: Product.apply(x, is_island))
+    expected, actual = (torch.autograd.grad(f().float().sum(), x) for f in (run, compiled(run)))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

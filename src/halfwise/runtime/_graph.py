@@ -55,6 +55,17 @@ def run(number: int, args: Args, kwargs: Kwargs) -> Any:
         restore_flags(before)
 
 
+def closing_island(graph: torch.fx.Graph) -> Flags | None:
+    """Return the autocast state of a graph's last op, if autocast was off for its device."""
+    for node in reversed(graph.nodes):
+        result = node.meta.get("example_value")
+        if node.target is run and isinstance(result, torch.Tensor):
+            flags: Flags = _KNOWN[node.args[0]].flags
+            is_off = any(device == result.device.type and not on for device, on, _ in flags[0])
+            return flags if is_off else None
+    return None
+
+
 def _has_half(values: Args) -> bool:
     dtypes = {value for value in values if isinstance(value, torch.dtype)}
     return not HALVES.isdisjoint(dtypes | {tensor.dtype for tensor in float_tensors(values)})

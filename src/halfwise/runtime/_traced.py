@@ -78,9 +78,13 @@ def _treatment(func: Callable[..., Any]) -> str:
 
 @at_trace_time
 def _register(func: Callable[..., Any]) -> int:
-    op = describe(func)
-    run = functools.partial(_mode.run_in, current_trace().located(), op)
-    return _graph.register(_graph.Call(op.name, run, current_flags()))
+    op, scope, flags = describe(func), current_trace().located(), current_flags()
+    if (forward := _torch_compile.forward_of_traced_backward()) is not None:
+        # As in eager code: types were checked in forward, and an island there holds here too.
+        scope = scope._replace(strict=False)
+        flags = _graph.closing_island(forward) or flags
+    run = functools.partial(_mode.run_in, scope, op)
+    return _graph.register(_graph.Call(op.name, run, flags))
 
 
 class _Tracing(TorchFunctionMode):
