@@ -157,6 +157,10 @@ def _unless_wide(read: Callable[[Tensor], Tensor | None], tensor: Tensor) -> Ten
     return None if is_wide else grad
 
 
+_INDEXING: dict[Any, Any] = {
+    operator.getitem: Tensor.__getitem__,
+    operator.setitem: Tensor.__setitem__,
+}
 Route = Callable[[Callable[..., Any], list[Any]], tuple[Callable[..., Any], int] | None]
 
 
@@ -165,7 +169,7 @@ def reroute_unseen_ops(route: Route) -> bool:
 
     Eager PyTorch does ask them. Which ops these are varies with the version: `F.pad`,
     `torch.index_put_`, `x[i] = y`. `route(op, modes)` may return `(run, number)`, to have
-    `run(number, args, kwargs)` recorded instead. Return whether this was not yet in force.
+    `run(number, kwargs, *args)` recorded instead. Return whether this was not yet in force.
     """
     from torch._dynamo.output_graph import OutputGraph
 
@@ -180,7 +184,7 @@ def _record(route: Route, record: Any, output: Any, kind: str, *call: Any, **opt
         if (op := _as_op(kind, target)) and _has_floats((args, kwargs)):
             modes = [mode.realize().value for mode in state.mode_stack]
             if found := route(op, modes):
-                kind, call = "call_function", (found[0], (found[1], tuple(args), kwargs), {})
+                kind, call = "call_function", (found[0], (found[1], kwargs, *args), {})
     return record(output, kind, *call, **options)
 
 
@@ -188,18 +192,7 @@ def _as_op(kind: str, target: Any) -> Callable[..., Any] | None:
     """Return the function that a mode would be given for a node of the graph."""
     if kind == "call_method":
         return getattr(Tensor, target, None)
-    if kind != "call_function":
-        return None
-    name = getattr(target, "__name__", "")
-    if target is getattr(operator, name, None):
-        return _operator(name)
-    return cast(Callable[..., Any], target)
-
-
-def _operator(name: str) -> Callable[..., Any] | None:
-    # Not the binary ones: their first operand need not be a tensor, and modes do see them.
-    is_method = name in ("setitem", "getitem", "neg", "abs")
-    return getattr(Tensor, f"__{name}__") if is_method else None
+    return _INDEXING.get(target, target) if kind == "call_function" else None
 
 
 def _has_floats(arguments: Any) -> bool:
@@ -306,6 +299,16 @@ def _push_callers_mode() -> None:
 def pop_mode() -> None:
     """Undo `push_mode`."""
     _tracer().symbolic_torch_function_state.pop_torch_function_mode()
+
+
+def record_autocast(device: str, enabled: bool, dtype: torch.dtype) -> Callable[[], Any]:
+    """Open a `torch.autocast` block in the graph alone. Return a function that closes it.
+
+    These are the nodes that Dynamo itself uses, so a graph can be split between them.
+    """
+    record, amp = _tracer().output.create_node, cast(Any, torch.amp)
+    block = record("call_function", amp._enter_autocast, (device, dtype, enabled, False), {})
+    return lambda: record("call_function", amp._exit_autocast, (block,), {})
 
 
 def is_taking_gradient() -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.output_graph import OutputGraph
@@ -161,3 +162,32 @@ def test_a_functions_backward_runs_as_its_forward_did(is_island):
     run = hw.autocast(hw.Policy("float16", strict=True))(lambda: Product.apply(x, is_island))
     expected, actual = (torch.autograd.grad(f().float().sum(), x) for f in (run, compiled(run)))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_ddp_splits_the_graph_so_that_reduction_overlaps_with_backward(is_inside):
+    model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))
+    hw.prepare(model, policy=hw.Policy(modules={"1": "float32"}))
+    if is_inside:  # The policy then begins and ends in different parts.
+        model = Block(model, nn.Identity())
+    x, counter = torch.randn(2, 600), CompileCounterWithBackend("aot_eager")
+    expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        compiled(ddp, fullgraph=False, backend=counter)(x).sum().backward()
+    finally:
+        dist.destroy_process_group()
+    assert counter.frame_count == 3
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+
+
+def test_an_op_that_no_rule_covers_follows_torchs_autocast():
+    product = torch.compiler.allow_in_graph(lambda x: x @ x)
+
+    def run(x):
+        with hw.autocast("float16"):
+            inside = product(x)
+        return inside, product(x)
+
+    assert [y.dtype for y in compiled(run)(torch.randn(2, 2))] == [torch.float16, torch.float32]

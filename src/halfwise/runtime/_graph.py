@@ -25,24 +25,21 @@ class Call(NamedTuple):
 
 
 # A graph can hold only plain values, so it names these by number.
-_KNOWN: dict[int, Any] = {}
+_KNOWN: dict[int, Call] = {}
 
 
-def register(value: Call | Flags) -> int:
-    """Return the number by which a graph knows a call or an autocast state."""
+def register(call: Call) -> int:
+    """Return the number by which a graph knows a call."""
     _torch_compile.keep_whole(run)
-    _torch_compile.keep_whole(set_autocast)
-    _KNOWN[id(value)] = value
-    return id(value)
+    _KNOWN[id(call)] = call
+    return id(call)
 
 
-def set_autocast(number: int) -> None:
-    """Set torch's autocast state."""
-    restore_flags(_KNOWN[number])
+def run(number: int, kwargs: Kwargs, *args: Any) -> Any:
+    """Run an op in the scope, and with the autocast state, that it was traced in.
 
-
-def run(number: int, args: Args, kwargs: Kwargs) -> Any:
-    """Run an op in the scope, and with the autocast state, that it was traced in."""
+    Under DDP, a graph is split by the weights among its calls' arguments, so `args` is spread out.
+    """
     call, kwargs = _KNOWN[number], dict(kwargs)
     if call.name in _READS_NUMBERS and _has_half((*args, *kwargs.values())):
         args = tuple(map(_fixed, args))
@@ -60,7 +57,7 @@ def closing_island(graph: torch.fx.Graph) -> Flags | None:
     for node in reversed(graph.nodes):
         result = node.meta.get("example_value")
         if node.target is run and isinstance(result, torch.Tensor):
-            flags: Flags = _KNOWN[node.args[0]].flags
+            flags = _KNOWN[node.args[0]].flags
             is_off = any(device == result.device.type and not on for device, on, _ in flags[0])
             return flags if is_off else None
     return None

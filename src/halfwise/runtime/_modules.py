@@ -17,7 +17,7 @@ from halfwise._torch_compile import at_trace_time, never_a_frame, not_a_frame
 from halfwise.ops._floats import HALVES
 from halfwise.ops._large import converted
 from halfwise.policy import Policy
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._arguments import Args
 from halfwise.runtime import _traced
 from halfwise.runtime._containers import map_tensors
 from halfwise.runtime._fusions import fuse_loss, fused_forward

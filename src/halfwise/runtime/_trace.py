@@ -21,6 +21,8 @@ class Trace:
         self.scopes: list[Scope | None] = [mode.scope if mode else None]
         # For each scope but the first, the autocast state that it replaced, if any.
         self.flags: list[Flags | None] = []
+        # For each of those that did, what closes its autocast blocks in the graph.
+        self.closers: list[list[Callable[[], Any]]] = []
         # What the prepared models that the graph enters need done before it runs.
         self.on_entry: list[Callable[[], None]] = []
         self._callers: list[nn.Module] | None = None

@@ -43,7 +43,7 @@ def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     ):
         return func(*args, **kwargs)
     number = _register(func)  # First, since it is what tells Dynamo to keep `run` whole.
-    return _graph.run(number, args, kwargs)
+    return _graph.run(number, kwargs, *args)
 
 
 def _with_mode(body: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,42 +144,32 @@ def begin(scope: Scope, dtype: torch.dtype | None) -> None:
 
     _torch_compile.after_tracing(undo)
     set_flags(dtype)
+    # The graph needs torch's autocast too, for the ops that no rule covers.
+    states = [state for state in current_flags()[0] if _is_in_use(state[0])]
+    trace.closers.append([_torch_compile.record_autocast(*state) for state in states])
+
+
+def _is_in_use(device: str) -> bool:
+    """`torch.autocast` would warn of a device that is missing, and start one that is idle."""
+    return bool(getattr(torch.get_device_module(device), "is_initialized", lambda: True)())
 
 
 def enter() -> None:
     """Follow `begin`, in traced code."""
-    is_outermost, sets_flags = _changes()
-    if sets_flags:
-        _record_flags()
-    if is_outermost:
+    if _is_outermost():
         _torch_compile.push_mode(_TRACING)
 
 
 def leave() -> None:
     """End the innermost scope, in traced code."""
-    is_outermost, sets_flags = _changes()
-    if is_outermost:
+    if _is_outermost():
         _torch_compile.pop_mode()
     _end()
-    if sets_flags:
-        _record_flags()
-
-
-def _record_flags() -> None:
-    """Put torch's autocast state in the graph, for the ops that no rule covers."""
-    number = _register_flags()
-    _graph.set_autocast(number)
 
 
 @at_trace_time
-def _register_flags() -> int:
-    return _graph.register(current_flags())
-
-
-@at_trace_time
-def _changes() -> tuple[bool, bool]:
-    trace = current_trace()
-    return trace.scopes[-2] is None, trace.flags[-1] is not None
+def _is_outermost() -> bool:
+    return current_trace().scopes[-2] is None
 
 
 @at_trace_time
@@ -188,6 +178,8 @@ def _end() -> None:
     trace.scopes.pop()
     if before := trace.flags.pop():
         restore_flags(before)
+        for close in reversed(trace.closers.pop()):
+            close()
 
 
 class block:
