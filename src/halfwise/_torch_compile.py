@@ -114,18 +114,33 @@ def with_own_graphs(function: Function) -> Function:
 _replaced: dict[tuple[Any, str], Any] = {}
 
 
-def at_each_compilation(start: Callable[[Any], None]) -> None:
-    """Have `start` called as each compilation begins, if the compiler has been imported."""
-    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-    if handler and start not in handler.start_callbacks:  # `torch.compiler.reset` empties this.
-        handler.register_start_callback(start)
+def at_each_compilation(start: Callable[[Any], None]) -> bool:
+    """Have `start` called as each compilation begins. Return whether that is new.
+
+    This does nothing until the compiler is imported, and `torch.compiler.reset` undoes it.
+    """
+    handler = _callbacks()
+    if handler is None or start in handler.start_callbacks:
+        return False
+    handler.register_start_callback(start)
+    return True
+
+
+def has_compiled() -> bool:
+    """Tell whether any frame has been compiled since the compiler was imported or reset."""
+    codes = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)
+    return codes is not None and bool(codes.seen)
+
+
+def _callbacks() -> Any:
+    return getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> bool:
     """Turn calls of a function into `wrapper(function, ...)`. Return whether that is new."""
     if (owner, name) in _replaced:
         return False
-    handler = torch._dynamo.callback_handler
+    handler = _callbacks()
     if _unwrap not in handler.end_callbacks:
         handler.register_end_callback(_unwrap)
     _replaced[owner, name] = stock = getattr(owner, name)

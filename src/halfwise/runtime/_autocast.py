@@ -64,8 +64,9 @@ class autocast:
             return self
         if self._threads is None:  # It was made in traced code.
             self.policy, self._threads = as_policy(self._given), threading.local()
-        _traced.expect_compilation()
-        scope = _scope_for(self.policy, current_scope())
+        outer = current_scope()
+        _traced.expect_compilation(is_in_scope=outer is not None)
+        scope = _scope_for(self.policy, outer)
         block = entered(scope, self.policy.dtype)
         block.__enter__()
         vars(self._threads).setdefault("blocks", []).append((block, scope.rules))
@@ -79,8 +80,10 @@ class autocast:
             return
         block, rules = vars(self._threads)["blocks"].pop()
         block.__exit__(*exception)
-        if self.policy.modules and exception[0] is None:
-            _complain(rules)
+        if exception[0] is None:
+            _traced.expect_compilation(is_in_scope=True)
+            if self.policy.modules:
+                _complain(rules)
 
 
 def _scope_for(policy: Policy, outer: Scope | None) -> Scope:

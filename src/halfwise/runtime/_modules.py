@@ -104,7 +104,7 @@ class Forward:
         self.rules.announce(_wants_gradient(args), self.module.training)
         if self.rules.policy.weights != "float32":
             _torch_compile.at_each_compilation(_torch_compile.hide_wide_gradients)
-        _traced.expect_compilation()
+        _traced.expect_compilation(is_in_scope=outer is not None)
         block = entered(self.scope, self.rules.policy.dtype)
         return self.__wrapped__, block, _enter_model(self.rules, outer)
 

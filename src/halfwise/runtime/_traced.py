@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch_compile
+from halfwise._errors import warn
 from halfwise._torch_compile import at_trace_time
 from halfwise.ops._compute import warn_native
 from halfwise.ops._describe import describe
@@ -99,9 +100,15 @@ class _Tracing(TorchFunctionMode):
 _TRACING = _Tracing()
 
 
-def expect_compilation() -> None:
-    """Call this as eager code enters a scope, so that frames under it keep it from their start."""
-    _torch_compile.at_each_compilation(_on_compilation)
+def expect_compilation(is_in_scope: bool) -> None:
+    """Have frames keep the policy from their first op. Call this as a scope begins and ends."""
+    is_new = _torch_compile.at_each_compilation(_on_compilation)
+    if is_new and is_in_scope and _torch_compile.has_compiled():
+        warn(
+            "torch.compile was first used, or was reset, under a halfwise policy, and compiled "
+            "code that has only ops such as F.pad. That code follows torch's autocast, and not the "
+            "policy. Call torch.compile and torch.compiler.reset before entering the policy."
+        )
 
 
 def _on_compilation(_: Any) -> None:
@@ -113,7 +120,7 @@ def _on_compilation(_: Any) -> None:
 def _see_every_op() -> None:
     if _torch_compile.reroute_unseen_ops(_route):
         # The compiler was imported or reset after the scope was entered.
-        expect_compilation()
+        expect_compilation(is_in_scope=True)
         _torch_compile.start_again_if_begun()
 
 

@@ -1,4 +1,4 @@
-"""Ops that Dynamo records without asking function modes, and what it takes to see them."""
+"""Where a policy meets Dynamo's own ways: hidden ops, the reuse of graphs, and their splitting."""
 
 import pytest
 import torch
@@ -72,6 +72,15 @@ def test_the_first_op_keeps_the_policy_after_a_reset_inside_the_block():
         return compiled(function)(*inputs)
 
     assert_equals_eager(hw.autocast("float16")(run), function)
+
+
+def test_a_frame_that_could_not_be_watched_is_announced():
+    def run():
+        torch.compiler.reset()
+        compiled(lambda x: F.pad(x, (1, 1)))(torch.randn(2))
+
+    with pytest.warns(hw.PrecisionWarning, match="first used, or was reset"):
+        hw.autocast()(run)()
 
 
 def test_dynamo_is_left_as_it_was():
