@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch_compile
+from halfwise._errors import warn
 from halfwise._torch_compile import at_trace_time
 from halfwise.ops._compute import warn_native
 from halfwise.ops._describe import describe
@@ -32,6 +33,7 @@ _HIGHER_ORDER = {
 
 def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Put one op in the graph."""
+    _see_every_op()
     treatment = _treatment(func)
     if treatment == "break":
         _torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
@@ -42,7 +44,7 @@ def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     ):
         return func(*args, **kwargs)
     number = _register(func)  # First, since it is what tells Dynamo to keep `run` whole.
-    return _graph.run(number, args, kwargs)
+    return _graph.run(number, kwargs, *args)
 
 
 def _with_mode(body: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,9 +79,13 @@ def _treatment(func: Callable[..., Any]) -> str:
 
 @at_trace_time
 def _register(func: Callable[..., Any]) -> int:
-    op = describe(func)
-    run = functools.partial(_mode.run_in, current_trace().located(), op)
-    return _graph.register(_graph.Call(op.name, run, current_flags()))
+    op, scope, flags = describe(func), current_trace().located(), current_flags()
+    if (forward := _torch_compile.forward_of_traced_backward()) is not None:
+        # As in eager code: types were checked in forward, and an island there holds here too.
+        scope = scope._replace(strict=False)
+        flags = _graph.closing_island(forward) or flags
+    run = functools.partial(_mode.run_in, scope, op)
+    return _graph.register(_graph.Call(op.name, run, flags))
 
 
 class _Tracing(TorchFunctionMode):
@@ -94,9 +100,44 @@ class _Tracing(TorchFunctionMode):
 _TRACING = _Tracing()
 
 
+def expect_compilation(is_in_scope: bool) -> None:
+    """Have frames keep the policy from their first op. Call this as a scope begins and ends."""
+    is_new = _torch_compile.at_each_compilation(_on_compilation)
+    if is_new and is_in_scope and _torch_compile.has_compiled():
+        warn(
+            "torch.compile was first used, or was reset, under a halfwise policy, and compiled "
+            "code that has only ops such as F.pad. That code follows torch's autocast, and not the "
+            "policy. Call torch.compile and torch.compiler.reset before entering the policy."
+        )
+
+
+def _on_compilation(_: Any) -> None:
+    if _mode.current_scope() is not None:
+        _torch_compile.reroute_unseen_ops(_route)
+
+
+@at_trace_time
+def _see_every_op() -> None:
+    if _torch_compile.reroute_unseen_ops(_route):
+        # The compiler was imported or reset after the scope was entered.
+        expect_compilation(is_in_scope=True)
+        _torch_compile.start_again_if_begun()
+
+
+def _route(func: Callable[..., Any], modes: list[Any]) -> tuple[Callable[..., Any], int] | None:
+    is_under_policy = _TRACING in modes or _mode.mode_among(modes)
+    if is_under_policy and describe(func).kind is not Kind.UNTOUCHED:
+        return _graph.run, _register(func)
+    return None
+
+
 def begin(scope: Scope, dtype: torch.dtype | None) -> None:
     """At trace time, make `scope` current, with torch's autocast set for `dtype` unless `None`."""
     trace, before = current_trace(), current_flags()
+    if trace.scope is None:
+        _torch_compile.reroute_unseen_ops(_route)
+    else:
+        _see_every_op()
     trace.scopes.append(scope)
     trace.flags.append(None if dtype is None else before)
     if dtype is None:
@@ -110,42 +151,32 @@ def begin(scope: Scope, dtype: torch.dtype | None) -> None:
 
     _torch_compile.after_tracing(undo)
     set_flags(dtype)
+    # The graph needs torch's autocast too, for the ops that no rule covers.
+    states = [state for state in current_flags()[0] if _is_in_use(state[0])]
+    trace.closers.append([_torch_compile.record_autocast(*state) for state in states])
+
+
+def _is_in_use(device: str) -> bool:
+    """`torch.autocast` would warn of a device that is missing, and start one that is idle."""
+    return bool(getattr(torch.get_device_module(device), "is_initialized", lambda: True)())
 
 
 def enter() -> None:
     """Follow `begin`, in traced code."""
-    is_outermost, sets_flags = _changes()
-    if sets_flags:
-        _record_flags()
-    if is_outermost:
+    if _is_outermost():
         _torch_compile.push_mode(_TRACING)
 
 
 def leave() -> None:
     """End the innermost scope, in traced code."""
-    is_outermost, sets_flags = _changes()
-    if is_outermost:
+    if _is_outermost():
         _torch_compile.pop_mode()
     _end()
-    if sets_flags:
-        _record_flags()
-
-
-def _record_flags() -> None:
-    """Put torch's autocast state in the graph, for the ops that no rule covers."""
-    number = _register_flags()
-    _graph.set_autocast(number)
 
 
 @at_trace_time
-def _register_flags() -> int:
-    return _graph.register(current_flags())
-
-
-@at_trace_time
-def _changes() -> tuple[bool, bool]:
-    trace = current_trace()
-    return trace.scopes[-2] is None, trace.flags[-1] is not None
+def _is_outermost() -> bool:
+    return current_trace().scopes[-2] is None
 
 
 @at_trace_time
@@ -154,6 +185,8 @@ def _end() -> None:
     trace.scopes.pop()
     if before := trace.flags.pop():
         restore_flags(before)
+        for close in reversed(trace.closers.pop()):
+            close()
 
 
 class block:
