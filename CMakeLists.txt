@@ -32,7 +32,8 @@ endif()
 # Compiles every kernel in the namespace `name`, with the flags that follow it.
 function(add_instruction_set name)
   set(sources
-    attention channel_norm cross_entropy dropout gelu lstm norms row_norm softmax table take update)
+    attention channel_norm cross_entropy dropout gelu lstm max_pool norms row_norm softmax table
+    take transpose update)
   list(TRANSFORM sources REPLACE ".+" "csrc/kernels/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_include_directories(${name} PRIVATE csrc)

@@ -83,4 +83,14 @@ void check_targets(const CrossEntropy& problem) {
   }
 }
 
+void follow_sources(const Take& take, Hit* hits, int64_t count, float* weights) {
+  for (int64_t h = 0; h < count; ++h) {
+    if (take.weights) weights[h] = take.weights[hits[h].position];
+    hits[h].position = take.sources[hits[h].position];
+    if (uint64_t(hits[h].position) >= uint64_t(take.slices)) {
+      throw std::out_of_range("a source is out of range for size " + std::to_string(take.slices));
+    }
+  }
+}
+
 }  // namespace halfwise

@@ -19,4 +19,8 @@ int64_t sort_hits(const Take& take, Hit* hits);
 // Throws std::out_of_range for a target that is neither a class nor ignored.
 void check_targets(const CrossEntropy& problem);
 
+// Turns each hit's position into its source slice, and lists any weights in the hits' order.
+// Throws std::out_of_range for a source that is not a slice.
+void follow_sources(const Take& take, Hit* hits, int64_t count, float* weights);
+
 }  // namespace halfwise

@@ -29,6 +29,10 @@ struct Take {
   // If there is a base, out = base + alpha * sums. It has out's layout, and is other memory.
   const void* base = nullptr;
   float alpha = 1;
+  // If there are sources, index i takes slice sources[i] of grad's `slices`, times any weights[i].
+  const int64_t* sources = nullptr;
+  int64_t slices = 0;
+  const float* weights = nullptr;
 };
 
 struct CrossEntropy {
@@ -127,6 +131,17 @@ struct Lstm {
   float *state, *cell;
 };
 
+// Each window holds a pixel, and no more than 2^16 places.
+struct PoolAxis {
+  int64_t size, windows, window, stride, padding;
+};
+
+struct Pool {
+  Type type;
+  int64_t batch, channels;
+  PoolAxis down, across;
+};
+
 // The state of a Mersenne Twister, as PyTorch's CPU generator saves it.
 struct Twister {
   uint64_t seed;
@@ -198,6 +213,12 @@ struct Kernels {
   void (*lstm_forward)(const Lstm&, const void* inputs, const float* bias, void* out,
                        void* old_states, int threads);
   void (*lstm_backward)(const Lstm&, const void* grad, void* gate_grads, int threads);
+  void (*max_pool_forward)(const Pool&, const void* input, void* out, uint16_t* choices,
+                           int threads);
+  void (*max_pool_backward)(const Pool&, const void* grad, const uint16_t* choices, void* out,
+                            int threads);
+  void (*transpose)(const void* input, int64_t batch, int64_t rows, int64_t columns, void* out,
+                    int threads);
   void (*gelu)(const Span& input, bool tanh_form, const void* grad, void* out, int threads);
   void (*draw_mask)(Twister&, double chance, uint8_t* out, int64_t count);
   void (*apply_mask)(const Span& input, const uint8_t* keep, float scale, void* out, int threads);

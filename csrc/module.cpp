@@ -29,6 +29,8 @@ using AttentionRow =
                int64_t, int64_t, int64_t, int64_t, float, float, bool>;
 using LstmRow =
     std::tuple<int, Address, int64_t, int64_t, bool, Address, Address, Address, Address, Address>;
+using AxisRow = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
+using PoolRow = std::tuple<int, int64_t, int64_t, AxisRow, AxisRow>;
 using SlotRow =
     std::tuple<Address, Address, Address, Address, Address, Address, int64_t, int, bool, uint64_t>;
 
@@ -92,6 +94,12 @@ Lstm to_lstm(const LstmRow& row) {
           at<float>(state), at<float>(cell)};
 }
 
+Pool to_pool(const PoolRow& row) {
+  const auto axis = [](auto... numbers) { return PoolAxis{numbers...}; };
+  const auto [type, batch, channels, down, across] = row;
+  return {Type(type), batch, channels, std::apply(axis, down), std::apply(axis, across)};
+}
+
 std::vector<Slot> to_slots(const std::vector<SlotRow>& rows) {
   std::vector<Slot> slots;
   slots.reserve(rows.size());
@@ -113,10 +121,11 @@ std::vector<Slot> to_slots(const std::vector<SlotRow>& rows) {
 void take_backward(const Kernels& kernels, int type, Address grad, int64_t outer_stride,
                    int64_t slice_stride, Address index, int64_t count, int mode, int64_t padding,
                    Address out, int64_t outer, int64_t size, int64_t inner, Address base,
-                   float alpha, int threads) {
+                   float alpha, Address sources, int64_t slices, Address weights, int threads) {
   Call call;
   kernels.take_backward({Type(type), at(grad), outer_stride, slice_stride, at<int64_t>(index),
-                         count, mode, padding, at(out), outer, size, inner, at(base), alpha},
+                         count, mode, padding, at(out), outer, size, inner, at(base), alpha,
+                         at<int64_t>(sources), slices, at<float>(weights)},
                         threads);
 }
 
@@ -206,6 +215,24 @@ void lstm_backward(const Kernels& kernels, const LstmRow& lstm, Address grad, Ad
   kernels.lstm_backward(to_lstm(lstm), at(grad), at(gate_grads), threads);
 }
 
+void max_pool_forward(const Kernels& kernels, const PoolRow& pool, Address input, Address out,
+                      Address choices, int threads) {
+  Call call;
+  kernels.max_pool_forward(to_pool(pool), at(input), at(out), at<uint16_t>(choices), threads);
+}
+
+void max_pool_backward(const Kernels& kernels, const PoolRow& pool, Address grad, Address choices,
+                       Address out, int threads) {
+  Call call;
+  kernels.max_pool_backward(to_pool(pool), at(grad), at<uint16_t>(choices), at(out), threads);
+}
+
+void transpose(const Kernels& kernels, Address input, int64_t batch, int64_t rows, int64_t columns,
+               Address out, int threads) {
+  Call call;
+  kernels.transpose(at(input), batch, rows, columns, at(out), threads);
+}
+
 void gelu(const Kernels& kernels, const SpanRow& input, bool tanh_form, Address grad, Address out,
           int threads) {
   Call call;
@@ -267,7 +294,7 @@ NB_MODULE(_native, m) {
       .def_ro("name", &Kernels::name)
       .def("take_backward", take_backward, "type"_a, "grad"_a, "outer_stride"_a, "slice_stride"_a,
            "index"_a, "count"_a, "mode"_a, "padding"_a, "out"_a, "outer"_a, "size"_a, "inner"_a,
-           "base"_a, "alpha"_a, "threads"_a)
+           "base"_a, "alpha"_a, "sources"_a, "slices"_a, "weights"_a, "threads"_a)
       .def("cross_entropy_forward", cross_entropy_forward)
       .def("cross_entropy_backward", cross_entropy_backward)
       .def("softmax_forward", softmax_forward)
@@ -280,6 +307,9 @@ NB_MODULE(_native, m) {
       .def("attention_backward", attention_backward)
       .def("lstm_forward", lstm_forward)
       .def("lstm_backward", lstm_backward)
+      .def("max_pool_forward", max_pool_forward)
+      .def("max_pool_backward", max_pool_backward)
+      .def("transpose", transpose)
       .def("gelu", gelu)
       .def("draw_mask", draw_mask)
       .def("apply_mask", apply_mask)

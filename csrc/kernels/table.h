@@ -24,6 +24,12 @@ void attention_backward(const Attention& problem, const Heads& grad, const Atten
 void lstm_forward(const Lstm& lstm, const void* inputs, const float* bias, void* out,
                   void* old_states, int threads);
 void lstm_backward(const Lstm& lstm, const void* grad, void* gate_grads, int threads);
+void max_pool_forward(const Pool& pool, const void* input, void* out, uint16_t* choices,
+                      int threads);
+void max_pool_backward(const Pool& pool, const void* grad, const uint16_t* choices, void* out,
+                       int threads);
+void transpose(const void* input, int64_t batch, int64_t rows, int64_t columns, void* out,
+               int threads);
 void gelu(const Span& input, bool tanh_form, const void* grad, void* out, int threads);
 void draw_mask(Twister& twister, double chance, uint8_t* out, int64_t count);
 void apply_mask(const Span& input, const uint8_t* keep, float scale, void* out, int threads);

@@ -1,5 +1,5 @@
-// The gradient of take and embedding, and index_add. The indices are sorted, so that each row of
-// the table is summed in registers and written once.
+// The gradient of take and embedding, index_add, and embedding_bag. The indices are sorted, so that
+// each row of the table is summed in registers and written once.
 #include "indices.h"
 #include "kernels/table.h"
 #include "kernels/work.h"
@@ -32,38 +32,52 @@ Base<T> base_of(const Take& take) {
   return {static_cast<const T*>(take.base), take.alpha};
 }
 
+// The hits of one sum, and their weights or null.
+struct Terms {
+  const Hit* hits;
+  const float* weights;
+  int64_t count;
+
+  float weight(int64_t h) const { return weights ? weights[h] : 1; }
+};
+
 // Sums kVectors vectors of each hit's slice, in the order of the hits.
 template <int kVectors, class T, class Out>
-void sum_vectors(const T* grad, int64_t stride, const Hit* hits, int64_t count, Out* out,
-                 Base<T> base) {
+void sum_vectors(const T* grad, int64_t stride, Terms terms, Out* out, Base<T> base) {
   Floats sums[kVectors] = {};
-  for (int64_t h = 0; h < count; ++h) {
-    const T* slice = grad + hits[h].position * stride;
-    const T* later = grad + hits[h + kAhead].position * stride;
+  for (int64_t h = 0; h < terms.count; ++h) {
+    const T* slice = grad + terms.hits[h].position * stride;
+    const T* later = grad + terms.hits[h + kAhead].position * stride;
     for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(later + i);
-    for (int k = 0; k < kVectors; ++k) sums[k] += load(slice + k * kLanes);
+    for (int k = 0; k < kVectors; ++k) sums[k] += load(slice + k * kLanes) * terms.weight(h);
   }
   for (int k = 0; k < kVectors; ++k) store(out + k * kLanes, base.plus(sums[k], k * kLanes));
 }
 
 template <class T, class Out>
-[[gnu::flatten]] void sum_slices(const T* grad, int64_t stride, const Hit* hits, int64_t count,
-                                 Out* out, int64_t width, Base<T> base = {}) {
+[[gnu::flatten]] void sum_slices(const T* grad, int64_t stride, Terms terms, Out* out,
+                                 int64_t width, Base<T> base = {}) {
   if (width < kLanes) {
     for (int64_t i = 0; i < width; ++i) {
       float sum = 0;
-      for (int64_t h = 0; h < count; ++h) sum += load_one(grad + hits[h].position * stride + i);
+      for (int64_t h = 0; h < terms.count; ++h) {
+        sum += load_one(grad + terms.hits[h].position * stride + i) * terms.weight(h);
+      }
       store(out + i, base.plus(splat(sum), i, 1), 1);
     }
     return;
   }
   int64_t i = 0;
   for (; i + 8 * kLanes <= width; i += 8 * kLanes) {
-    sum_vectors<8>(grad + i, stride, hits, count, out + i, base.from(i));
+    sum_vectors<8>(grad + i, stride, terms, out + i, base.from(i));
+  }
+  if (i + 4 * kLanes <= width) {
+    sum_vectors<4>(grad + i, stride, terms, out + i, base.from(i));
+    i += 4 * kLanes;
   }
   for (; i < width; i += kLanes) {
     const int64_t at = min(i, width - kLanes);  // The last vector overlaps the one before.
-    sum_vectors<1>(grad + at, stride, hits, count, out + at, base.from(at));
+    sum_vectors<1>(grad + at, stride, terms, out + at, base.from(at));
   }
 }
 
@@ -96,10 +110,12 @@ class SortedSum {
       : take_(take),
         hits_(take.count + kAhead),
         hit_count_(sort_hits(take, hits_.data())),
+        weights_(take.weights ? hit_count_ : 0),
         pieces_(2 * hit_count_ / kPiece),
         piece_count_(find_pieces()),
         partial_(take.outer * piece_count_ * take.inner) {
     for (int64_t h = 0; h < kAhead; ++h) hits_[hit_count_ + h] = {};
+    if (take.sources) follow_sources(take, hits_.data(), hit_count_, weights_.data());
   }
 
   void run(int threads) const {
@@ -154,13 +170,17 @@ class SortedSum {
     return count;
   }
 
+  Terms terms(int64_t begin, int64_t count) const {
+    return {&hits_[begin], take_.weights ? &weights_[begin] : nullptr, count};
+  }
+
   const T* grad(int64_t outer) const {
     return static_cast<const T*>(take_.grad) + outer * take_.outer_stride;
   }
 
   void write_piece(int64_t i) const {
     const Piece piece = pieces_[i % piece_count_];
-    sum_slices(grad(i / piece_count_), take_.slice_stride, &hits_[piece.begin], piece.count,
+    sum_slices(grad(i / piece_count_), take_.slice_stride, terms(piece.begin, piece.count),
                &partial_[i * take_.inner], take_.inner);
   }
 
@@ -184,7 +204,7 @@ class SortedSum {
         sum_pieces(&partial_[(outer * piece_count_ + first) * width], divide_up(end - h, kPiece),
                    out, width, own);
       } else {
-        sum_slices(grad(outer), take_.slice_stride, &hits_[h], end - h, out, width, own);
+        sum_slices(grad(outer), take_.slice_stride, terms(h, end - h), out, width, own);
       }
     }
   }
@@ -192,6 +212,7 @@ class SortedSum {
   const Take& take_;
   Buffer<Hit> hits_;
   int64_t hit_count_;
+  Buffer<float> weights_;
   Buffer<Piece> pieces_;
   int64_t piece_count_;
   Buffer<float> partial_;
@@ -203,7 +224,7 @@ template <class T>
 class RunningSum {
  public:
   static bool suits(const Take& take) {
-    return take.inner < 8 && take.size * take.inner <= 4 * take.count;
+    return !take.sources && take.inner < 8 && take.size * take.inner <= 4 * take.count;
   }
 
   explicit RunningSum(const Take& take)

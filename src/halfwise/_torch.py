@@ -23,6 +23,8 @@ FunctionNode = torch.autograd.function.BackwardCFunction
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 weight_norm = torch._weight_norm
+fused_weight_norm = torch._weight_norm_interface
+fused_weight_norm_backward = torch.ops.aten._weight_norm_interface_backward
 without_autocast = _C._DisableAutocast
 without_modes = _C.DisableTorchFunction
 # Off inside `autograd.Function.forward` and in inference mode, and nowhere else.

@@ -11,20 +11,24 @@ from halfwise.kernels._dropout import apply_mask, draw_mask
 from halfwise.kernels._formats import read_master, round_stochastically, split_master
 from halfwise.kernels._gelu import gelu
 from halfwise.kernels._index import resolve_index
+from halfwise.kernels._layout import channels_first, channels_last
 from halfwise.kernels._lstm import are_packed, lstm_backward, lstm_forward
+from halfwise.kernels._max_pool import max_pool_backward, max_pool_forward, pooled_size
 from halfwise.kernels._memory import empty
 from halfwise.kernels._normalise import norm_backward, norm_forward
 from halfwise.kernels._norms import grad_norms
-from halfwise.kernels._plans import Attention, ChannelNorm, RowNorm, Steps
+from halfwise.kernels._plans import Attention, ChannelNorm, Pool, RowNorm, Steps
 from halfwise.kernels._slot import Gate, Slot
 from halfwise.kernels._softmax import softmax_backward, softmax_forward
-from halfwise.kernels._take import add_slices, take_backward
+from halfwise.kernels._take import add_slices, route_rows, take_backward
+from halfwise.kernels._tensors import readable
 from halfwise.kernels._update import adam_step, sgd_step
 
 __all__ = [
     "Attention",
     "ChannelNorm",
     "Gate",
+    "Pool",
     "RowNorm",
     "Slot",
     "Steps",
@@ -36,6 +40,8 @@ __all__ = [
     "attention_backward",
     "attention_fits",
     "attention_forward",
+    "channels_first",
+    "channels_last",
     "cross_entropy_backward",
     "cross_entropy_forward",
     "draw_mask",
@@ -46,12 +52,17 @@ __all__ = [
     "load_error",
     "lstm_backward",
     "lstm_forward",
+    "max_pool_backward",
+    "max_pool_forward",
     "native_calls",
     "norm_backward",
     "norm_forward",
+    "pooled_size",
     "read_master",
+    "readable",
     "resolve_index",
     "round_stochastically",
+    "route_rows",
     "sgd_step",
     "softmax_backward",
     "softmax_forward",

@@ -7,7 +7,7 @@ from torch import Tensor
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty_like
 from halfwise.kernels._observe import observed
-from halfwise.kernels._tensors import HALF_CODES, laid_out_as
+from halfwise.kernels._tensors import HALF_CODES, address_or_null, laid_out_as
 
 
 @observed
@@ -21,7 +21,7 @@ def gelu(input: Tensor, approximate: str, grad: Tensor | None = None) -> Tensor:
     if kernels and (out := empty_like(input)) is not None:
         input, grad = laid_out_as(out, input), None if grad is None else laid_out_as(out, grad)
         span = HALF_CODES[input.dtype], input.data_ptr(), input.numel()
-        places = 0 if grad is None else grad.data_ptr(), out.data_ptr()
+        places = address_or_null(grad), out.data_ptr()
         kernels.gelu(span, approximate == "tanh", *places, torch.get_num_threads())
         return out
     if grad is None:

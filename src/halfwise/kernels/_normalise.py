@@ -13,7 +13,7 @@ from halfwise.kernels._memory import empty_like
 from halfwise.kernels._observe import observed
 from halfwise.kernels._plans import ChannelNorm, Grads, Normalised, Plan, RowNorm, Running
 from halfwise.kernels._reference import normalise as reference
-from halfwise.kernels._tensors import HALF_CODES
+from halfwise.kernels._tensors import HALF_CODES, address_or_null
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -145,4 +145,4 @@ def _floats(tensor: Tensor | None) -> Any:
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    return list(map(address_or_null, tensors))

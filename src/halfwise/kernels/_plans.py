@@ -1,4 +1,4 @@
-"""Which values a normalisation takes together, and its options."""
+"""The options that the kernels take, and the results that have several parts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -57,3 +57,12 @@ class Recurrence(NamedTuple):
     old_states: Tensor
     old_cells: Tensor
     gates: Tensor  # before their activations
+
+
+class Pool(NamedTuple):
+    """Each holds a number for the height, and one for the width."""
+
+    size: tuple[int, ...]
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Sums of slices by index: the gradient of `take` and `embedding`, and `index_add`."""
+"""Sums of slices by index: the gradient of `take` and `embedding`, `index_add`, and bags."""
 
 import math
 
@@ -12,7 +12,7 @@ from halfwise.kernels._index import MODES, check_index
 from halfwise.kernels._memory import empty
 from halfwise.kernels._observe import observed
 from halfwise.kernels._reference import take as reference
-from halfwise.kernels._tensors import TYPE_CODES, addressable, working_type
+from halfwise.kernels._tensors import TYPE_CODES, address_or_null, addressable, working_type
 
 
 @observed
@@ -70,6 +70,26 @@ def add_slices(base: Tensor, source: Tensor, index: Tensor, dim: int, alpha: flo
     return sums.mul_(alpha).add_(base).to(base.dtype)
 
 
+@observed
+def route_rows(
+    table: Tensor, sources: Tensor, targets: Tensor, factors: Tensor | None, size: int
+) -> Tensor:
+    """Return `size` rows, to which each `table[sources[i]] * factors[i]` is added at `targets[i]`.
+
+    The sums are in float32, and rounded once.
+    """
+    check_index(sources, len(table), "raise")
+    check_index(targets, size, "raise")
+    lists = (sources, targets) if factors is None else (sources, targets, factors)
+    if table.dim() != 2 or any(each.shape != (sources.numel(),) for each in lists):
+        raise ValueError("table must be a matrix, and the other tensors flat and of one length")
+    problem = table.detach(), targets, size, 0, "raise", None
+    result = _native(*problem, sources=sources, factors=factors)
+    if result is None:
+        return reference.route_rows(table.detach(), sources, targets, factors, size)
+    return result
+
+
 def _native(
     grad: Tensor,
     index: Tensor,
@@ -79,8 +99,10 @@ def _native(
     padding_idx: int | None,
     base: Tensor | None = None,
     alpha: float = 1.0,
+    sources: Tensor | None = None,
+    factors: Tensor | None = None,
 ) -> Tensor | None:
-    inputs = (grad, index) if base is None else (grad, index, base)
+    inputs = [tensor for tensor in (grad, index, base, sources, factors) if tensor is not None]
     if grad.dtype not in TYPE_CODES or not (kernels := kernels_for(*inputs)):
         return None
     before, count, after = grad.shape[:dim], grad.shape[dim], grad.shape[dim + 1 :]
@@ -92,21 +114,26 @@ def _native(
     if inner > 1 and slices.stride(2) != 1:
         slices = slices.contiguous()
     index = index.long().contiguous()
+    sources = None if sources is None else sources.long().contiguous()
+    factors = None if factors is None else factors.float().contiguous()
     kernels.take_backward(
         type=TYPE_CODES[grad.dtype],
         grad=slices.data_ptr(),
         outer_stride=slices.stride(0),
         slice_stride=slices.stride(1),
         index=index.data_ptr(),
-        count=count,
+        count=len(index),
         mode=MODES.index(mode),
         padding=-1 if padding_idx is None else padding_idx,
         out=out.data_ptr(),
         outer=outer,
         size=size,
         inner=inner,
-        base=0 if base is None else base.data_ptr(),
+        base=address_or_null(base),
         alpha=alpha,
+        sources=address_or_null(sources),
+        slices=count,
+        weights=address_or_null(factors),
         threads=torch.get_num_threads(),
     )
     return out

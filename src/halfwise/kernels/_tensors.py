@@ -31,6 +31,11 @@ def address(tensor: Tensor) -> int:
         return 0
 
 
+def address_or_null(tensor: Tensor | None) -> int:
+    """Return the address of an optional argument."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def addressable(tensor: Tensor) -> bool:
     """Return whether native code can read the tensor. An empty one has no address."""
     return address(tensor) != 0

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise._errors import warn
-from halfwise.ops import _gather, _products
+from halfwise.ops import _products
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import HALVES, asked_type, cast, float_tensors, map_call, widest
 from halfwise.ops._kinds import kind_of, needs_float64, wants_gradient
-from halfwise.ops._large import is_large
 from halfwise.ops._second_order import FUSED, twice_differentiable
 from halfwise.ops._sound import SOUND
 from halfwise.ops._widen import widened
@@ -22,6 +21,7 @@ from halfwise.policy._table import Kind
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
 _NOT_IN_HALF = ("not implemented for '", "Half without overflow", "BFloat16 without overflow")
+_LARGE_TABLE = 1 << 18
 _SPARSE_FLAGS = {"embedding": "sparse", "embedding_bag": "sparse", "gather": "sparse_grad"}
 
 
@@ -68,9 +68,10 @@ def compute_wide(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op that has no half input, in a program that does use a half type."""
     if op.name in FUSED:
         return twice_differentiable(op, args, kwargs, lambda a, k: op.func(*a, **k))
-    # A large table's gradient is mostly zeros, which our kernel writes faster.
-    if op.func is F.embedding and is_large(args[1]) and wants_gradient([args[1]]):
-        result = _gather.embedding(*args, **kwargs)
+    # Our kernels write a table's gradient faster, even in float32.
+    is_table = op.func in (F.embedding, F.embedding_bag) and args[1].is_cpu
+    if op.kernel and is_table and args[1].numel() >= _LARGE_TABLE and wants_gradient([args[1]]):
+        result = op.kernel(*args, **kwargs)
         if result is not NotImplemented:
             return result
     return SOUND.get(op.func, op.func)(*args, **kwargs)

@@ -7,8 +7,10 @@ from typing import Any
 from halfwise import _torch
 from halfwise.ops import (
     _attention,
+    _bags,
     _elementwise,
     _gather,
+    _images,
     _indexing,
     _losses,
     _lstm,
@@ -21,16 +23,9 @@ from halfwise.policy._table import Kind, default_entry
 
 # Our own code for half inputs. Each has its function's signature, and may return NotImplemented.
 _FAMILIES = (
-    _attention,
-    _elementwise,
-    _gather,
-    _indexing,
-    _losses,
-    _lstm,
-    _norms,
-    _products,
+    _attention, _bags, _elementwise, _gather, _images, _indexing, _losses, _lstm, _norms, _products,
     _softmax,
-)
+)  # fmt: skip
 _KERNELS: dict[Any, Any] = {
     func: kernel for family in _FAMILIES for func, kernel in family.KERNELS.items()
 }

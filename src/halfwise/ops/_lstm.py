@@ -108,7 +108,7 @@ class _Direction(torch.autograd.Function):
         rows, _, _, input_weight, weight, *biases = tensors
         with _torch.without_autocast():
             by_gate, *firsts = kernels.lstm_backward(ctx.steps, *grads, weight, gates, old_cells)
-            by_bias = _products.column_sums(by_gate) if any(needs[5:]) else None
+            by_bias = by_gate.sum(0) if any(needs[5:]) else None
             return (
                 _products.product(by_gate, input_weight) if needs[0] else None,
                 *firsts,

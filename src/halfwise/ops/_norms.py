@@ -13,6 +13,7 @@ from torch import Tensor
 from halfwise import _torch
 from halfwise.kernels import ChannelNorm, RowNorm
 from halfwise.ops._floats import HALVES
+from halfwise.ops._images import layout_of
 from halfwise.ops._normalise import normalise
 
 _PARAMETER_TYPES = HALVES | {torch.float32}
@@ -45,7 +46,7 @@ def rms_norm(
     if not _serves_rows(input, normalized_shape, eps, weight):
         return NotImplemented
     out = normalise(RowNorm(tuple(normalized_shape), False, eps), input.contiguous(), weight, None)
-    return out.contiguous(memory_format=_layout(input)) if input.is_cpu else out
+    return out.contiguous(memory_format=layout_of(input)) if input.is_cpu else out
 
 
 def group_norm(
@@ -65,7 +66,7 @@ def group_norm(
     ):
         return NotImplemented
     # Only on the CPU does the stock op keep channels-last.
-    input = input.contiguous(memory_format=_layout(input)) if input.is_cpu else input.contiguous()
+    input = input.contiguous(memory_format=layout_of(input)) if input.is_cpu else input.contiguous()
     return normalise(ChannelNorm(num_groups, True, eps), input, weight, bias)
 
 
@@ -107,7 +108,7 @@ def batch_norm(
         and (not training or input.numel() > input.shape[1])
     ):
         return NotImplemented
-    input = input.contiguous(memory_format=_layout(input))
+    input = input.contiguous(memory_format=layout_of(input))
     plan = ChannelNorm(0, training, eps, momentum)
     return normalise(plan, input, weight, bias, _pair(running_mean, running_var))
 
@@ -194,15 +195,3 @@ def _serves_running(
 
 def _pair(mean: Tensor | None, variance: Tensor | None) -> tuple[Tensor, Tensor] | None:
     return None if mean is None or variance is None else (mean, variance)
-
-
-def _layout(input: Tensor) -> torch.memory_format:
-    """Return channels-last for a tensor in that order, gaps or not; otherwise contiguous."""
-    if input.dim() not in (4, 5) or input.is_contiguous() or input.stride(1) == 0:
-        return torch.contiguous_format
-    sizes, strides, span = input.shape, input.stride(), 0
-    for dim in (1, *range(input.dim() - 1, 1, -1), 0):
-        if strides[dim] < span or (dim == 0 and span == strides[1]):
-            return torch.contiguous_format
-        span = strides[dim] * sizes[dim]
-    return torch.channels_last if input.dim() == 4 else torch.channels_last_3d

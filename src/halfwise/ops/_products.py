@@ -14,11 +14,13 @@ from torch import Tensor
 from halfwise import _torch, kernels
 from halfwise.ops._floats import HALVES
 from halfwise.ops._large import LARGE
+from halfwise.ops._rerun import needs_rerun
 from halfwise.policy._choices import choose
 
 # Operands are widened a tile at a time, so that a large weight never has a float32 copy.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 1024, 1024, 2048
 
+_ROW_STEP = 16
 _RECURRENT = ("lstm", "gru", "rnn")
 
 
@@ -104,6 +106,7 @@ class _Product(torch.autograd.Function):
         needs_left, needs_right, *_ = ctx.needs_input_grad
         ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
         ctx.flips, right = flips, right.t() if flips else right
+        ctx.is_large = right.numel() >= LARGE
         ctx.right_is_transposed = right.stride(0) == 1 and right.stride(1) != 1
         output = kernels.empty((*left.shape[:-1], right.shape[1]), left.dtype)
         _multiply(left.flatten(0, -2), right, bias, output.flatten(0, -2))
@@ -115,23 +118,40 @@ class _Product(torch.autograd.Function):
         rows = grad.reshape(-1, grad.shape[-1])
         grad_left = grad_right = grad_bias = None
         with _torch.without_autocast():
+            live = _live_rows(rows) if ctx.is_large and not needs_rerun(grad) else None
+            rows = rows if live is None else rows.index_select(0, live)
+            if ctx.needs_input_grad[2]:  # First, while the gradient is in the cache.
+                grad_bias = rows.sum(0)
             if right is not None:
-                grad_left = product(grad, right if ctx.flips else right.t())
+                right = right if ctx.flips else right.t()
+                if live is None:
+                    grad_left = product(grad, right)
+                else:
+                    grad_left = grad.new_zeros((*grad.shape[:-1], right.shape[1]))
+                    grad_left.flatten(0, -2).index_copy_(0, live, product(rows, right))
             if left is not None:
                 left = left.flatten(0, -2)
+                left = left if live is None else left.index_select(0, live)
                 # Autograd keeps a gradient without a copy only in its weight's layout, and adds
                 # a tied weight's other gradient to it in place only if it is not a view.
                 transposed = ctx.right_is_transposed
                 grad_right = product(rows.t(), left) if transposed else product(left.t(), rows)
                 grad_right = grad_right if transposed == ctx.flips else grad_right.t()
-            if ctx.needs_input_grad[2]:
-                grad_bias = column_sums(rows)
         return grad_left, grad_right, grad_bias, None
 
 
-def column_sums(rows: Tensor) -> Tensor:
-    """Return a bias's gradient from that of the rows it was added to, rounded once."""
-    return rows.sum(0, dtype=torch.float32).to(rows.dtype)
+def _live_rows(rows: Tensor) -> Tensor | None:
+    """Return indices that include every row that is not all zeros, if they are much fewer than all.
+
+    A loss gives such rows to the tokens that it ignores: 85% of a masked language model's.
+    """
+    if not kernels.readable(rows) or rows[:, 0].count_nonzero() > len(rows) * 3 // 4:
+        return None
+    bits = rows.view(torch.int16)
+    is_dead = (bits.amax(1) | bits.amin(1)) == 0
+    # PyTorch compiles a kernel for each new shape, so there should be few.
+    count = (int((~is_dead).sum()) // _ROW_STEP + 1) * _ROW_STEP
+    return is_dead.argsort(stable=True)[:count] if count < len(rows) else None
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch
+from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -19,7 +20,42 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """
     if not _torch.is_called_by_weight_norm():
         return _torch.weight_norm(v, g, dim)
+    return _WeightNorm.apply(v, g, dim) if _is_fusable(v, g, dim) else _formula(v, g, dim)
+
+
+def _formula(v: Tensor, g: Tensor, dim: int) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _is_fusable(v: Tensor, g: Tensor, dim: int) -> bool:
+    return (
+        _torch.is_ordinary(v, g)
+        and (v.is_cpu or v.is_cuda)
+        and (dim, v.dtype, v.device) == (0, g.dtype, g.device)
+        and v.dim() > 1
+        and v.numel() > 0
+        and g.shape == (len(v), *[1] * (v.dim() - 1))
+    )
+
+
+class _WeightNorm(torch.autograd.Function):
+    """The fused kernels for the result and the gradient, and the formula beyond them."""
+
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, g: Tensor, dim: int) -> Tensor:
+        weight, norms = _torch.fused_weight_norm(v.contiguous(), g.contiguous(), dim)
+        ctx.dim = dim
+        ctx.save_for_backward(v, g, norms)
+        return weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        v, g, norms = ctx.saved_tensors
+        if needs_rerun(grad):
+            formula = functools.partial(_formula, dim=ctx.dim)
+            return tuple(rerun_gradients(formula, [v, g], ctx.needs_input_grad, [grad]))
+        tensors = (tensor.contiguous() for tensor in (grad, v, g, norms))
+        return *_torch.fused_weight_norm_backward(*tensors, ctx.dim), None
 
 
 def _group_norm(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

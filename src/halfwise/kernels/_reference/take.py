@@ -1,5 +1,6 @@
 """The gradient of `take`."""
 
+import torch
 from torch import Tensor
 
 from halfwise.kernels._index import resolve_index
@@ -22,3 +23,12 @@ def take_backward(
     if padding_idx is not None:
         sums.select(dim, padding_idx).zero_()
     return sums.to(grad.dtype)
+
+
+def route_rows(
+    table: Tensor, sources: Tensor, targets: Tensor, factors: Tensor | None, size: int
+) -> Tensor:
+    dtype = widest_float(table.device) if len(sources) > _LONGEST_FLOAT32_SUM else torch.float32
+    rows = table.to(dtype).index_select(0, sources)
+    rows = rows if factors is None else rows * factors[:, None]
+    return rows.new_zeros((size, table.shape[1])).index_add(0, targets, rows).to(table.dtype)
