@@ -113,6 +113,7 @@ def softmax(
     """Return `exp(input / temperature)`, divided by its sum along `dim`.
 
     Args:
+        temperature: a finite number above zero, or a tensor, which may be learned.
         length: how many leading entries of each row count; the rest give 0, and get no gradient.
             Its shape is the input's without `dim`, or the leading dimensions of that.
         dtype: the result's type. A narrower one only rounds the result.
@@ -151,6 +152,7 @@ def norm(
     """Return `sum(abs(input) ** ord) ** (1 / ord)` over `dim`, by default over all elements.
 
     Args:
+        ord: as for `torch.linalg.vector_norm`.
         dtype: the result's type. Ask for float32 if the norm of float16 values may pass 65,504.
     """
     wide = _holding_both(input, dtype)

@@ -53,11 +53,14 @@ def convert(
         policy: its `dtype`, `ops` and `modules` apply.
         tolerance: the most relative L2 error that any output may have on any example.
         half_weights: `False` keeps every weight in float32, and casts it as the model runs.
-        half_io: `True` makes the float32 inputs and outputs half.
+        half_io: `True` makes the float32 inputs and outputs half. The examples stay float32.
         headroom: how many times larger than on the examples a value may get without overflow.
         dynamic_shapes: for a module, passed to `torch.export.export`. By default every size that
             can vary does.
-        progress: `False` keeps a long run from showing its steps on standard error.
+        progress: show the steps of a run that takes over 3 seconds, on standard error.
+
+    Returns:
+        A `Conversion`: the model, its error and a report.
 
     Raises:
         PrecisionError: the tolerance cannot be met.

@@ -25,7 +25,8 @@ class Conversion:
     Attributes:
         error: the worst relative L2 error of any output on any example, with real half rounding;
             `None` if there were no examples.
-        size_before, size_after: in bytes; for PyTorch, of the parameters, buffers and constants.
+        size_before, size_after: in bytes, of the ONNX files, or of a program's parameters, buffers
+            and constants.
         half_share: the share of the matrix products' multiplications that are half; `None` if the
             model has no float32 products.
         casts: how many casts were added.

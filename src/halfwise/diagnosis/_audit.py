@@ -29,6 +29,9 @@ class audit:
         model: modules are named by their paths in it; by default, in the outermost that runs.
         target: `"float16"` or `"bfloat16"`, to forecast that type from a run in float32.
 
+    Returns:
+        A context manager, whose `with` block gets a `Report`.
+
     Example:
         >>> with hw.audit(model) as report:
         ...     loss_of(model(x)).backward()

@@ -41,6 +41,10 @@ def init(
     Args:
         backend: `"nccl"` by default where there is CUDA, else `"gloo"`, which picks the CPU.
         timeout: how many seconds to wait for the other ranks, now and in each collective.
+
+    Raises:
+        ValueError: the launcher's variables are wrong, or do not say where the ranks meet.
+        RuntimeError: NCCL has no GPU for this rank, or the other ranks do not come in time.
     """
     if not isinstance(timeout, datetime.timedelta):
         timeout = datetime.timedelta(seconds=timeout)

@@ -71,6 +71,9 @@ def all_reduce(
         dtype: the type to send; the tensor's own by default. A float16 wire is scaled to fit.
         op: `"sum"` or `"mean"`.
         group: the ranks that take part; all by default. On any other rank this does nothing.
+
+    Raises:
+        RuntimeError: there is no process group.
     """
     is_mean = choose("op", op, ("sum", "mean")) == "mean"
     if not isinstance(tensor, Tensor):

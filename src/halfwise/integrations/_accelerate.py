@@ -54,6 +54,10 @@ def prepare_accelerator(
         policy: a `Policy`, a dtype or a dtype's name.
         loss_scale: as for `halfwise.prepare`.
 
+    Raises:
+        ValueError: it has its own mixed precision on, has already prepared something, or uses a
+            set-up that is not supported.
+
     Example:
         >>> accelerator = prepare_accelerator(Accelerator(), "float16")
     """

@@ -33,6 +33,13 @@ def prepare_trainer(
         policy: a `Policy`, a dtype or a dtype's name.
         loss_scale: as for `halfwise.prepare`.
 
+    Returns:
+        The trainer.
+
+    Raises:
+        ValueError: it has its own mixed precision on, has already trained, or uses a set-up that
+            is not supported.
+
     Example:
         >>> prepare_trainer(Trainer(model, arguments, train_dataset=data), "float16").train()
     """

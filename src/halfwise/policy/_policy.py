@@ -35,6 +35,10 @@ class Policy:
         strict: raise `PrecisionError` when a `follow` op that `ops` does not name gets mixed
             float types.
 
+    Raises:
+        ValueError: an op or a value is unknown. The message suggests the nearest valid one.
+        TypeError: a field is unknown, or has the wrong type.
+
     Example:
         >>> Policy("fp16", ops={"softmax": "float32"}, modules={"head": "float32"})
     """

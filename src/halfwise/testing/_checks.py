@@ -38,7 +38,7 @@ def check_backward(
         seed: of the directions, and of the random numbers that `fn` draws.
 
     Raises:
-        AssertionError: if a gradient is wrong, or `fn` is not differentiable at `inputs`.
+        AssertionError: a gradient is wrong, or `fn` is not differentiable at `inputs`.
 
     Example:
         >>> check_backward(torch.tanh, (torch.randn(64, dtype=torch.bfloat16),))

@@ -39,17 +39,18 @@ def tune(
 
     Args:
         model: any eager module. It runs in the mode that it is in, without dropout, and is left
-            untouched.
+            untouched, as are the random streams.
         examples: a list, each a tuple of arguments or a dict by name; or an `.npz` or
             `.safetensors` file.
-        policy: where to start. Its fields and rules are kept.
+        policy: where to start. Its fields and rules are kept, and a module that it names as
+            `"half"` stays half.
         tolerance: the most relative L2 error that any output may have on any example.
         loss: a function of the output, and of the example if it takes a second argument. With
             one, each parameter's gradient is held to the tolerance too.
         loss_fn: another name for `loss`.
         targets: one for each example, which `loss` gets as its second argument instead.
         headroom: how many times larger than on the examples a value may get without overflow.
-        progress: show the steps of a long search, on standard error.
+        progress: show the steps of a search that takes over 3 seconds, on standard error.
 
     Raises:
         PrecisionError: the tolerance cannot be met.
