@@ -27,6 +27,14 @@ void for_each_step(const Lstm& lstm, bool reverse, int threads, LayOut lay_out, 
   parallel_with_room(divide_up(batch, share), threads, lay_out, run);
 }
 
+// The four gates are work enough for the processor, and a larger pack would spill.
+template <class Body>
+void for_each_unit(int64_t hidden, Body body) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= hidden; i += 2 * kLanes) body(Place<2>{i});
+  for (; i < hidden; i += kLanes) body(Place<1>{i, int(min(kLanes, hidden - i))});
+}
+
 template <int N>
 struct Cell {
   Curve<N> input, forget, candidate, output, squashed;
@@ -62,11 +70,13 @@ struct Step {
 template <class T>
 [[gnu::flatten, gnu::noinline]] void advance(const Step<T> step, const float* sums, const T* inputs,
                                              const float* bias, T* out) {
-  for_each_place(0, step.hidden, [&](auto at) {
+  for_each_unit(step.hidden, [&](auto at) {
     const auto gate = [&](int k) {
       const int64_t offset = k * step.hidden;
       const auto x = load(sums + offset, at) + load(inputs + offset, at) + load(bias + offset, at);
       store(step.gates + offset, at, x);
+      prefetch(inputs + offset, at, 4 * step.hidden);
+      prefetch(step.gates + offset, at, 4 * step.hidden);
       return x;
     };
     const auto old = load(step.cell, at);
@@ -81,9 +91,14 @@ template <class T>
 
 template <class T>
 [[gnu::flatten, gnu::noinline]] void retreat(const Step<T> step, const T* grad, T* out) {
-  for_each_place(0, step.hidden, [&](auto at) {
+  for_each_unit(step.hidden, [&](auto at) {
     const auto old = load(step.old_cell, at);
-    const Cell cell([&](int k) { return load(step.gates + k * step.hidden, at); }, old);
+    const auto gate = [&](int k) {
+      prefetch(step.gates + k * step.hidden, at, 4 * step.hidden);
+      prefetch(out + k * step.hidden, at, 4 * step.hidden);
+      return load(step.gates + k * step.hidden, at);
+    };
+    const Cell cell(gate, old);
     const auto state_grad = load(step.state, at) + load(grad, at);
     const auto cell_grad =
         load(step.cell, at) + state_grad * cell.output.value * cell.squashed.slope;

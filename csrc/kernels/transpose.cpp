@@ -1,39 +1,50 @@
 // Transposes a batch of 16-bit matrices, which turns images to or from channels-last.
+#include <utility>
+
 #include "kernels/table.h"
 #include "kernels/work.h"
+#include "simd/target.h"
 
 namespace halfwise::HALFWISE_TARGET {
 namespace {
 
-constexpr int64_t kSide = 8;
 // A square of this side has whole cache lines both ways.
 constexpr int64_t kBlock = 64;
 
-using Line = uint16_t __attribute__((vector_size(2 * kSide)));
+// One instruction interleaves two lines of eight values anywhere, and of 32 with AVX-512.
+using Narrow = uint16_t __attribute__((vector_size(16)));
+using Wide = uint16_t __attribute__((vector_size(kLanes == 16 ? 64 : 16)));
 
+// Interleaves the halves of `a` and `b` that start at kFirst.
+template <int kFirst, class Line, int... kLane>
+Line interleave(Line a, Line b, std::integer_sequence<int, kLane...>) {
+  constexpr int kSide = sizeof...(kLane);
 #ifdef __clang__
-#define HALFWISE_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kSide)...);
 #else
-#define HALFWISE_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Line{__VA_ARGS__})
+  return __builtin_shuffle(a, b, Line{(kFirst + kLane / 2 + kLane % 2 * kSide)...});
 #endif
+}
 
-// Three perfect shuffles transpose 8 x 8 values.
-inline void transpose_square(const uint16_t* from, int64_t from_stride, uint16_t* to,
-                             int64_t to_stride) {
+// As many perfect shuffles as a line's index has bits transpose a square.
+template <class Line>
+void transpose_square(const uint16_t* from, int64_t from_stride, uint16_t* to, int64_t to_stride) {
+  constexpr int kSide = sizeof(Line) / 2, kHalf = kSide / 2;
+  constexpr auto kLanesOfLine = std::make_integer_sequence<int, kSide>{};
   Line lines[kSide], next[kSide];
-#pragma GCC unroll 8
+#pragma GCC unroll 32
   for (int i = 0; i < kSide; ++i) __builtin_memcpy(&lines[i], from + i * from_stride, sizeof(Line));
-#pragma GCC unroll 3
-  for (int round = 0; round < 3; ++round) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kSide / 2; ++i) {
-      next[2 * i] = HALFWISE_SHUFFLE(lines[i], lines[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
-      next[2 * i + 1] = HALFWISE_SHUFFLE(lines[i], lines[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+#pragma GCC unroll 5
+  for (int bit = 1; bit < kSide; bit *= 2) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kHalf; ++i) {
+      next[2 * i] = interleave<0>(lines[i], lines[i + kHalf], kLanesOfLine);
+      next[2 * i + 1] = interleave<kHalf>(lines[i], lines[i + kHalf], kLanesOfLine);
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 32
     for (int i = 0; i < kSide; ++i) lines[i] = next[i];
   }
-#pragma GCC unroll 8
+#pragma GCC unroll 32
   for (int i = 0; i < kSide; ++i) __builtin_memcpy(to + i * to_stride, &lines[i], sizeof(Line));
 }
 
@@ -42,25 +53,36 @@ struct Block {
   int64_t top, bottom, left, right;
 };
 
+// Returns false, and does nothing, if the block is too thin for such squares.
+template <class Line>
+[[gnu::flatten]] bool by_squares(const uint16_t* from, uint16_t* to, int64_t rows, int64_t columns,
+                                 const Block& block) {
+  constexpr int64_t kSide = sizeof(Line) / 2;
+  const auto [top, bottom, left, right] = block;
+  if (min(bottom - top, right - left) < kSide) return false;
+  // The last square in each direction overlaps the one before.
+  for (int64_t column = left; column < right; column += kSide) {
+    const int64_t j = min(column, right - kSide);
+    for (int64_t row = top; row < bottom; row += kSide) {
+      const int64_t i = min(row, bottom - kSide);
+      transpose_square<Line>(from + i * columns + j, columns, to + j * rows + i, rows);
+    }
+  }
+  return true;
+}
+
 void transpose_block(const uint16_t* from, uint16_t* to, int64_t rows, int64_t columns,
                      const Block& block) {
+  if (by_squares<Wide>(from, to, rows, columns, block)) return;
+  if (by_squares<Narrow>(from, to, rows, columns, block)) return;
   const auto [top, bottom, left, right] = block;
-  if (bottom - top < kSide) {
+  if (bottom - top < right - left) {
     for (int64_t i = top; i < bottom; ++i) {
       for (int64_t j = left; j < right; ++j) to[j * rows + i] = from[i * columns + j];
     }
-  } else if (right - left < kSide) {
+  } else {
     for (int64_t j = left; j < right; ++j) {
       for (int64_t i = top; i < bottom; ++i) to[j * rows + i] = from[i * columns + j];
-    }
-  } else {
-    // The last square in each direction overlaps the one before.
-    for (int64_t column = left; column < right; column += kSide) {
-      const int64_t j = min(column, right - kSide);
-      for (int64_t row = top; row < bottom; row += kSide) {
-        const int64_t i = min(row, bottom - kSide);
-        transpose_square(from + i * columns + j, columns, to + j * rows + i, rows);
-      }
     }
   }
 }

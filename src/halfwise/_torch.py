@@ -61,6 +61,21 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     return bool(cpu_features() & {f"avx512_{short}", f"amx_{short}"})
 
 
+def fuses_bias(weight: Tensor) -> bool:
+    """Tell whether `fused_linear` can take this CPU weight."""
+    is_native = cpu_multiplies(weight.dtype) and "avx512_bf16" in cpu_features()
+    return is_native and _C._get_mkldnn_enabled() and weight.is_contiguous()
+
+
+def fused_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Return `F.linear` by oneDNN's own op, which has no derivative."""
+    if _C._len_torch_dispatch_stack():  # A mode, such as a counter of FLOPs, would not know it.
+        return nn.functional.linear(input, weight, bias).detach()
+    fused = torch.ops.mkldnn._linear_pointwise.default
+    # A view could not be changed in place, once an autograd function had returned it.
+    return fused(input.contiguous(), weight, bias.contiguous(), "none", [], "").detach()
+
+
 @contextlib.contextmanager
 def without_vendor_kernels() -> Iterator[None]:
     """Turn oneDNN and cuDNN off. Their `flags` managers would reset other settings too."""
@@ -190,14 +205,15 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
         or _C._is_tracing()
     ):
         return False
-    return all(
-        type(t) in (Tensor, nn.Parameter)
-        and t.layout == torch.strided
-        and not t.is_nested
-        and not _C._functorch.is_legacy_batchedtensor(t)
-        for t in tensors
-        if t is not None
-    )
+    for t in tensors:  # A generator would double the cost.
+        if t is not None and (
+            type(t) not in (Tensor, nn.Parameter)
+            or t.layout is not torch.strided
+            or t.is_nested
+            or _C._functorch.is_legacy_batchedtensor(t)
+        ):
+            return False
+    return True
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

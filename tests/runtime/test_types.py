@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from planted import Product
 from rounding import roundings
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -38,18 +39,6 @@ def test_half_values_go_into_a_float32_tensor(write, half, device):
     assert result.dtype == layer.weight.grad.dtype == torch.float32
     exact = write(torch.zeros(3, 4).double(), index, layer.double()(x.double()))
     assert roundings(result, exact, half) < 4
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x @ weight
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        return grad @ weight.T, x.T @ grad
 
 
 @pytest.mark.parametrize("inside", [False, True])

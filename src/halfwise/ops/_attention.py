@@ -11,7 +11,7 @@ from torch import Tensor
 from halfwise import _torch, kernels
 from halfwise.kernels._reference import attention as formula
 from halfwise.ops import _products
-from halfwise.ops._elementwise import is_chance, keep_scale
+from halfwise.ops._elementwise import chance_for, is_chance, keep_scale
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 
@@ -51,7 +51,7 @@ def attention(
             return NotImplemented
         if attn_mask.dtype == torch.bool:
             attn_mask = query.new_full(attn_mask.shape, -math.inf).masked_fill_(attn_mask, 0)
-    keep = None
+    keep, dropout_p = None, dropout_p and chance_for(query, dropout_p)
     if dropout_p:
         keep = query.new_empty((*query.shape[:3], key.shape[2]), dtype=torch.bool)
         kernels.draw_mask(keep, 1 - dropout_p)

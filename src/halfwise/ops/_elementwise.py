@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from halfwise import _torch, kernels
 from halfwise.ops._floats import HALVES
@@ -18,7 +19,7 @@ def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = Fa
 
     The stock half kernel rounds its scale, which at p = 0.1 makes every bfloat16 value 0.16% short.
     """
-    if not (training is True and is_chance(p) and p and _is_served(input)):
+    if not (training is True and is_chance(p) and _is_served(input) and chance_for(input, p)):
         return NotImplemented
     if input.dtype == torch.float64 or (inplace and input.dtype not in HALVES):
         return NotImplemented
@@ -34,6 +35,13 @@ def _torch_dropout(input: Tensor, p: Any, train: Any, *, inplace: bool = False) 
 def is_chance(p: Any) -> bool:
     """Tell whether `p` is a chance of dropping that leaves something."""
     return isinstance(p, float | int) and 0 <= p < 1
+
+
+def chance_for(input: Tensor, p: float) -> float:
+    """Return `p`. A function mode does not see the stock op, so this is where it can change it."""
+    return (
+        handle_torch_function(chance_for, (input,), input, p) if has_torch_function((input,)) else p
+    )
 
 
 def keep_scale(p: float) -> float:

@@ -50,6 +50,8 @@ def map_call(change: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs) -> 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
     """Cast the float tensors in a tensor, list or tuple."""
+    if isinstance(value, Tensor) and value.dtype == dtype:
+        return value
     return map_floats(lambda tensor: tensor.to(dtype), value)
 
 

@@ -13,7 +13,7 @@ from halfwise import _torch, kernels
 from halfwise.kernels import Steps
 from halfwise.kernels._reference import lstm as formula
 from halfwise.ops import _products
-from halfwise.ops._elementwise import dropout, is_chance
+from halfwise.ops._elementwise import chance_for, dropout, is_chance
 from halfwise.ops._recurrent import Layers, layers_of
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
@@ -24,11 +24,12 @@ def lstm(*args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 9 or layers is None or not isinstance(args[0], Tensor):
         return NotImplemented
     if isinstance(args[1], Tensor):
-        rows, sizes, states = args[0], args[1], args[2]
-        if not _torch.is_ordinary(sizes) or (sizes.dim(), sizes.dtype) != (1, torch.int64):
+        rows, counts, states = args[:3]
+        if not _torch.is_ordinary(counts) or (counts.dim(), counts.dtype) != (1, torch.int64):
             return NotImplemented
-        is_served = rows.dim() == 2 and _is_served(rows, sizes.tolist(), states, layers)
-        return _run(rows, sizes.tolist(), states, layers) if is_served else NotImplemented
+        sizes = counts.tolist()
+        is_served = rows.dim() == 2 and _is_served(rows, sizes, states, layers)
+        return _run(rows, sizes, states, layers) if is_served else NotImplemented
     input, states, batch_first = args[0], args[1], args[8]
     if not _torch.is_ordinary(input) or input.dim() != 3:
         return NotImplemented
@@ -68,7 +69,7 @@ def _run(rows: Tensor, sizes: list[int], states: Any, layers: Layers) -> tuple[T
     firsts = list(zip(*states, strict=True))
     lasts = []
     for depth in range(layers.depth):
-        if depth and layers.dropout and layers.is_training:
+        if depth and layers.is_training and chance_for(rows, layers.dropout):
             rows = dropout(rows, layers.dropout)
         outputs = []
         for direction in range(directions):
@@ -107,7 +108,8 @@ class _Direction(torch.autograd.Function):
             return tuple(rerun_gradients(lambda *wide: run(*wide)[:3], tensors, needs, grads))
         rows, _, _, input_weight, weight, *biases = tensors
         with _torch.without_autocast():
-            by_gate, *firsts = kernels.lstm_backward(ctx.steps, *grads, weight, gates, old_cells)
+            given: Any = *grads, weight, gates, old_cells
+            by_gate, *firsts = kernels.lstm_backward(ctx.steps, *given)
             by_bias = by_gate.sum(0) if any(needs[5:]) else None
             return (
                 _products.product(by_gate, input_weight) if needs[0] else None,

@@ -1,10 +1,12 @@
 """Matrix products on the CPU.
 
 Without arithmetic for the half type, they widen, use the float32 kernel and round once, which is
-what a tensor core does. With it, only large ones come here, for the sake of huge pages.
+what a tensor core does. With it, only large ones come here: for huge pages, a fused bias, and
+gradients that skip rows of zeros.
 """
 
 import functools
+import math
 import os
 from typing import Any
 
@@ -19,6 +21,9 @@ from halfwise.policy._choices import choose
 
 # Operands are widened a tile at a time, so that a large weight never has a float32 copy.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 1024, 1024, 2048
+
+# From this many results on, a fused bias saves more than this module's Python costs.
+_LEAST_WITH_BIAS = 1 << 18
 
 _ROW_STEP = 16
 _RECURRENT = ("lstm", "gru", "rnn")
@@ -51,9 +56,7 @@ def _setting(text: str) -> str:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """`F.linear`, or `NotImplemented`."""
-    if weight.dim() != 2 or not _is_served(input, weight.t(), bias):
-        return NotImplemented
-    return _Product.apply(input, weight, bias, True)
+    return _tiled(input, weight, bias, flips=True)
 
 
 def matmul(*args: Any, **kwargs: Any) -> Any:
@@ -74,28 +77,60 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
     return _tiled(left, right, bias) if left.dim() == 2 else NotImplemented
 
 
-def _tiled(left: Tensor, right: Tensor, bias: Tensor | None) -> Any:
-    if not _is_served(left, right, bias):
+def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False) -> Any:
+    """Return `left @ right + bias`, or `NotImplemented`. If `flips`, `right` is transposed."""
+    if not (left.is_cpu and _torch.is_ordinary(left, right, bias)):
         return NotImplemented
-    return _Product.apply(left, right, bias, False)
-
-
-def _is_served(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
+    shape, dtype = left.shape, left.dtype
+    if len(shape) < 2 or right.dim() != 2:
+        return NotImplemented
+    depth, columns = right.shape[:: -1 if flips else 1]
+    size, weights = math.prod(shape), depth * columns
     if not (
-        left.is_cpu
-        and _torch.is_ordinary(left, right, bias)
-        and left.dim() >= 2
-        and right.dim() == 2
-        and left.shape[-1] == right.shape[0]
-        and max(left.numel(), right.numel()) > _TILE_ROWS
-        and left.numel()
-        and right.numel()
-        and (right.dtype, right.device) == (left.dtype, left.device)
-        and (bias is None or (bias.shape, bias.dtype) == (right.shape[1:], left.dtype))
+        shape[-1] == depth
+        and size
+        and columns
+        and max(size, weights) > _TILE_ROWS
+        and right.is_cpu
+        and right.dtype == dtype
+        and (bias is None or (bias.shape, bias.dtype, bias.is_cpu) == ((columns,), dtype, True))
     ):
-        return False
-    rows = left.numel() // left.shape[-1]
-    return max(right.numel(), rows * right.shape[1]) >= LARGE or not cpu_multiplies(left.dtype)
+        return NotImplemented
+    results = size // depth * columns
+    if max(weights, results) >= LARGE or not cpu_multiplies(dtype):
+        return _Product.apply(left, right, bias, flips)
+    if bias is not None and results >= _LEAST_WITH_BIAS and _torch.fuses_bias(right):
+        return _Linear.apply(left, right, bias, flips)
+    return NotImplemented
+
+
+class _Linear(torch.autograd.Function):
+    """`_Product` with the stock op's bits, but without its copy of the bias into each row.
+
+    After a large product, Python runs from a cold cache. So this does as little as it can.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor, flips: bool) -> Tensor:
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(left if needs[1] else None, right if needs[0] else None)
+        ctx.flips = flips
+        return _torch.fused_linear(left, right if flips else right.t(), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        *batch, columns = grad.shape
+        rows = grad.reshape(-1, columns)
+        grad_left = grad_right = None
+        with _torch.without_autocast():
+            grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
+            if right is not None:
+                grad_left = rows.mm(right if ctx.flips else right.t()).view(*batch, -1)
+            if left is not None:
+                left = left.flatten(0, -2)
+                grad_right = rows.t().mm(left) if ctx.flips else left.t().mm(rows)
+        return grad_left, grad_right, grad_bias, None
 
 
 class _Product(torch.autograd.Function):
@@ -125,7 +160,7 @@ class _Product(torch.autograd.Function):
             if right is not None:
                 right = right if ctx.flips else right.t()
                 if live is None:
-                    grad_left = product(grad, right)
+                    grad_left = product(rows, right).view(*grad.shape[:-1], -1)
                 else:
                     grad_left = grad.new_zeros((*grad.shape[:-1], right.shape[1]))
                     grad_left.flatten(0, -2).index_copy_(0, live, product(rows, right))
@@ -155,10 +190,12 @@ def _live_rows(rows: Tensor) -> Tensor | None:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """Return `left @ right`, rounded once, by the kernel that suits this CPU."""
-    if left.dtype in HALVES and _torch.is_ordinary(left, right):
-        return _Product.apply(left, right, None, False)
-    return (left.float() @ right.float()).to(left.dtype)
+    """Return the product of two matrices, rounded once, by the kernel that suits this CPU."""
+    if left.dtype not in HALVES or not _torch.is_ordinary(left, right):
+        return (left.float() @ right.float()).to(left.dtype)
+    if len(left) * right.shape[1] < LARGE and cpu_multiplies(left.dtype):
+        return torch.mm(left, right)
+    return _Product.apply(left, right, None, False)
 
 
 def _multiply(left: Tensor, right: Tensor, bias: Tensor | None, output: Tensor) -> None:

@@ -162,7 +162,8 @@ def _run(
     if rule == "half":
         assert half is not None
         dtype = half
-        args, kwargs = _narrowed(op, args, kwargs, floats, half, in_place)
+        if op.name in GATES or any(tensor.dtype != half for tensor in floats):
+            args, kwargs = _narrowed(op, args, kwargs, floats, half, in_place)
     else:
         dtype = widest(_deciding(op, args, kwargs, floats))
         if rule == "float32":

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch
+from halfwise.ops._elementwise import chance_for
 from halfwise.ops._floats import HALVES
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.testing._tensors import leaves_of
@@ -35,6 +36,8 @@ class Steady(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is chance_for:
+            return 0.0
         if func in _DROPOUTS:
             return _undropped(func, args, kwargs)
         if func is F.scaled_dot_product_attention:
