@@ -1,4 +1,4 @@
-# Every target does its own set-up, in $(VENV).
+# Every target does its own set-up: in $(VENV), or for a GPU in build/gpu.
 
 # The interpreter that makes the environment: 3.11 or newer.
 PYTHON ?= python3
@@ -11,6 +11,10 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1
+# The other tests make no CUDA tensors.
+GPU_TESTS := tests/distributed/test_nccl.py tests/test_functional.py $(addprefix tests/, \
+  ops runtime training triton_kernels testing conversion diagnosis cli/test_training.py)
 
 # Each of these files records a finished installation.
 STAMPS := $(VENV)/stamps
@@ -20,7 +24,8 @@ HAS_BUILD_TOOLS := $(STAMPS)/build-tools
 HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
-.PHONY: help demo test pytest test-torches lint bench bench-gpu bench-convert bench-diagnose bench-ranks asan aarch64 wheel clean
+.PHONY: help demo test pytest test-torches test-gpu lint bench bench-models bench-scale bench-gpu
+.PHONY: bench-convert bench-diagnose bench-ranks gpu-setup asan aarch64 wheel clean
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
 
@@ -39,6 +44,10 @@ test-torches: ## run the tests on the oldest and the newest PyTorch; each downlo
 	$(MAKE) pytest VENV=build/torch-2.11 TORCH='torch==2.11.*'
 	$(MAKE) pytest VENV=build/torch-2.14 TORCH='torch==2.14.*'
 
+test-gpu: gpu-setup ## run the tests on a CUDA device, in PYTHON's environment and offline
+	$(ON_GPU) OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(PYTHON) -m pytest \
+	  --numprocesses auto --maxprocesses 16 --dist worksteal $(GPU_TESTS) $(ARGS)
+
 lint: $(HAS_DEV) ## check style, types and import layers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -49,8 +58,14 @@ lint: $(HAS_DEV) ## check style, types and import layers
 bench: $(HAS_BENCH) ## measure speed and memory against stock PyTorch
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-bench-gpu: $(HAS_BENCH) ## the same on a CUDA device; TORCH must name a CUDA build
-	$(BIN)/python benchmarks/gpu.py
+bench-models: $(HAS_BENCH) ## time whole steps of seven models; ARGS=--quick compiles nothing
+	$(BIN)/python benchmarks/whole_steps.py $(ARGS)
+
+bench-scale: $(HAS_BENCH) ## run each CPU kernel at ten times the size, and past 2^31 elements
+	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+bench-gpu: gpu-setup ## measure speed on a CUDA device, in PYTHON's environment and offline
+	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
 
 bench-convert: $(HAS_BENCH) ## convert real models beside other converters, and large ones
 	$(BIN)/python benchmarks/conversion.py
@@ -75,6 +90,12 @@ wheel: $(STAMPS)/venv ## build a wheel in dist/
 clean: ## remove .venv, build outputs and caches
 	rm -rf .venv build dist .hypothesis .*_cache
 	find benchmarks scripts src tests -name __pycache__ -prune -exec rm -rf {} +
+
+# Builds halfwise for an environment that has PyTorch for CUDA, and leaves that environment alone.
+gpu-setup:
+	@$(PYTHON) scripts/gpu_check.py
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --upgrade \
+	  --no-build-isolation --config-settings build-dir=build/gpu-objects --target build/gpu .
 
 $(STAMPS)/venv:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \

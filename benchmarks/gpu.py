@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Callable, Iterator
 
+import models
 import torch
 import torch.nn.functional as F
-from steps import Loss, our_step, stock_step
+from steps import our_step, stock_step
 from timing import Row, compare, race, show, speed_up
-from torch import nn
 
 import halfwise as hw
 
@@ -51,37 +51,20 @@ def cross_entropy() -> Iterator[Row]:
     yield "cross-entropy, 16,384 x 50,257", "autocast", ratio, None
 
 
-def gpt2(batch: int, length: int) -> tuple[nn.Module, Loss]:
-    import transformers
-
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
-    ids = torch.randint(50_257, (batch, length), device="cuda")
-    return model, lambda model: F.cross_entropy(model(ids).logits.flatten(0, 1), ids.flatten())
-
-
-def resnet() -> tuple[nn.Module, Loss]:
-    import transformers
-
-    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
-    last = {"memory_format": torch.channels_last}
-    x = torch.randn(256, 3, 224, 224, device="cuda").contiguous(**last)
-    y = torch.randint(2, (256,), device="cuda")
-    return model.to(**last), lambda model: F.cross_entropy(model(x).logits, y)
-
-
-def lstm() -> tuple[nn.Module, Loss]:
-    x = torch.randn(200, 128, 512, device="cuda")
-    return nn.LSTM(512, 512, 2, bidirectional=True), lambda m: m(x)[0].float().square().mean()
+MODELS = {
+    "6-layer GPT-2, 16 x 1,024 tokens": lambda: models.gpt2(16, 1024, is_pretrained=False),
+    "6-layer GPT-2, 4 x 128 tokens": lambda: models.gpt2(is_pretrained=False),
+    "BERT, 128 x 128 tokens": lambda: models.bert(128),
+    "ViT, 128 images": lambda: models.vit(128),
+    "ResNet-18, 256 images": lambda: models.resnet(256),
+    "LSTM, 128 x 200 tokens, 512 wide": lambda: models.lstm(128, 200, 512),
+}
 
 
 def whole_steps() -> Iterator[Row]:
-    for name, (model, loss_of) in {
-        "6-layer GPT-2, 16 x 1,024 tokens": gpt2(16, 1024),
-        "6-layer GPT-2, 4 x 128 tokens": gpt2(4, 128),
-        "ResNet-18, 256 images": resnet(),
-        "2-layer bidirectional LSTM, 128 x 200": lstm(),
-    }.items():
+    for name, make in MODELS.items():
+        with torch.device("cuda"):
+            model, loss_of = make()
         steps = {"autocast": stock_step(copy.deepcopy(model).cuda(), loss_of, HALF)}
         for weights in "float32", "master":
             policy = hw.Policy(HALF, weights=weights)

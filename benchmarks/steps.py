@@ -2,21 +2,18 @@
 
 import copy
 import multiprocessing
-import os
 import resource
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from models import Loss, gpt2
 from timing import Row, compare, race, show, speed_up
 from torch import nn
 
 import halfwise as hw
 from halfwise.cli._memory import peak_bytes
-
-Loss = Callable[[nn.Module], torch.Tensor]
 
 
 def stock_step(model: nn.Module, loss_of: Loss, dtype: torch.dtype) -> Callable[[], None]:
@@ -25,7 +22,6 @@ def stock_step(model: nn.Module, loss_of: Loss, dtype: torch.dtype) -> Callable[
     scaler = torch.amp.GradScaler(device, 1024.0, enabled=dtype == torch.float16)
 
     def step() -> None:
-        optimizer.zero_grad()
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
             loss = loss_of(model)
         scaler.scale(loss).backward()
@@ -33,6 +29,7 @@ def stock_step(model: nn.Module, loss_of: Loss, dtype: torch.dtype) -> Callable[
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
+        optimizer.zero_grad()
 
     return step
 
@@ -45,32 +42,21 @@ def our_step(model: nn.Module, loss_of: Loss, policy: hw.Policy) -> Callable[[],
     )
 
     def step() -> None:
-        optimizer.zero_grad()
         with hw.autocast(policy):
             loss = loss_of(model)
         optimizer.backward(loss)
         optimizer.step()
+        optimizer.zero_grad()
         assert not loss.is_cpu or optimizer.last_step.applied, "A skipped step would look fast."
 
     return step
 
 
 def distilgpt2(contender: str, is_copied: bool = False) -> Callable[[], None]:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    model, loss_of = gpt2()
     model = copy.deepcopy(model) if is_copied else model
-    tokens = torch.randint(50_257, (4, 129), generator=torch.Generator().manual_seed(0))
-
-    def loss_of(model: nn.Module) -> torch.Tensor:
-        logits = model(tokens[:, :-1], use_cache=False).logits
-        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
-
-    if contender in ("autocast", "no autocast"):
-        return stock_step(
-            model, loss_of, torch.bfloat16 if contender == "autocast" else torch.float
-        )
+    if contender == "autocast":
+        return stock_step(model, loss_of, torch.bfloat16)
     return our_step(model, loss_of, hw.Policy("bfloat16", weights=contender))
 
 
@@ -103,19 +89,11 @@ def memory() -> Iterator[Row]:
 
 
 def language_model() -> Iterator[Row]:
-    steps = {name: distilgpt2(name) for name in ("master", "float32", "autocast", "no autocast")}
-    # On a CPU without bfloat16 arithmetic, this shows the gain apart from faster products.
-    stock_products = mock.patch.dict(os.environ, HALFWISE_CPU_PRODUCTS="stock")
-    steps["stock products"] = stock_products(lambda: steps["master"]())
+    steps = {name: distilgpt2(name) for name in ("master", "float32", "autocast")}
     seconds = race(steps, rounds=15, warm_up=1)
-    for ours, work, theirs, target in [
-        ("master", "master weights", "autocast", 1.4),
-        ("float32", "default weights", "autocast", 1.2),
-        ("stock products", "master weights, stock products", "autocast", None),
-        ("master", "master weights", "no autocast", None),
-    ]:
-        against = theirs if theirs == "autocast" else "float32"
-        yield f"distilgpt2 step, {work}", against, speed_up(seconds[ours], seconds[theirs]), target
+    for ours, work, target in ("master", "master", 1.4), ("float32", "default", 1.2):
+        ratio = speed_up(seconds[ours], seconds["autocast"])
+        yield f"distilgpt2 step, {work} weights", "autocast", ratio, target
 
 
 def mlp() -> Iterator[Row]:

@@ -1,0 +1,147 @@
+"""A training step of seven models in bfloat16: time, peak memory, and the share of products."""
+
+import argparse
+import copy
+import gc
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from models import MODELS, Task
+from steps import our_step, stock_step
+from timing import Row, race, show, speed_up
+
+import halfwise as hw
+from halfwise.cli._memory import peak_bytes
+
+Step = Callable[[], None]
+
+# Name: the stock type or our weights, and whether the model and its loss are compiled.
+CONTENDERS = {
+    "float32": (torch.float32, False),
+    "autocast": (torch.bfloat16, False),
+    "compiled autocast": (torch.bfloat16, True),
+    "halfwise": ("float32", False),
+    "halfwise, master": ("master", False),
+    "halfwise, master, compiled": ("master", True),
+}
+MASTER = "halfwise, master"
+# Fused attention and recurrent kernels count whole, on both sides.
+PRODUCTS = ("::mm", "::addmm", "::bmm", "::baddbmm", "linear", "convolution", "rnn", "attention")
+OUR_PRODUCTS = ("_Attention", "_Direction")
+
+
+class Result(NamedTuple):
+    seconds: dict[str, list[float]]
+    megabytes: dict[str, float]
+    shares: dict[str, float]
+
+    def ratio(self, ours: str, theirs: str = "autocast") -> float:
+        return speed_up(self.seconds[ours], self.seconds[theirs])
+
+
+def make_step(task: Task, name: str) -> Step:
+    kind, is_compiled = CONTENDERS[name]
+    model, loss_of = copy.deepcopy(task[0]), torch.compile(task[1]) if is_compiled else task[1]
+    if isinstance(kind, torch.dtype):
+        return stock_step(model, loss_of, kind)
+    return our_step(model, loss_of, hw.Policy("bfloat16", weights=kind))
+
+
+def held_bytes() -> int:
+    gc.collect()
+    kinds = torch.Tensor, torch.nn.Parameter
+    tensors = [item for item in gc.get_objects() if type(item) in kinds and item.is_cpu]
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def product_share(step: Step) -> float:
+    with torch.autograd.profiler.profile() as profile:
+        start = time.perf_counter()
+        step()
+        seconds = time.perf_counter() - start
+    return sum(
+        event.self_cpu_time_total / 1e6 / seconds
+        for event in profile.key_averages()
+        if event.key.startswith(OUR_PRODUCTS) or any(word in event.key for word in PRODUCTS)
+    )
+
+
+def measure(model: str, names: list[str], rounds: int) -> Result:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    task, steps, megabytes = MODELS[model](), {}, {}
+    for name in names:
+        before = held_bytes()
+        steps[name] = make_step(task, name)
+        steps[name]()
+        held = held_bytes() - before
+        megabytes[name] = (held + peak_bytes(steps[name], torch.device("cpu"))) / 1e6
+    # Short steps are noisier, and cheaper to repeat.
+    rounds *= 3 if race({"": steps["autocast"]}, 1, 0)[""][0] < 0.4 else 1
+    seconds = race(steps, rounds, warm_up=1)
+    return Result(seconds, megabytes, {name: product_share(steps[name]) for name in names})
+
+
+def table(title: str, names: list[str], rows: dict[str, list[str]]) -> None:
+    print(f"| {title} |", *(f"{name} |" for name in names))
+    print("|---|" + "--:|" * len(names))
+    for model, cells in rows.items():
+        print(f"| {model} |", *(f"{cell} |" for cell in cells))
+    print(flush=True)
+
+
+def report(threads: int, names: list[str], results: dict[str, Result]) -> None:
+    others = [name for name in names if name != "autocast"]
+    speeds = {
+        model: [
+            f"{statistics.median(result.seconds['autocast']) * 1e3:,.0f} ms",
+            *(f"{result.ratio(name):.2f}x" for name in others),
+        ]
+        for model, result in results.items()
+    }
+    means = [statistics.geometric_mean(r.ratio(name) for r in results.values()) for name in others]
+    speeds["geometric mean"] = ["", *(f"{mean:.2f}x" for mean in means)]
+    table(f"{threads} thread{'s' * (threads > 1)}", ["autocast", *others], speeds)
+    sizes = {model: [f"{r.megabytes[name]:,.0f}" for name in names] for model, r in results.items()}
+    table("peak MB", names, sizes)
+    shares = {model: [f"{r.shares[name]:.0%}" for name in names] for model, r in results.items()}
+    table("time in products", names, shares)
+
+
+def targets(threads: int, results: dict[str, Result]) -> Iterator[Row]:
+    on = f"on {threads} thread{'s' * (threads > 1)}"
+    for model, theirs, target in [
+        ("distilgpt2", "autocast", 1.55),
+        ("distilgpt2", "compiled autocast", 1.2),
+        ("BERT", "autocast", 1.25),
+    ]:
+        if model in results and theirs in results[model].seconds:
+            yield f"{model}, master, {on}", theirs, results[model].ratio(MASTER, theirs), target
+    if results.keys() == MODELS.keys():
+        mean = statistics.geometric_mean(result.ratio(MASTER) for result in results.values())
+        yield f"geometric mean, master, {on}", "autocast", mean, 1.25
+    least, model = min((result.ratio("halfwise"), model) for model, result in results.items())
+    yield f"the slowest with default weights ({model}), {on}", "autocast", least, 1.0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--quick", action="store_true", help="leave out float32 and compiled code")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)
+    names = ["autocast", "halfwise", MASTER] if options.quick else list(CONTENDERS)
+    rows: list[Row] = []
+    for threads in options.threads:
+        torch.set_num_threads(threads)
+        results = {model: measure(model, names, options.rounds) for model in options.models}
+        report(threads, names, results)
+        rows += targets(threads, results)
+    show(rows)
