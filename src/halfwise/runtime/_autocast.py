@@ -23,6 +23,9 @@ class autocast:
     Backward may run inside or outside the block. `torch.autocast(..., enabled=False)` makes an
     island in it, where no input is narrowed.
 
+    Args:
+        policy: a `Policy`, a dtype or a dtype's name.
+
     Example:
         >>> with hw.autocast("bfloat16"):
         ...     loss = F.cross_entropy(model(x), y)

@@ -18,7 +18,8 @@ from halfwise import _torch_distributed
 from halfwise._errors import PrecisionError
 from halfwise.ops._floats import HALVES
 from halfwise.training._gradients import sum_in_float32
-from halfwise.training._weights import master_of, was_retyped
+from halfwise.training._storage import was_retyped
+from halfwise.training._weights import master_of
 
 
 class Buckets:

@@ -82,6 +82,12 @@ class PreparedOptimizer(optim.Optimizer):
         """Update the weights, unless the loss or a gradient is not finite: see `last_step`.
 
         With a closure, an overflow is not skipped: the closure runs again at a lower scale.
+
+        Returns:
+            The closure's loss, if there is a closure.
+
+        Raises:
+            PrecisionError: after 50 skips in a row that a lower scale cannot mend.
         """
         stepper = self._stepper
         _torch.mark_stepped(stepper.optimizer)

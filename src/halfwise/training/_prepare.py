@@ -20,7 +20,7 @@ from halfwise.training._scale import LossScale, as_loss_scale, positive_number
 from halfwise.training._scheduler import PreparedScheduler
 from halfwise.training._shards import check_before_prepare
 from halfwise.training._stepper import Stepper
-from halfwise.training._weights import store_weights
+from halfwise.training._storage import store_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 _Scale = str | float | LossScale | None
@@ -74,6 +74,11 @@ def prepare(
 
     Returns:
         What it was given, in order; the model alone if that is all.
+
+    Raises:
+        TypeError: for an argument that is not a model, an optimizer or a scheduler.
+        ValueError: for a scheduler without its optimizer.
+        PrecisionError: for a way of sharding that cannot hold the policy's weights.
 
     Example:
         >>> model, optimizer = hw.prepare(model, torch.optim.AdamW(model.parameters()))

@@ -17,6 +17,12 @@ class LossScale:
 
     It starts at the largest power of two that float16 holds. The floor is below 1 because a summed
     loss can have gradients that overflow unscaled.
+
+    Args:
+        initial: the first step's scale.
+        floor: the lowest scale.
+        ceiling: the highest scale.
+        growth_interval: how many good steps in a row double it.
     """
 
     __module__ = "halfwise.training"

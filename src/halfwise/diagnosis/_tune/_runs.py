@@ -23,8 +23,8 @@ from halfwise.runtime._modules import ModelRules, attach
 from halfwise.runtime._scope import Rules, Scope
 from halfwise.training._gradients import scaled, sum_in_float32
 from halfwise.training._scale import as_loss_scale
+from halfwise.training._storage import store_weights
 from halfwise.training._tracker import is_trained_half
-from halfwise.training._weights import store_weights
 
 # The two ways to apply a policy. They differ in the weights' types, and in which module they take
 # to be running when one is shared or has its `forward` called directly.
