@@ -113,7 +113,9 @@ def _heads(tensor: Tensor | None) -> tuple[int, ...]:
     return (0, 0, 0, 0) if tensor is None else (tensor.data_ptr(), *tensor.stride()[:3])
 
 
-def _problem(plan: Attention, query: Tensor, key: Tensor, value: Tensor, *masks: Any) -> Any:
+def _problem(plan: Attention, *inputs: Any) -> Any:
+    query, key, value, _, keep = inputs
     batch, heads, queries, width = query.shape
     sizes = batch, heads, key.shape[1], queries, key.shape[2], width, value.shape[3]
-    return HALF_CODES[query.dtype], *map(_heads, (query, key, value, *masks)), *sizes, *plan
+    options = plan.scale, 1.0 if keep is None else plan.keep_scale, plan.causal
+    return HALF_CODES[query.dtype], *map(_heads, inputs), *sizes, *options

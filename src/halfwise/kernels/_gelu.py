@@ -15,6 +15,8 @@ def gelu(input: Tensor, approximate: str, grad: Tensor | None = None) -> Tensor:
     """Return the result, or, given the result's gradient, the input's. Either is rounded once."""
     if input.dtype not in HALF_CODES:
         raise TypeError("input must be float16 or bfloat16")
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
     if grad is not None and (grad.shape, grad.dtype) != (input.shape, input.dtype):
         raise ValueError("grad must have the shape and type of the input")
     kernels = kernels_for(input, input if grad is None else grad)

@@ -64,7 +64,9 @@ def lstm_backward(
 
 def are_packed(sizes: list[int], rows: int) -> bool:
     """Tell whether these are the step sizes of packed sequences with this many rows in all."""
-    return 0 < rows == sum(sizes) and sizes[-1] > 0 and all(map(operator.ge, sizes, sizes[1:]))
+    total = sum(sizes)  # It is an int only if every size is.
+    fits = isinstance(total, int) and 0 < rows == total
+    return fits and sizes[-1] > 0 and all(map(operator.ge, sizes, sizes[1:]))
 
 
 def _check(steps: Steps, weight: Tensor, gates: Tensor, *states: Tensor) -> tuple[int, int]:

@@ -37,7 +37,8 @@ def max_pool_forward(plan: Pool, input: Tensor) -> tuple[Tensor, Tensor]:
         places = input.data_ptr(), out.data_ptr(), choices.data_ptr()
         kernels.max_pool_forward(_problem(plan, input, pooled), *places, torch.get_num_threads())
         return out, choices
-    return reference.forward(plan, input)
+    out, choices = reference.forward(plan, input)
+    return channels_last(out), channels_last(choices)
 
 
 @observed

@@ -78,11 +78,13 @@ def route_rows(
 
     The sums are in float32, and rounded once.
     """
-    check_index(sources, len(table), "raise")
-    check_index(targets, size, "raise")
+    if not table.is_floating_point():
+        raise TypeError(f"table must be floating point, not {type_name(table.dtype)}")
     lists = (sources, targets) if factors is None else (sources, targets, factors)
     if table.dim() != 2 or any(each.shape != (sources.numel(),) for each in lists):
         raise ValueError("table must be a matrix, and the other tensors flat and of one length")
+    check_index(sources, len(table), "raise")
+    check_index(targets, size, "raise")
     problem = table.detach(), targets, size, 0, "raise", None
     result = _native(*problem, sources=sources, factors=factors)
     if result is None:

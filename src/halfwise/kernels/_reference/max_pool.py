@@ -21,7 +21,8 @@ def backward(plan: Pool, grad: Tensor, choices: Tensor) -> Tensor:
     pixels = (top + choices // plan.window[1]) * plan.size[1] + left + choices % plan.window[1]
     batch, channels = grad.shape[:2]
     sums = grad.new_zeros((batch, channels, math.prod(plan.size)), dtype=torch.float32)
-    sums = sums.scatter_add(2, pixels.flatten(2), grad.float().reshape(batch, channels, -1))
+    places = pixels.flatten(2)
+    sums = sums.scatter_add(2, places, grad.float().reshape(places.shape))
     return sums.view(batch, channels, *plan.size).to(grad.dtype)
 
 

@@ -1,6 +1,5 @@
 """The gradient of `take`."""
 
-import torch
 from torch import Tensor
 
 from halfwise.kernels._index import resolve_index
@@ -28,7 +27,8 @@ def take_backward(
 def route_rows(
     table: Tensor, sources: Tensor, targets: Tensor, factors: Tensor | None, size: int
 ) -> Tensor:
-    dtype = widest_float(table.device) if len(sources) > _LONGEST_FLOAT32_SUM else torch.float32
+    long_sums = len(sources) > _LONGEST_FLOAT32_SUM
+    dtype = widest_float(table.device) if long_sums else working_type(table.dtype)
     rows = table.to(dtype).index_select(0, sources)
     rows = rows if factors is None else rows * factors[:, None]
     return rows.new_zeros((size, table.shape[1])).index_add(0, targets, rows).to(table.dtype)
