@@ -72,3 +72,27 @@ def assert_rounded():
         assert (error <= units).all(), f"off by {error.max():.1f} units"
 
     return check
+
+
+@pytest.fixture
+def restrided():
+    """Return a function that gives views with a tensor's shape, in awkward layouts.
+
+    Their values are the tensor's, except where they overlap. Any gaps hold NaN.
+    """
+
+    def views(tensor):
+        shape, dims = tensor.shape, range(tensor.dim())
+        gap = torch.nan if tensor.is_floating_point() else 1
+        for step in (1, 2):
+            room = tensor.new_full([step * size + 1 for size in shape], gap)
+            yield room[(slice(1, None, step),) * len(shape)].copy_(tensor)
+        for dim in dims[:-1]:
+            yield tensor.transpose(dim, dim + 1).contiguous().transpose(dim, dim + 1)
+        for dim in dims:
+            yield tensor.narrow(dim, 0, 1).expand(shape)
+        flat = tensor.contiguous()
+        yield flat.as_strided(shape, [1] * len(shape))
+        yield flat.as_strided(shape, [flat.stride(dim) + 99 * (shape[dim] == 1) for dim in dims])
+
+    return views

@@ -55,6 +55,16 @@ void take(const Kernels& kernels, Type type, int64_t count, int64_t width, bool 
   out.print("take");
 }
 
+void route(const Kernels& kernels, Type type, int64_t width) {
+  constexpr int64_t kCount = 2000, kSlices = 30;
+  Array table(type, kSlices * width), weights(Type::kFloat32, kCount), out(type, 50 * width);
+  const auto index = indices(kCount, 50), sources = indices(kCount, kSlices);
+  Take problem{type, table.data(), 0, width, index.data(), kCount, 0, -1, out.data(), 1, 50, width};
+  problem.sources = sources.data(), problem.slices = kSlices, problem.weights = weights.floats();
+  kernels.take_backward(problem, kThreads);
+  out.print("take");
+}
+
 void cross_entropy(const Kernels& kernels, Type type, int64_t classes) {
   constexpr int64_t kRows = 40;
   Array logits(type, kRows * classes), out(type, kRows * classes);
@@ -128,6 +138,110 @@ void channel_norm(const Kernels& kernels, Type type, int64_t groups, bool channe
   for (const Array* array : {&mean, &variance}) array->print("layer");
 }
 
+std::vector<uint8_t> coins(int64_t count) {
+  std::vector<uint8_t> keep(count);
+  for (uint8_t& x : keep) x = generator() % 2;
+  return keep;
+}
+
+// Two heads of queries share one of keys and values.
+void attention(const Kernels& kernels, Type type, bool causal) {
+  constexpr int64_t kQueries = 53, kKeys = 101, kWidth = 11, kScores = 2 * kQueries * kKeys;
+  constexpr int64_t kLong = 2 * kQueries * kWidth, kShared = kKeys * kWidth;
+  Array query(type, kLong), grad(type, kLong), out(type, kLong), query_grad(type, kLong);
+  Array key(type, kShared), value(type, kShared), mask(type, kScores);
+  Array key_grad(type, kShared), value_grad(type, kShared);
+  auto keep = coins(kScores);
+  const auto rows = [](Array& array) { return Heads{array.data(), 0, kQueries * kWidth, kWidth}; };
+  const auto scores = [=](void* data) {
+    return Heads{causal ? nullptr : data, 0, kQueries * kKeys, kKeys};
+  };
+  const Attention problem{type,
+                          rows(query),
+                          rows(key),
+                          rows(value),
+                          scores(mask.data()),
+                          scores(keep.data()),
+                          1,
+                          2,
+                          1,
+                          kQueries,
+                          kKeys,
+                          kWidth,
+                          kWidth,
+                          0.0625f,
+                          1.25f,
+                          causal};
+  kernels.attention_forward(problem, rows(out), kThreads);
+  kernels.attention_backward(problem, rows(grad),
+                             {rows(query_grad), rows(key_grad), rows(value_grad)}, kThreads);
+  for (const Array* array : {&out, &query_grad, &key_grad, &value_grad}) array->print("layer");
+}
+
+void lstm(const Kernels& kernels, Type type, bool reverse) {
+  constexpr int64_t kHidden = 11, kBatch = 7, kFirst[] = {0, kBatch, 10}, kSize = 10 * kHidden;
+  Array inputs(type, 4 * kSize), gates(type, 4 * kSize), gate_grads(type, 4 * kSize);
+  Array out(type, kSize), old_states(type, kSize), grad(type, kSize);
+  Array weight(type, 4 * kHidden * kHidden), bias(Type::kFloat32, 4 * kHidden);
+  Array state(Type::kFloat32, kBatch * kHidden), cell(Type::kFloat32, kBatch * kHidden);
+  Array old_cells(Type::kFloat32, kSize);
+  const Lstm problem{type,
+                     kFirst,
+                     2,
+                     kHidden,
+                     reverse,
+                     weight.data(),
+                     gates.data(),
+                     old_cells.floats(),
+                     state.floats(),
+                     cell.floats()};
+  kernels.lstm_forward(problem, inputs.data(), bias.floats(), out.data(), old_states.data(),
+                       kThreads);
+  for (const Array* array : {&out, &gates, &state, &cell}) array->print("layer");
+  kernels.lstm_backward(problem, grad.data(), gate_grads.data(), kThreads);
+  for (const Array* array : {&gate_grads, &state, &cell}) array->print("layer");
+}
+
+void gelu(const Kernels& kernels, Type type, bool tanh_form) {
+  constexpr int64_t kSize = 1003;
+  Array input(type, kSize), grad(type, kSize), out(type, kSize);
+  for (const void* given : {static_cast<void*>(nullptr), grad.data()}) {
+    kernels.gelu({type, input.data(), kSize}, tanh_form, given, out.data(), kThreads);
+    out.print("layer");
+  }
+}
+
+void max_pool(const Kernels& kernels, Type type, bool any_bits) {
+  constexpr int64_t kChannels = 11, kPixels = 2 * 9 * 8 * kChannels,
+                    kWindows = 2 * 5 * 7 * kChannels;
+  Array input(type, kPixels, any_bits), input_grad(type, kPixels);
+  Array out(type, kWindows), grad(type, kWindows), choices(type, kWindows);
+  const Pool pool{type, 2, kChannels, {9, 5, 3, 2, 1}, {8, 7, 2, 1, 0}};
+  kernels.max_pool_forward(pool, input.data(), out.data(), choices.shorts.data(), kThreads);
+  kernels.max_pool_backward(pool, grad.data(), choices.shorts.data(), input_grad.data(), kThreads);
+  for (const Array* array : {&out, &choices, &input_grad}) array->print("max_pool");
+}
+
+void transpose(const Kernels& kernels, int64_t rows, int64_t columns) {
+  Array input(Type::kFloat16, 2 * rows * columns), out(Type::kFloat16, 2 * rows * columns);
+  kernels.transpose(input.data(), 2, rows, columns, out.data(), kThreads);
+  out.print("transpose");
+}
+
+void dropout(const Kernels& kernels, Type type) {
+  constexpr int64_t kSize = 3001;
+  Twister twister{0, 100, 1, 525, {}};
+  for (uint64_t& word : twister.words) word = generator();
+  Array input(type, kSize, true), out(type, kSize);
+  std::vector<uint8_t> keep(kSize);
+  // The second mask starts from the state that the first one leaves.
+  for (const double chance : {0.9, 0.3}) {
+    kernels.draw_mask(twister, chance, keep.data(), kSize);
+    kernels.apply_mask({type, input.data(), kSize}, keep.data(), 1 / chance, out.data(), kThreads);
+    out.print("dropout");
+  }
+}
+
 void norm(const Kernels& kernels, Type type) {
   Array values(type, 70001), out(Type::kFloat32, 1);
   const Span span{type, values.data(), 70001};
@@ -187,5 +301,17 @@ int main() {
   for (const Storage storage : {Storage::kBFloat16Master, Storage::kRemainder,
                                 Storage::kStochasticWeight, Storage::kStochasticAll}) {
     update(portable, storage, Type::kBFloat16);
+  }
+  for (const Type type : {Type::kFloat32, Type::kFloat16, Type::kBFloat16}) {
+    for (const int64_t width : {3, 55}) route(portable, type, width);
+    dropout(portable, type);
+  }
+  for (const Type type : {Type::kFloat16, Type::kBFloat16}) {
+    for (const bool option : {false, true}) {
+      for (const auto kernel : {attention, lstm, gelu, max_pool}) kernel(portable, type, option);
+    }
+  }
+  for (const int64_t rows : {3, 21, 131}) {
+    for (const int64_t columns : {5, 77}) transpose(portable, rows, columns);
   }
 }
