@@ -44,6 +44,9 @@ _UNLISTED = """
     sparse_softmax sparse_log_softmax masked_softmax softmax_backward_data
     log_softmax_backward_data chunk_cat unsafe_masked_index unsafe_masked_index_put_accumulate
     standard_gamma sample_dirichlet dirichlet_grad pad_sequence pad_packed_sequence
+    scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu
+    scaled_dot_product_cudnn_attention scaled_dot_product_efficient_attention
+    scaled_dot_product_attention_math
 """
 # ATen has an op for each mode and rank of these.
 _FAMILIES = {

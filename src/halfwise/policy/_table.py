@@ -53,6 +53,9 @@ _LINES = [
         chain_matmul linalg_multi_dot conv[123]d conv_transpose[123]d convolution conv_tbc
         scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_*_cell
     """),
+    # These two have only half kernels. The other private attention ops follow their inputs, since
+    # their callers pass the same inputs to a backward op. None may have its logsumexp rounded.
+    ("half", Kind.STOCK, "scaled_dot_product_flash_attention scaled_dot_product_cudnn_attention"),
     ("float32", Kind.UNSOUND, "ctc_loss multi_margin_loss multilabel_margin_loss"),
     ("float32", Kind.SUM, """
         sum nansum mean nanmean prod cumsum cumprod logsumexp logcumsumexp var std var_mean
