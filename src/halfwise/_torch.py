@@ -76,6 +76,11 @@ def fused_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return fused(input.contiguous(), weight, bias.contiguous(), "none", [], "").detach()
 
 
+def fuses_attention(tensors: tuple[Any, ...], **options: Any) -> bool:
+    """Tell whether stock attention would run a fused kernel on this query, key, value and mask."""
+    return torch._fused_sdp_choice(*tensors, **options) > 0
+
+
 @contextlib.contextmanager
 def without_vendor_kernels() -> Iterator[None]:
     """Turn oneDNN and cuDNN off. Their `flags` managers would reset other settings too."""
@@ -369,6 +374,10 @@ running_node = _C._current_autograd_node
 next_node_number = _C._autograd._get_sequence_nr
 MODULE_CALL = nn.Module._call_impl.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+
+
+def is_counting_flops() -> bool:
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in dispatch_modes())
 
 
 def has_kernel(func: Any, key: str) -> bool:

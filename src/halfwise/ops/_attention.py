@@ -12,7 +12,7 @@ from halfwise import _torch, kernels
 from halfwise.kernels._reference import attention as formula
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, is_chance, keep_scale
-from halfwise.ops._rerun import needs_rerun, rerun_gradients
+from halfwise.ops._rerun import counted, needs_rerun, rerun_gradients
 
 
 def attention(
@@ -37,11 +37,10 @@ def attention(
         and kernels.active() != "reference"
     ):
         return NotImplemented
-    if query.dim() == 3 and all(tensor.dim() <= 3 for tensor in tensors):
-        options = {"scale": scale, "enable_gqa": enable_gqa}
-        batch = query[None], key[None], value[None]
-        result = attention(*batch, attn_mask, dropout_p, is_causal, **options)
-        return result if result is NotImplemented else result[0]
+    given = query, key, value, attn_mask
+    is_unbatched = query.dim() == 3 and all(tensor.dim() <= 3 for tensor in tensors)
+    if is_unbatched:
+        query, key, value = query[None], key[None], value[None]
     if not kernels.attention_fits(query, key, value, attn_mask):
         return NotImplemented
     if key.shape[1] not in (1, query.shape[1]) and not enable_gqa:
@@ -57,7 +56,12 @@ def attention(
         kernels.draw_mask(keep, 1 - dropout_p)
     scale = query.shape[3] ** -0.5 if scale is None else float(scale)
     plan = kernels.Attention(scale, keep_scale(dropout_p), bool(is_causal))
-    return _Attention.apply(query, key, value, attn_mask, keep, plan)
+    result = _Attention.apply(query, key, value, attn_mask, keep, plan)
+    result = result.squeeze(0) if is_unbatched else result
+    # The result has the query's layout only where the stock op would fuse. Users `view` it.
+    if result.is_contiguous() or _torch.fuses_attention(given, enable_gqa=enable_gqa):
+        return result
+    return result.contiguous()
 
 
 class _Attention(torch.autograd.Function):
@@ -65,7 +69,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *tensors, ctx.plan = arguments
         ctx.save_for_backward(*tensors)
-        return kernels.attention_forward(ctx.plan, *tensors)
+        return counted(kernels.attention_forward, formula.forward, ctx.plan, *tensors)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,7 +78,8 @@ class _Attention(torch.autograd.Function):
             function = functools.partial(formula.forward, ctx.plan, mask=mask, keep=keep)
             return tuple(rerun_gradients(function, inputs, ctx.needs_input_grad, [grad]))
         with _torch.without_autocast():
-            return *kernels.attention_backward(ctx.plan, grad, *saved), None, None, None
+            grads = counted(kernels.attention_backward, formula.backward, ctx.plan, grad, *saved)
+        return *grads, None, None, None
 
 
 KERNELS = {F.scaled_dot_product_attention: attention}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +11,8 @@ from halfwise import _torch, kernels
 from halfwise.kernels._reference import take as formula
 
 _INDICES = (torch.int32, torch.int64)
+# With no gradient to write, a table of so few values for each index is faster widened.
+_SMALL_TABLE = 16
 
 
 def embedding_bag(
@@ -35,12 +38,15 @@ def embedding_bag(
         and max_norm is None
         and not (scale_grad_by_freq or sparse)
         and mode in ("sum", "mean")
-        and (padding_idx is None or -len(weight) <= padding_idx < len(weight))
+        and (padding_idx is None or _is_row(padding_idx, len(weight)))
+        and (weight.numel() > _SMALL_TABLE * input.numel() or _is_trained(weight))
     ):
         return NotImplemented
     factors = per_sample_weights
     if factors is not None:
         if mode != "sum" or factors.requires_grad or factors.shape != input.shape:
+            return NotImplemented
+        if not factors.is_floating_point():
             return NotImplemented
         factors = factors.reshape(-1).float()
     sizes, rows = _bag_sizes(input, offsets, include_last_offset), input.reshape(-1)
@@ -56,6 +62,14 @@ def embedding_bag(
     if mode == "mean":
         factors = sizes.float().reciprocal().index_select(0, bags)
     return _Route.apply(weight, rows, bags, factors, len(sizes))
+
+
+def _is_row(index: Any, rows: int) -> bool:
+    return isinstance(index, int | np.integer) and -rows <= int(index) < rows
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
 
 
 def _bag_sizes(input: Tensor, offsets: Tensor | None, includes_last: bool) -> Tensor | None:

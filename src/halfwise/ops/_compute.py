@@ -59,6 +59,8 @@ def _suits_kernel(
         return False
     if op.kind is Kind.PRODUCT:
         return dtype in HALVES and source.is_cpu
+    if op.kind is Kind.STOCK:
+        return dtype == source.dtype and accumulate != "native"
     # Cross-entropy alone gives a float32 result from half inputs.
     gives_type = dtype in HALVES or op.name == "cross_entropy"
     return gives_type and wide == torch.float32 and accumulate != "native"

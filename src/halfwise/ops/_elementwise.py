@@ -13,6 +13,9 @@ from halfwise import _torch, kernels
 from halfwise.ops._floats import HALVES
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
+# Where the stock kernel is as exact, it is faster on fewer values than these.
+_LEAST_FLOAT32_DROPOUT, _LEAST_GELU = 1 << 13, 1 << 15
+
 
 def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     """`F.dropout`, with the stock mask; else `NotImplemented`.
@@ -21,7 +24,9 @@ def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = Fa
     """
     if not (training is True and is_chance(p) and _is_served(input) and chance_for(input, p)):
         return NotImplemented
-    if input.dtype == torch.float64 or (inplace and input.dtype not in HALVES):
+    if input.dtype not in HALVES and (
+        inplace or input.dtype != torch.float32 or input.numel() < _LEAST_FLOAT32_DROPOUT
+    ):
         return NotImplemented
     keep = kernels.draw_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
     result = _Masked.apply(input, keep, keep_scale(p))
@@ -70,7 +75,8 @@ def gelu(input: Tensor, *args: Any, approximate: Any = "none", **kwargs: Any) ->
     """`F.gelu` of a half tensor, or `NotImplemented`."""
     if args or kwargs or approximate not in ("none", "tanh") or not _is_served(input):
         return NotImplemented
-    return _Gelu.apply(input, approximate) if input.dtype in HALVES else NotImplemented
+    gains = input.dtype in HALVES and input.numel() >= _LEAST_GELU
+    return _Gelu.apply(input, approximate) if gains else NotImplemented
 
 
 class _Gelu(torch.autograd.Function):

@@ -1,9 +1,11 @@
 """Convolution and max pooling on the CPU. Both run channels-last, and keep their input's layout.
 
-PyTorch's convolutions are up to a quarter faster that way, which is more than the copies cost.
+PyTorch reorders a convolution's tensors itself, more slowly. That only matters where the images
+are large beside the weights.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,11 @@ from halfwise.ops._rerun import needs_rerun
 
 # With fewer multiplications, the gain does not pay for the Python.
 _LEAST_WORK = 1 << 25
+# With fewer of these, reordering the weights costs more than the images gain.
+_LEAST_VALUES, _LEAST_PIXELS, _LEAST_CHANNELS = 1 << 18, 1 << 11, 4
+# Grouped kernels gain only from this width on.
+_LEAST_GROUPED_TAPS = 31
+_LEAST_POOLED = 1 << 12
 
 
 class _Options(NamedTuple):
@@ -42,14 +49,14 @@ def convolution(
     groups: Any = 1,
 ) -> Any:
     """`F.conv1d`, `F.conv2d` or `F.conv3d`, by `rank`; else `NotImplemented`."""
+    if not (_torch.is_ordinary(input, weight, bias) and _gains(rank, input, weight)):
+        return NotImplemented
     stride, padding, dilation = (_per_axis(value, rank) for value in (stride, padding, dilation))
     if not (
         stride and padding and dilation
-        and _torch.is_ordinary(input, weight, bias)
-        and input.dim() == weight.dim() == rank + 2
         and all(t.is_cpu and t.dtype == input.dtype for t in (weight, bias) if t is not None)
-        and input.numel() * weight.numel() >= _LEAST_WORK * max(1, input.shape[1])
-        and (rank == 1 or (input.is_contiguous() and weight.is_contiguous()))
+        and (rank == 1 or (_is_channels_first(input) and _is_channels_first(weight)))
+        and all(map(_is_safe, input.shape[2:], weight.shape[2:], stride, padding, dilation))
         and _products.cpu_multiplies(input.dtype)
     ):  # fmt: skip
         return NotImplemented
@@ -58,6 +65,31 @@ def convolution(
         return _Convolution.apply(input, weight, bias, options)
     options = _Options((1, *stride), (0, *padding), (1, *dilation), False, (0, 0), groups)
     return _Convolution.apply(input.unsqueeze(2), weight.unsqueeze(2), bias, options).squeeze(2)
+
+
+def _gains(rank: int, input: Tensor, weight: Tensor) -> bool:
+    """Tell whether a convolution of these shapes is faster channels-last."""
+    values = input.numel()
+    if values < _LEAST_VALUES or not input.dim() == weight.dim() == rank + 2:
+        return False
+    batch, channels = input.shape[:2]
+    if channels < _LEAST_CHANNELS or values * weight.numel() < _LEAST_WORK * channels:
+        return False
+    if weight.shape[1] != channels:
+        return rank < 3 and math.prod(weight.shape[2:]) >= _LEAST_GROUPED_TAPS
+    # The stock op copies a sequence that is channels-last already, and then reorders it.
+    return values >= _LEAST_PIXELS * batch * channels or (rank == 1 and input.stride(1) == 1)
+
+
+def _is_channels_first(tensor: Tensor) -> bool:
+    # A 1x1 or depthwise weight is contiguous in either layout, yet its strides decide the result's.
+    steps = tensor.stride()
+    return tensor.is_contiguous() and (steps[1], steps[-1]) == (math.prod(tensor.shape[2:]), 1)
+
+
+def _is_safe(size: int, window: int, stride: int, padding: int, dilation: int) -> bool:
+    """Check one axis. Channels-last kernels crash, or give garbage, where padding outweighs it."""
+    return padding <= dilation * (window - 1) < size and stride <= size
 
 
 class _Convolution(torch.autograd.Function):
@@ -93,10 +125,14 @@ def max_pool2d(
     return_indices: Any = False,
 ) -> Any:
     """`F.max_pool2d` of a batch of half images, or `NotImplemented`."""
-    numbers = [_per_axis(value, 2) for value in (kernel_size, stride or kernel_size, padding)]
+    if stride is None or (isinstance(stride, tuple | list) and not stride):
+        stride = kernel_size
+    numbers = [_per_axis(value, 2) for value in (kernel_size, stride, padding)]
     if ceil_mode or return_indices or _per_axis(dilation, 2) != (1, 1) or not all(numbers):
         return NotImplemented
-    if not (input.is_cpu and _torch.is_ordinary(input) and input.dim() == 4 and input.numel()):
+    if not (input.is_cpu and _torch.is_ordinary(input) and input.dim() == 4):
+        return NotImplemented
+    if input.shape[1] < 2 or input.numel() < _LEAST_POOLED:  # The kernel works across channels.
         return NotImplemented
     plan = kernels.Pool(tuple(input.shape[2:]), *numbers)
     return _MaxPool.apply(input, plan) if kernels.pooled_size(plan) else NotImplemented

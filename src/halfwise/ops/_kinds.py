@@ -12,6 +12,7 @@ from torch import Tensor
 from halfwise import _torch
 from halfwise.ops._describe import Op
 from halfwise.policy._arguments import Args, Kwargs, argument
+from halfwise.policy._names import op_set
 from halfwise.policy._table import Kind
 
 # On the CPU these add one term after another: the norm of 1e8 numbers is 1% short.
@@ -19,6 +20,9 @@ _ADD_IN_ORDER = ("norm", "frobenius_norm", "dist", "dot", "vdot", "normalize", "
 _LONGEST_IN_ORDER = 1 << 20
 # These add one matrix product after another into a half result, as sparse products add rows.
 _ADD_PRODUCTS = ("addbmm", "bilinear", "conv_tbc")
+_CONVOLUTIONS = op_set("""
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
+""")
 
 
 def kind_of(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Kind:
@@ -33,6 +37,8 @@ def kind_of(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> Kind:
         return Kind.SUM if floats[0].is_sparse and not floats[0].is_coalesced() else Kind.STOCK
     if op.kind is Kind.PRODUCT and (op.name in _ADD_PRODUCTS or any(map(_is_sparse, floats))):
         return Kind.SUM
+    if op.name in _CONVOLUTIONS and wants_gradient(floats) and _is_narrow(op, args, kwargs):
+        return Kind.UNSOUND
     return op.kind
 
 
@@ -77,6 +83,24 @@ def _reads_twice(op: Op, args: Args, kwargs: Kwargs) -> bool:
         size, stride, dilation = map(_numbers, map(find, ("kernel_size", "stride", "dilation")))
         return bool(stride) and min(stride) <= (max(size) - 1) * max(dilation, default=1)
     return True
+
+
+def _is_narrow(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether a convolution's image may be narrower than its stride, on the CPU.
+
+    The bfloat16 kernel then reads stray memory into the weight's gradient.
+    """
+    find = functools.partial(argument, op.name, op.func, args, kwargs)
+    input = args[0] if args else find("input")
+    if not (input.is_cpu and input.dim()) or input.is_nested or type(input.shape[-1]) is not int:
+        return False
+    width, stride = input.shape[-1], (_numbers(find("stride")) or [1])[-1]
+    if not stride > 1:
+        return False
+    if "transpose" in op.name or (op.name == "convolution" and find("transposed")):
+        # Its image is its result, which is wider than this.
+        width = (width - 1) * stride - 2 * (_numbers(find("padding")) or [0])[-1]
+    return bool(width < stride)
 
 
 def _is_sparse(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from halfwise.kernels._reference import lstm as formula
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, dropout, is_chance
 from halfwise.ops._recurrent import Layers, layers_of
-from halfwise.ops._rerun import needs_rerun, rerun_gradients
+from halfwise.ops._rerun import counted, needs_rerun, rerun_gradients
 
 
 def lstm(*args: Any, **kwargs: Any) -> Any:
@@ -83,6 +83,10 @@ def _run(rows: Tensor, sizes: list[int], states: Any, layers: Layers) -> tuple[T
     return rows, *map(torch.stack, zip(*lasts, strict=True))
 
 
+def _forward(*arguments: Any) -> Any:
+    return counted(kernels.lstm_forward, formula.forward, *arguments)
+
+
 def _recur(run: Any, steps: Steps, *tensors: Tensor) -> Any:
     rows, state, cell, input_weight, weight, *biases = tensors
     bias = sum(biases, weight.new_zeros(len(weight), dtype=torch.float32))
@@ -95,7 +99,7 @@ class _Direction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         *tensors, ctx.steps = arguments
-        done = _recur(kernels.lstm_forward, ctx.steps, *tensors)
+        done = _recur(_forward, ctx.steps, *tensors)
         ctx.save_for_backward(*tensors, done.old_states, done.old_cells, done.gates)
         return done.output, done.state.to(done.output.dtype), done.cell.to(done.output.dtype)
 
@@ -109,7 +113,7 @@ class _Direction(torch.autograd.Function):
         rows, _, _, input_weight, weight, *biases = tensors
         with _torch.without_autocast():
             given: Any = *grads, weight, gates, old_cells
-            by_gate, *firsts = kernels.lstm_backward(ctx.steps, *given)
+            by_gate, *firsts = counted(kernels.lstm_backward, formula.backward, ctx.steps, *given)
             by_bias = by_gate.sum(0) if any(needs[5:]) else None
             return (
                 _products.product(by_gate, input_weight) if needs[0] else None,

@@ -15,6 +15,14 @@ def needs_rerun(*grads: Tensor | None) -> bool:
     return torch.is_grad_enabled() or not _torch.is_ordinary(*grads)
 
 
+def counted(kernel: Callable[..., Any], formula: Callable[..., Any], *arguments: Any) -> Any:
+    """Return a native kernel's result. A FLOP counter cannot see it, so it is shown the formula."""
+    if _torch.is_counting_flops():
+        with _torch.without_autocast():
+            formula(*arguments)
+    return kernel(*arguments)
+
+
 def rerun_gradients(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],

@@ -13,7 +13,7 @@ from halfwise.ops._floats import FLOATS, HALVES, float_tensors, map_call, widest
 from halfwise.ops._large import converted
 from halfwise.ops._recurrent import GATES, with_packed_weights
 from halfwise.ops._second_order import FUSED
-from halfwise.policy._arguments import Args, Kwargs, argument
+from halfwise.policy._arguments import Args, Kwargs, argument, with_torch_names
 from halfwise.policy._table import Kind
 from halfwise.runtime._constants import (
     ADD_MASKS,
@@ -56,7 +56,7 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
         accumulate = scope.accumulate or scope.rules.policy.accumulate
         if rule == "follow" and op.kind in _SIMPLE and len(dtypes) == 1:
             if op.kernel and half and accumulate != "native":
-                result = op.kernel(*args, **kwargs)
+                result = op.kernel(*args, **(kwargs and with_torch_names(kwargs)))
                 if result is not NotImplemented:
                     return result
             if op.name in WRITE_CONSTANTS and floats[0].dtype in HALVES:
