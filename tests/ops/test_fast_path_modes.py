@@ -50,7 +50,6 @@ CASES = {
     "_Gelu": (F.gelu, [(128, 256)]),
     "_Attention": (attend, [(2, 5, 2, 8), (2, 2, 7, 8), (2, 2, 7, 8)]),
     "_Direction": (recur, [(4, 3, 8), *[(32, 8)] * 4]),
-    "_Convolution": (functools.partial(F.conv2d, padding=1), [(1, 16, 128, 128), (16, 16, 3, 3)]),
     "_MaxPool": (lambda x: F.max_pool2d(x, 3, 2, 1), [(2, 8, 16, 16)]),
     "_Route": (bags, [(20, 16)]),
     "_Linear": (F.linear, [(2, 256, 8), (512, 8), (512,)]),

@@ -11,7 +11,7 @@ from halfwise.kernels._dropout import apply_mask, draw_mask
 from halfwise.kernels._formats import read_master, round_stochastically, split_master
 from halfwise.kernels._gelu import gelu
 from halfwise.kernels._index import resolve_index
-from halfwise.kernels._layout import channels_first, channels_last
+from halfwise.kernels._layout import channels_first, channels_last, layout_of
 from halfwise.kernels._lstm import are_packed, lstm_backward, lstm_forward
 from halfwise.kernels._max_pool import max_pool_backward, max_pool_forward, pooled_size
 from halfwise.kernels._memory import empty
@@ -49,6 +49,7 @@ __all__ = [
     "gelu",
     "grad_norms",
     "instruction_sets",
+    "layout_of",
     "load_error",
     "lstm_backward",
     "lstm_forward",

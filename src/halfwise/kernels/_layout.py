@@ -9,6 +9,18 @@ from halfwise.kernels._observe import observed
 from halfwise.kernels._tensors import addressable
 
 
+def layout_of(input: Tensor) -> torch.memory_format:
+    """Return channels-last for a tensor in that order, gaps or not; otherwise contiguous."""
+    if input.dim() not in (4, 5) or input.is_contiguous() or input.stride(1) == 0:
+        return torch.contiguous_format
+    sizes, strides, span = input.shape, input.stride(), 0
+    for dim in (1, *range(input.dim() - 1, 1, -1), 0):
+        if strides[dim] < span or (dim == 0 and span == strides[1]):
+            return torch.contiguous_format
+        span = strides[dim] * sizes[dim]
+    return torch.channels_last if input.dim() == 4 else torch.channels_last_3d
+
+
 def channels_last(images: Tensor) -> Tensor:
     """Return `images`, of 4 or 5 dimensions, in channels-last order."""
     if images.movedim(1, -1).is_contiguous():

@@ -10,21 +10,22 @@ from halfwise.ops import (
     _bags,
     _elementwise,
     _gather,
-    _images,
     _indexing,
     _losses,
     _lstm,
     _norms,
+    _pooling,
     _products,
     _softmax,
+    _sound,
 )
 from halfwise.policy._names import canonical, catalogue, is_in_place
 from halfwise.policy._table import Kind, default_entry
 
 # Our own code for half inputs. Each has its function's signature, and may return NotImplemented.
 _FAMILIES = (
-    _attention, _bags, _elementwise, _gather, _images, _indexing, _losses, _lstm, _norms, _products,
-    _softmax,
+    _attention, _bags, _elementwise, _gather, _indexing, _losses, _lstm, _norms, _pooling,
+    _products, _softmax, _sound,
 )  # fmt: skip
 _KERNELS: dict[Any, Any] = {
     func: kernel for family in _FAMILIES for func, kernel in family.KERNELS.items()

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.kernels import ChannelNorm, RowNorm
+from halfwise.kernels import ChannelNorm, RowNorm, layout_of
 from halfwise.ops._floats import HALVES
-from halfwise.ops._images import layout_of
 from halfwise.ops._normalise import normalise
 
 _PARAMETER_TYPES = HALVES | {torch.float32}

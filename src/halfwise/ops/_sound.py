@@ -23,6 +23,12 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return _WeightNorm.apply(v, g, dim) if _is_fusable(v, g, dim) else _formula(v, g, dim)
 
 
+def _half_weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    """On the CPU the fused half kernels sum in float32 and round once, so they need no copies."""
+    is_served = v.is_cpu and _is_fusable(v, g, dim) and _torch.is_called_by_weight_norm()
+    return _WeightNorm.apply(v, g, dim) if is_served else NotImplemented
+
+
 def _formula(v: Tensor, g: Tensor, dim: int) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
@@ -65,6 +71,7 @@ def _group_norm(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwarg
     return torch.empty_like(input).copy_(stock(input.contiguous(), *args, **kwargs))
 
 
+KERNELS = {_torch.weight_norm: _half_weight_norm}
 SOUND: dict[Any, Callable[..., Tensor]] = {
     _torch.weight_norm: _weight_norm,
     **{func: functools.partial(_group_norm, func) for func in (F.group_norm, torch.group_norm)},

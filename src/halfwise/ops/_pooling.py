@@ -1,0 +1,67 @@
+"""Max pooling on the CPU. It runs channels-last, and keeps its input's layout."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfwise import _torch, kernels
+from halfwise.kernels import channels_first
+from halfwise.kernels._reference import max_pool as pool_formula
+from halfwise.ops._rerun import needs_rerun
+
+_LEAST_POOLED = 1 << 12
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+    return_indices: Any = False,
+) -> Any:
+    """`F.max_pool2d` of a batch of half images, or `NotImplemented`."""
+    if stride is None or (isinstance(stride, tuple | list) and not stride):
+        stride = kernel_size
+    numbers = [_per_axis(value) for value in (kernel_size, stride, padding)]
+    if ceil_mode or return_indices or _per_axis(dilation) != (1, 1) or not all(numbers):
+        return NotImplemented
+    if not (input.is_cpu and _torch.is_ordinary(input) and input.dim() == 4):
+        return NotImplemented
+    if input.shape[1] < 2 or input.numel() < _LEAST_POOLED:  # The kernel works across channels.
+        return NotImplemented
+    plan = kernels.Pool(tuple(input.shape[2:]), *numbers)
+    return _MaxPool.apply(input, plan) if kernels.pooled_size(plan) else NotImplemented
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, plan: kernels.Pool) -> Tensor:
+        output, choices = kernels.max_pool_forward(plan, input)
+        ctx.plan, ctx.is_last = plan, kernels.layout_of(input) != torch.contiguous_format
+        ctx.save_for_backward(choices)
+        return output if ctx.is_last else channels_first(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (choices,) = ctx.saved_tensors
+        if needs_rerun(grad):
+            return pool_formula.backward(ctx.plan, grad, choices), None
+        result = kernels.max_pool_backward(ctx.plan, grad, choices)
+        return result if ctx.is_last else channels_first(result), None
+
+
+def _per_axis(value: Any) -> tuple[int, ...]:
+    """Return a number for each axis, or none if `value` is anything else."""
+    numbers = tuple(value) if isinstance(value, tuple | list) else (value,)
+    is_plain = len(numbers) in (1, 2) and all(type(number) is int for number in numbers)
+    return numbers * (2 // len(numbers)) if is_plain else ()
+
+
+KERNELS = {
+    F.max_pool2d: max_pool2d,
+    torch.max_pool2d: max_pool2d,
+}
