@@ -109,7 +109,7 @@ $(HAS_TORCH): $(STAMPS)/venv
 
 # The folders are listed too, so that removing a source also rebuilds.
 $(HAS_HALFWISE): pyproject.toml CMakeLists.txt $(shell find csrc) | $(HAS_TORCH)
-	@echo "Compiling halfwise's kernels. This takes about a minute."
+	@echo "Compiling halfwise's kernels. This takes a minute or two."
 	$(INSTALL) --editable .
 	@touch $@
 

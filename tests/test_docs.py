@@ -195,3 +195,8 @@ def test_the_page_of_ops_matches_the_table():
     assert listed == {op: script["section_of"](op) for op in listed}
     if f"PyTorch {torch.__version__.rpartition('.')[0]}," in text:  # Other releases differ in ops.
         assert text == script["page"](), "Run scripts/op_page.py."
+
+
+def test_the_chart_of_speed_matches_its_table():
+    script = runpy.run_path(str(ROOT / "scripts" / "speed_chart.py"))
+    assert (DOCS / "speed.svg").read_text() == script["chart"](), "Run scripts/speed_chart.py."
