@@ -77,16 +77,22 @@ CASES = {
 
 
 def both_ways(op: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the result and a gradient. The seed is exact in half, and takes no new memory."""
+    """Return the result and a gradient, for an `x` from `repeated`.
+
+    The seed is `x` moved along, which is exact in half and takes no new memory. Along `x` itself a
+    norm's gradient is zero, so that would only measure cancellation.
+    """
     with hw.autocast(HALF if x.dtype == HALF else torch.float32):
         y = op(x.requires_grad_())
-    flat = x.detach().view(-1)
-    seed = flat[: y.numel()].view(y.shape) if y.shape == x.shape else y.new_ones(()).expand_as(y)
+    moved = x.detach().as_strided(x.shape, x.stride(), storage_offset=32)
+    seed = moved if y.shape == x.shape else y.new_ones(()).expand_as(y)
     return y.detach(), torch.autograd.grad(y, x, seed)[0]
 
 
 def repeated(block: Tensor, elements: int) -> Tensor:
-    return block.repeat(-(-elements // block.numel()), *[1] * (block.dim() - 1))
+    """Return enough copies of `block`, with one more behind them in the storage."""
+    copies = -(-elements // block.numel())
+    return block.repeat(copies + 1, *[1] * (block.dim() - 1))[: -len(block)]
 
 
 def roundings(actual: Tensor, exact: Tensor) -> float:
@@ -153,13 +159,13 @@ def huge_error(name: str) -> float:
     block = torch.randn(CASES[name].block if name in CASES else 1 << 16).to(HALF)
     x = repeated(block, CASES[name].elements if name in CASES else HUGE)
     if name in CASES:
-        actual, exact = both_ways(CASES[name].op, x), both_ways(CASES[name].op, block.double())
+        actual, exact = (both_ways(CASES[name].op, t) for t in (x, repeated(block.double(), 1)))
     elif name == "dropout":
         torch.manual_seed(0)
         actual = [t[-len(block) :].clone() for t in both_ways(lambda x: F.dropout(x, 0.1), x)]
         torch.manual_seed(0)
         keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(0.9)[-len(block) :]
-        exact = [block.double() * keep / 0.9] * 2
+        exact = [t.double() * keep / 0.9 for t in (block, block.roll(-32))]
     else:
         actual, exact = [update(name, x)()], [block.double() - 0.3]
     assert kernels.native_calls() > calls
