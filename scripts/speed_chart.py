@@ -10,7 +10,7 @@ SERIES = [
     ("halfwise", "halfwise", "#6aa9e0"),
     ("halfwise, master", "halfwise, master weights", "#14589c"),
 ]
-WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 120, 56, 92, 13, 14
+WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 132, 56, 92, 13, 14
 
 
 def read_speeds() -> dict[str, list[float]]:
