@@ -1,12 +1,14 @@
 """`init`, under each launcher's variables."""
 
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Pool, free_port
+from ranks import LOOPBACK, Pool, free_port
 
 import halfwise as hw
 from halfwise.distributed._launch import find_gpu, find_place, meeting_point
@@ -45,6 +47,36 @@ def test_each_launcher_alone_and_a_rank_that_never_comes(tmp_path):
         pool.run(start, [free_port() for _ in range(4)], tmp_path)
     finally:
         pool.close()
+
+
+DESTROYED = """
+group = weakref.ref(dist.group.WORLD)
+torch.optim.SGD([torch.ones(1, requires_grad=True)])
+dist.destroy_process_group()
+assert group() is None
+"""
+# The callback runs on gloo's thread, and asks for the GIL again just after the script has ended.
+STILL_BUSY = """
+import atexit, threading, time
+started, ended = threading.Event(), threading.Event()
+atexit.register(ended.set)
+def linger(_):
+    started.set()
+    ended.wait(2)
+    time.sleep(0.02)
+values = torch.ones(1 << 22)
+gathered = [torch.empty_like(values)]
+dist.all_gather(gathered, values, async_op=True).get_future().then(linger)
+started.wait()
+"""
+
+
+@pytest.mark.parametrize("ending", [DESTROYED, STILL_BUSY], ids=["destroyed", "still busy"])
+def test_gloo_threads_do_not_abort_the_exit(ending):
+    start = "import sys, weakref, torch, torch.distributed as dist, halfwise as hw\n"
+    command = [sys.executable, "-c", f"{start}hw.distributed.init('gloo'){ending}"]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_innermost_launcher_wins():

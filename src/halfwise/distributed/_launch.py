@@ -1,8 +1,12 @@
 """Finding this process's rank, and the other ranks, from what its launcher left behind."""
 
+import atexit
 import datetime
+import functools
+import importlib
 import os
 import re
+import time
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,6 +64,7 @@ def init(
     if "nccl" in backend.lower():
         device = torch.device("cuda", find_gpu(os.environ, place, torch.cuda.device_count()))
         torch.cuda.set_device(device)
+    _arrange_clean_exit()
     if place.size == 1:
         store = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
@@ -67,6 +72,19 @@ def init(
         url = meeting_point(os.environ, place.size)
         dist.init_process_group(backend, url, timeout, world_size=place.size, rank=place.rank)
     return device
+
+
+@functools.cache
+def _arrange_clean_exit() -> None:
+    """Keep gloo's threads from aborting the process as it ends.
+
+    They take the GIL to free a collective's tensors, which is fatal once Python is shutting down.
+    """
+    # Making an optimizer imports this, and its default arguments would then hold the group for
+    # good. With no such holder, `destroy_process_group` joins the threads.
+    importlib.import_module("torch.distributed.nn")
+    # A DDP wrapper holds the group too. Joining could hang on a dead rank, so only lend the GIL.
+    atexit.register(time.sleep, 0.1)
 
 
 def find_place(env: Mapping[str, str]) -> Place:
