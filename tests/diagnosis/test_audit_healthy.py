@@ -124,6 +124,49 @@ def test_autocast_reaches_inside_ops_that_have_no_rule(mode, device):
     assert not report.notes
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
+def test_autocast_stays_out_of_ops_whose_caller_has_a_rule(mode, device):
+    x = torch.randn(40, 40, device=device)
+
+    def run():
+        with mode(), torch.autocast(device, BF16):
+            return torch.pinverse(x), torch.linalg.pinv(x), x.pinverse()
+
+    with hw.audit():
+        watched = run()
+    torch.testing.assert_close(watched, run(), rtol=0, atol=0)
+
+
+@torch.library.custom_op(
+    "tests::listed_backward", mutates_args=(), schema="(Tensor g, Tensor x) -> (Tensor, Tensor[])"
+)
+def listed_backward(g, x):
+    """Like cuDNN's recurrent layers, it returns the weights' gradients in a list."""
+    return g.clone(), [(g.float() * x.float()).sum(0).to(g.dtype)]
+
+
+class Listed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, g):
+        return None, *listed_backward(g, *ctx.saved_tensors)[1]
+
+
+def test_a_scale_that_overflows_a_list_of_gradients_is_no_finding():
+    model, x = nn.LayerNorm(4, bias=False), torch.full((64, 4), 8.0).half()
+    optimizer, scale = torch.optim.SGD(model.parameters()), hw.training.LossScale(initial=2.0**16)
+    model, optimizer = hw.prepare(model, optimizer, policy="float16", loss_scale=scale)
+    with hw.audit(model) as report:
+        optimizer.backward(Listed.apply(x, model.weight.half()).float().mean())
+        optimizer.step()
+    assert not report.findings
+    assert any("loss scale" in note for note in report.notes)
+
+
 LOWEST = torch.finfo(torch.float32).min
 MASKS = {
     "infinity": lambda s, hide: s.masked_fill(hide, -torch.inf),

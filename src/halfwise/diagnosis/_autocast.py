@@ -5,7 +5,9 @@ But some have no rule of their own, and call ops that do.
 """
 
 import contextlib
+import dis
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,12 +25,18 @@ _CALL_PRODUCTS = (
     "affine_grid_generator",
     "linalg_pinv",
 )
+# Ops that call one of those, and that on some device have a rule, which switches autocast off.
+_WRAPPERS = {"trilinear": "bilinear", "linalg_pinv": "pinverse"}
+# What stands between the code that calls an op and the audit.
+_BETWEEN = ("halfwise.", "torch._dynamo.", "torch._compile", "torch.utils._device")
 
 
 def lost_devices(func: Any, op: Op) -> list[str]:
     """Return the devices whose autocast should reach the ops inside this one."""
     if op.name not in _CALL_PRODUCTS and (op.moves or not torch.is_inference_mode_enabled()):
         return []
+    if (wrapper := _WRAPPERS.get(op.name)) and _is_called_as(wrapper):
+        func = getattr(torch.ops.aten, wrapper).default
     with enable_reentrant_dispatch():
         return [device for device in _without_rule(func) if torch.is_autocast_enabled(device)]
 
@@ -54,3 +62,18 @@ def is_composite(func: Any) -> bool:
 @functools.cache
 def _without_rule(func: Any) -> list[str]:
     return [name for name, key in _DEVICES.items() if not _torch.has_kernel(func, f"Autocast{key}")]
+
+
+def _is_called_as(name: str) -> bool:
+    """Tell whether the running call spells this name. A mode never sees a wrapper itself."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
+        frame = frame.f_back
+    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    # The function's name is loaded by an instruction that lies inside the call's own text.
+    return any(step.argval == name and _start(step) >= _start(steps[-1]) for step in steps)
+
+
+def _start(step: dis.Instruction) -> tuple[int, int]:
+    place = step.positions
+    return (place.lineno or 0, place.col_offset or 0) if place else (0, 0)

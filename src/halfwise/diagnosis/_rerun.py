@@ -14,7 +14,14 @@ def results(call: Call, returned: Any) -> list[Any]:
     """Return what a call wrote: the tensors that it changed, or else all that it returned."""
     if call.op.written:
         return list(call.targets)
-    return list(returned) if isinstance(returned, list | tuple) else [returned]
+    return _flattened(returned)
+
+
+def _flattened(value: Any) -> list[Any]:
+    """A result may itself be a list, as the gradients of cuDNN's recurrent weights are."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [leaf for item in value for leaf in _flattened(item)]
 
 
 def rerun(
