@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from halfwise import _torch
+
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # Comparisons with float64 need float32 to be float32.
 torch.backends.cudnn.allow_tf32 = False
@@ -13,6 +15,8 @@ def _clean_start(monkeypatch):
     torch.manual_seed(0)
     for name in ("HALFWISE_ACCUMULATE", "HALFWISE_CPU_PRODUCTS"):
         monkeypatch.delenv(name, raising=False)
+    yield
+    assert not _torch.function_modes(), "A mode that is left on would change later tests."
 
 
 @pytest.fixture(params=DEVICES)

@@ -175,11 +175,16 @@ def function_modes() -> list[Any]:
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
 
 
-@contextlib.contextmanager
-def without_mode(mode: object) -> Iterator[None]:
+def without_mode(mode: object) -> contextlib.AbstractContextManager[None]:
     """Take one function mode off this thread's stack for a while, and leave the others on."""
+    return only_modes([other for other in function_modes() if other is not mode])
+
+
+@contextlib.contextmanager
+def only_modes(modes: list[Any]) -> Iterator[None]:
+    """Put these function modes in place of this thread's for a while."""
     before = function_modes()
-    _set_function_modes([other for other in before if other is not mode])
+    _set_function_modes(modes)
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
+from halfwise import _torch
 from halfwise.diagnosis._tune._patterns import shortened
 from halfwise.runtime._containers import tensors_in
 
@@ -269,6 +270,16 @@ def test_dropout_and_noise_are_not_error(reentrant, device):
         Noisy(reentrant), [(torch.randn(8, 16),)], loss=lambda out: out.square().mean()
     )
     assert policy == FLOAT16
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_default_device_can_be_unset_afterwards(reentrant):
+    torch.set_default_device("cpu")
+    try:
+        hw.tune(Noisy(reentrant), [(torch.randn(8, 16),)], loss=lambda out: out.square().mean())
+    finally:
+        torch.set_default_device(None)
+    assert not _torch.function_modes()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

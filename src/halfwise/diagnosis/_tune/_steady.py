@@ -70,10 +70,14 @@ def _undropped(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
 
 
 def backward(loss: Tensor, leaves: list[Tensor]) -> None:
-    """Run backward with the mode still on, so that a checkpoint recomputes what it computed."""
+    """Run backward with the mode still on, so that a checkpoint recomputes what it computed.
+
+    Other modes are off, as in any backward. A checkpoint enters the default device's mode again,
+    and one that is entered while it is on can never be left.
+    """
     run = _torch.body_of(torch.autograd.backward)
     try:
-        with Steady():
+        with _torch.only_modes([Steady()]):
             run(loss, retain_graph=True, inputs=leaves)
     except RuntimeError as error:
         if "use_reentrant" not in str(error):  # That kind of checkpoint refuses `inputs`.
@@ -84,7 +88,7 @@ def backward(loss: Tensor, leaves: list[Tensor]) -> None:
         for leaf in (*leaves, *(leaf for leaf, _ in others)):
             leaf.grad = None
         try:
-            with Steady():
+            with _torch.only_modes([Steady()]):
                 run(loss, retain_graph=True)
         finally:
             for leaf, gradient in others:
