@@ -86,6 +86,7 @@ def test_an_addend_that_is_no_mask_keeps_its_value_or_overflows(device):
     zeros = torch.zeros(6, 6).half()
     with hw.autocast("float16"):
         results = torch.addmm(addend, zeros[:1], zeros), zeros[:1].clone().add_(addend)
-        assert zeros[:1].clone().add_(addend, alpha=1e-6)[0, -1] == pytest.approx(-1000, 1e-2)
+        scaled = zeros[:1].clone().add_(addend, alpha=1e-6)
+    assert scaled[0, -1].item() == pytest.approx(-1000, 1e-2)
     for result in results:
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)

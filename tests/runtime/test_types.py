@@ -164,7 +164,8 @@ def test_a_large_constant_on_a_diagonal_or_as_padding(device):
     with hw.autocast("float16"):
         assert x.clone().fill_diagonal_(-1e9).softmax(1).tolist() == [[0, 1], [1, 0]]
         assert rnn.pad_sequence([x, x[:1]], padding_value=-1e9).min() == -65504
-        padded, _ = rnn.pad_packed_sequence(rnn.pack_sequence([x]), False, -1e9, 70_000)
+        packed = rnn.pack_padded_sequence(x[:, None], torch.tensor([2], device="cpu"))
+        padded, _ = rnn.pad_packed_sequence(packed, False, -1e9, 70_000)
     assert (len(padded), padded.min()) == (70_000, -65504)
 
 
