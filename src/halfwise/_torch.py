@@ -160,14 +160,25 @@ def is_called_by_weight_norm() -> bool:
     return _calling_module() in ("torch.nn.utils.weight_norm", "torch.nn.utils.parametrizations")
 
 
+def dispatching_frame() -> types.FrameType | None:
+    """Return the frame that called the op which a dispatch mode is handling."""
+    return _calling_frame("torch._dynamo.", "torch._compile")  # These wrap the mode's handler.
+
+
 def _calling_module() -> str:
+    frame = _calling_frame()
+    return frame.f_globals.get("__name__", "") if frame else ""
+
+
+def _calling_frame(*skipped: str) -> types.FrameType | None:
+    """Return the innermost frame outside halfwise, function modes and the `skipped` modules."""
     frame: types.FrameType | None = sys._getframe()
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith("halfwise.") and frame.f_code.co_name != "__torch_function__":
-            return module
+    while frame and (
+        frame.f_globals.get("__name__", "").startswith(("halfwise.", *skipped))
+        or frame.f_code.co_name == "__torch_function__"
+    ):
         frame = frame.f_back
-    return ""
+    return frame
 
 
 def function_modes() -> list[Any]:

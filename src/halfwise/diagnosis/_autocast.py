@@ -7,7 +7,6 @@ But some have no rule of their own, and call ops that do.
 import contextlib
 import dis
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,8 +26,6 @@ _CALL_PRODUCTS = (
 )
 # Ops that call one of those, and that on some device have a rule, which switches autocast off.
 _WRAPPERS = {"trilinear": "bilinear", "linalg_pinv": "pinverse"}
-# What stands between the code that calls an op and the audit.
-_BETWEEN = ("halfwise.", "torch._dynamo.", "torch._compile", "torch.utils._device")
 
 
 def lost_devices(func: Any, op: Op) -> list[str]:
@@ -66,9 +63,8 @@ def _without_rule(func: Any) -> list[str]:
 
 def _is_called_as(name: str) -> bool:
     """Tell whether the running call spells this name. A mode never sees a wrapper itself."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
-        frame = frame.f_back
+    if (frame := _torch.dispatching_frame()) is None:
+        return False
     steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
     # The function's name is loaded by an instruction that lies inside the call's own text.
     return any(step.argval == name and _start(step) >= _start(steps[-1]) for step in steps)
