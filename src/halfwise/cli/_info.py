@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 import halfwise
-from halfwise import _torch, kernels
+from halfwise import _torch_kernels, kernels
 from halfwise._errors import type_name
 from halfwise.cli._hardware import device_name, has_arithmetic
 from halfwise.cli._terminal import print_rows
@@ -48,7 +48,7 @@ def _kernels() -> _Rows:
 def _cpu() -> _Rows:
     cpu = torch.device("cpu")
     yield "CPU", device_name(cpu)
-    features = sorted(name for name in _torch.cpu_features() if "16" in name)
+    features = sorted(name for name in _torch_kernels.cpu_features() if "16" in name)
     yield "  16-bit features", ", ".join(features) or "none found"
     for dtype in _HALVES:
         support = "native arithmetic" if has_arithmetic(cpu, dtype) else "no arithmetic"

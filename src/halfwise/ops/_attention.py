@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import _torch, _torch_kernels, kernels
 from halfwise.kernels._reference import attention as formula
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, is_chance, keep_scale
@@ -59,7 +59,7 @@ def attention(
     result = _Attention.apply(query, key, value, attn_mask, keep, plan)
     result = result.squeeze(0) if is_unbatched else result
     # The result has the query's layout only where the stock op would fuse. Users `view` it.
-    if result.is_contiguous() or _torch.fuses_attention(given, enable_gqa=enable_gqa):
+    if result.is_contiguous() or _torch_kernels.fuses_attention(given, enable_gqa=enable_gqa):
         return result
     return result.contiguous()
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import _torch, _torch_kernels, kernels
 from halfwise.ops._floats import HALVES
 from halfwise.ops._large import LARGE
 from halfwise.ops._rerun import needs_rerun
@@ -38,7 +38,7 @@ def widens(op: str, tensor: Tensor) -> bool:
     if not cpu_multiplies(tensor.dtype):
         return True
     # Without matrix tiles, half attention is slower than float32.
-    return op == "scaled_dot_product_attention" and "amx_tile" not in _torch.cpu_features()
+    return op == "scaled_dot_product_attention" and "amx_tile" not in _torch_kernels.cpu_features()
 
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
@@ -46,7 +46,7 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     setting = _setting(os.environ.get("HALFWISE_CPU_PRODUCTS") or "auto")
     if setting != "auto":
         return setting == "stock"
-    return _torch.cpu_multiplies(dtype) and bool(torch.backends.mkldnn.enabled)
+    return _torch_kernels.cpu_multiplies(dtype) and bool(torch.backends.mkldnn.enabled)
 
 
 @functools.cache
@@ -99,7 +99,7 @@ def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False
     results = size // depth * columns
     if max(weights, results) >= LARGE or not cpu_multiplies(dtype):
         return _Product.apply(left, right, bias, flips)
-    if bias is not None and results >= _LEAST_WITH_BIAS and _torch.fuses_bias(right):
+    if bias is not None and results >= _LEAST_WITH_BIAS and _torch_kernels.fuses_bias(right):
         return _Linear.apply(left, right, bias, flips)
     return NotImplemented
 
@@ -115,7 +115,7 @@ class _Linear(torch.autograd.Function):
         needs = ctx.needs_input_grad
         ctx.save_for_backward(left if needs[1] else None, right if needs[0] else None)
         ctx.flips = flips
-        return _torch.fused_linear(left, right if flips else right.t(), bias)
+        return _torch_kernels.fused_linear(left, right if flips else right.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

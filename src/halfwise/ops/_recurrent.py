@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise import _torch, _torch_kernels
 from halfwise.policy._arguments import Args
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -41,5 +41,5 @@ def with_packed_weights(op: str, originals: Args, args: Args) -> Args:
     inputs, recurrent = weights[:2]
     hidden = inputs.shape[0] // GATES[op]
     sizes = inputs.shape[1], hidden, 0 if recurrent.shape[1] == hidden else recurrent.shape[1]
-    _torch.pack_cudnn_weights(op, weights, sizes, layers.depth, layers.is_bidirectional)
+    _torch_kernels.pack_cudnn_weights(op, weights, sizes, layers.depth, layers.is_bidirectional)
     return tuple(weights if arg is layers.weights else arg for arg in args)

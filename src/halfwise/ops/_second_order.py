@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from halfwise import _torch
+from halfwise import _torch, _torch_kernels
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import float_tensors, map_call
 from halfwise.ops._recurrent import GATES, layers_of
@@ -36,7 +36,7 @@ def twice_differentiable(
     def rerun(*values: Tensor) -> list[Tensor]:
         value_of = dict(zip(map(id, blanks.values()), values, strict=True))
         filled_args, filled_kwargs = map_call(lambda blank: value_of[id(blank)], args, kwargs)
-        with sdpa_kernel(SDPBackend.MATH), _torch.without_vendor_kernels():
+        with sdpa_kernel(SDPBackend.MATH), _torch_kernels.without_vendor_kernels():
             return float_tensors([op.func(*filled_args, **filled_kwargs)])
 
     outputs = float_tensors([result])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise import _torch, _torch_kernels
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 
@@ -19,7 +19,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     agrees with the same call in float64.
     """
     if not _torch.is_called_by_weight_norm():
-        return _torch.weight_norm(v, g, dim)
+        return _torch_kernels.weight_norm(v, g, dim)
     return _WeightNorm.apply(v, g, dim) if _is_fusable(v, g, dim) else _formula(v, g, dim)
 
 
@@ -49,7 +49,7 @@ class _WeightNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, v: Tensor, g: Tensor, dim: int) -> Tensor:
-        weight, norms = _torch.fused_weight_norm(v.contiguous(), g.contiguous(), dim)
+        weight, norms = _torch_kernels.fused_weight_norm(v.contiguous(), g.contiguous(), dim)
         ctx.dim = dim
         ctx.save_for_backward(v, g, norms)
         return weight
@@ -61,7 +61,7 @@ class _WeightNorm(torch.autograd.Function):
             formula = functools.partial(_formula, dim=ctx.dim)
             return tuple(rerun_gradients(formula, [v, g], ctx.needs_input_grad, [grad]))
         tensors = (tensor.contiguous() for tensor in (grad, v, g, norms))
-        return *_torch.fused_weight_norm_backward(*tensors, ctx.dim), None
+        return *_torch_kernels.fused_weight_norm_backward(*tensors, ctx.dim), None
 
 
 def _group_norm(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -71,8 +71,8 @@ def _group_norm(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwarg
     return torch.empty_like(input).copy_(stock(input.contiguous(), *args, **kwargs))
 
 
-KERNELS = {_torch.weight_norm: _half_weight_norm}
+KERNELS = {_torch_kernels.weight_norm: _half_weight_norm}
 SOUND: dict[Any, Callable[..., Tensor]] = {
-    _torch.weight_norm: _weight_norm,
+    _torch_kernels.weight_norm: _weight_norm,
     **{func: functools.partial(_group_norm, func) for func in (F.group_norm, torch.group_norm)},
 }

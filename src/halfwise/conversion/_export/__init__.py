@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
-from halfwise import _torch, _torch_export
+from halfwise import _torch_export, _torch_kernels
 from halfwise._errors import first_line, type_name
 from halfwise._files import refuse_overwrite, replacing
 from halfwise.conversion import _traits
@@ -87,7 +87,7 @@ class ExportSource:
     def run(self, plan: Plan, quick: bool) -> list[Any]:
         """Slow half products are widened. Unless it is quick, one example runs unchanged."""
         editor = self._edited(plan)
-        for node in () if _torch.cpu_multiplies(self._dtype) else plan.half:
+        for node in () if _torch_kernels.cpu_multiplies(self._dtype) else plan.half:
             if _traits.is_product(node.op) and node.op not in _traits.RECURRENT:
                 call = editor.places[node.key]
                 if call.meta["val"].is_cpu:

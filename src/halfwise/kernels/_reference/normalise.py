@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise import _torch, _torch_kernels
 from halfwise.kernels._plans import ChannelNorm, Grads, Normalised, Plan, RowNorm, Running
 
 _ATEN = torch.ops.aten
@@ -77,7 +77,7 @@ def _rows_forward(
     input, weight, bias = _alike(input, weight, bias)
     if plan.centred:
         return torch.native_layer_norm(input, plan.shape, weight, bias, plan.eps)
-    out, rstd = _torch.fused_rms_norm()(input, plan.shape, weight, plan.eps)
+    out, rstd = _torch_kernels.fused_rms_norm()(input, plan.shape, weight, plan.eps)
     return out, None, rstd
 
 
@@ -102,7 +102,7 @@ def _rows_backward(
             grad, input, plan.shape, *stats, weight, weight, wanted
         )
     if input.is_cuda:
-        fused = _torch.fused_rms_norm(backward=True)
+        fused = _torch_kernels.fused_rms_norm(backward=True)
         return *fused(grad, input, plan.shape, rstd, weight, wanted[:2]), None
     normal = input * rstd
     weighted = grad if weight is None else grad * weight

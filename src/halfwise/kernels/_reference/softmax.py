@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise import _torch, _torch_kernels
 
 
 def forward(input: Tensor, dim: int, log: bool, temperature: float, dtype: torch.dtype) -> Tensor:
@@ -23,5 +23,5 @@ def backward(grad: Tensor, input: Tensor, dim: int, log: bool, temperature: floa
     wide = input.float() if torch.is_grad_enabled() else input
     output = forward(wide, dim, log, temperature, torch.float32)
     with _torch.without_autocast():
-        result = _torch.softmax_gradient(grad.float(), output, dim, log)
+        result = _torch_kernels.softmax_gradient(grad.float(), output, dim, log)
     return (result if temperature == 1 else result / temperature).to(input.dtype)

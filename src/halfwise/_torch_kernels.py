@@ -1,0 +1,102 @@
+"""PyTorch's private fused and vendor kernels, and what this machine's hardware gives them."""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_C: Any = torch._C
+
+weight_norm = torch._weight_norm
+fused_weight_norm = torch._weight_norm_interface
+fused_weight_norm_backward = torch.ops.aten._weight_norm_interface_backward
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """Return the names of the CPU's features, as cpuinfo spells them."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return frozenset(k for k, v in torch.cpu.get_capabilities().items() if v is True)
+    probes = {
+        "avx512_bf16": "_is_avx512_bf16_supported",
+        "amx_bf16": "_is_amx_tile_supported",
+        "amx_fp16": "_is_amx_fp16_supported",
+    }
+    return frozenset(k for k, probe in probes.items() if getattr(torch.cpu, probe, bool)())
+
+
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Tell whether stock matrix products in `dtype` run on instructions made for it."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    short = "bf16" if dtype == torch.bfloat16 else "fp16"
+    if not getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported")():
+        return False
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return True
+    # oneDNN also says yes on plain AVX-512, where it emulates bfloat16 slower than float32.
+    return bool(cpu_features() & {f"avx512_{short}", f"amx_{short}"})
+
+
+def fuses_bias(weight: Tensor) -> bool:
+    """Tell whether `fused_linear` can take this CPU weight."""
+    is_native = cpu_multiplies(weight.dtype) and "avx512_bf16" in cpu_features()
+    return is_native and _C._get_mkldnn_enabled() and weight.is_contiguous()
+
+
+def fused_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Return `F.linear` by oneDNN's own op, which has no derivative."""
+    if _C._len_torch_dispatch_stack():  # A mode, such as a counter of FLOPs, would not know it.
+        return nn.functional.linear(input, weight, bias).detach()
+    fused = torch.ops.mkldnn._linear_pointwise.default
+    # A view could not be changed in place, once an autograd function had returned it.
+    return fused(input.contiguous(), weight, bias.contiguous(), "none", [], "").detach()
+
+
+def fuses_attention(tensors: tuple[Any, ...], **options: Any) -> bool:
+    """Tell whether stock attention would run a fused kernel on this query, key, value and mask."""
+    return torch._fused_sdp_choice(*tensors, **options) > 0
+
+
+@contextlib.contextmanager
+def without_vendor_kernels() -> Iterator[None]:
+    """Turn oneDNN and cuDNN off. Their `flags` managers would reset other settings too."""
+    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+    _C._set_mkldnn_enabled(False)
+    _C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        _C._set_mkldnn_enabled(before[0])
+        _C._set_cudnn_enabled(before[1])
+
+
+def pack_cudnn_weights(
+    op: str, weights: list[Tensor], sizes: tuple[int, int, int], layers: int, both_ways: bool
+) -> None:
+    """Do what `flatten_parameters` does. The sizes are of the input, state and projection."""
+    if not (torch.cudnn_is_acceptable(weights[0]) and torch._use_cudnn_rnn_flatten_weight()):
+        return
+    from torch.backends.cudnn import rnn
+
+    each, mode = len(weights) // (layers * (1 + both_ways)), rnn.get_cudnn_mode(op.upper())
+    with torch.no_grad(), torch.cuda.device_of(weights[0]):
+        torch._cudnn_rnn_flatten_weight(
+            weights, each, sizes[0], mode, *sizes[1:], layers, False, both_ways
+        )
+
+
+def softmax_gradient(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tensor:
+    """Return the gradient of a softmax's or log-softmax's input, by the fused op."""
+    fused = torch._log_softmax_backward_data if log else torch._softmax_backward_data
+    return fused(grad, output, dim, output.dtype)
+
+
+def fused_rms_norm(backward: bool = False) -> Any:
+    """Return the ATen op behind `rms_norm`, which also gives rstd, or its backward for CUDA."""
+    return torch.ops.aten._fused_rms_norm_backward if backward else torch.ops.aten._fused_rms_norm
