@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -213,6 +213,17 @@ def open_checkpoints() -> list[Any]:
             if "frame" in cells:
                 frames.append(cells["frame"].cell_contents)
     return frames
+
+
+def nodes_behind(outputs: Iterable[Tensor]) -> set[Node]:
+    """Return every node that backward would reach from these tensors."""
+    stack = [output.grad_fn for output in outputs]
+    seen: set[Node] = set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [after for after, _ in node.next_functions]
+    return seen
 
 
 def leaf_of(node: Node) -> Tensor | None:

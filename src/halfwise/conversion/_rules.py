@@ -7,7 +7,7 @@ from halfwise._errors import warn
 from halfwise.conversion import _traits
 from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node
 from halfwise.policy import Policy
-from halfwise.policy._rules import module_rule, op_patterns, unmatched_modules
+from halfwise.policy._rules import enclosing, module_rule, op_patterns, unmatched_modules
 from halfwise.policy._table import default_entry
 
 
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
     """Return each node's rule, before any care for its numbers."""
     if policy.modules:
-        paths = {p for node in graph.nodes for path in node.paths for p in _enclosing(path)}
+        paths = {p for node in graph.nodes for path in node.paths for p in enclosing(path)}
         for message in unmatched_modules(policy.modules, paths):
             warn(message)
     patterns: dict[tuple[str, ...], list[str]] = {}
@@ -47,11 +47,6 @@ def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
                 patterns[names] = op_patterns(policy.ops, names)
             rules[node] = _asked(node, policy, patterns[names]) or _default(node)
     return rules
-
-
-def _enclosing(path: str) -> list[str]:
-    parts = path.split(".")
-    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
 def _asked(node: Node, policy: Policy, patterns: list[str]) -> Rule | None:

@@ -46,7 +46,7 @@ def advise(
     elif suspect.kind == kinds.UNDERFLOW:
         advice = _underflow(suspect, value or 0.0, layers, scale)
     elif suspect.kind == kinds.STALL:
-        advice = _stall(suspect, value or 0.0)
+        advice = _stall(suspect)
     elif suspect.kind == kinds.ROUNDING:
         advice = _rounding(suspect, value or 0.0)
     elif suspect.kind == kinds.UPDATE:
@@ -138,7 +138,7 @@ def _underflow(
     return _in_float32(message, suspect)
 
 
-def _stall(suspect: Suspect, error: float) -> Advice:
+def _stall(suspect: Suspect) -> Advice:
     name, site = type_name(suspect.dtype), suspect.site
     policy = Policy(suspect.dtype)
     if suspect.variant != "loop":

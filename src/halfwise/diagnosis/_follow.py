@@ -79,7 +79,7 @@ class Follower:
         record = self._records.find(tensor)
         if record is None or (damage := record.damage) is None:
             return
-        if not fills_block(tensor) and not self._shows_in(tensor, damage):
+        if not fills_block(tensor) and not self._shows_in(tensor):
             return
         if not self.confirm(damage):
             return
@@ -127,7 +127,7 @@ class Follower:
         if damage.is_loose_end:
             self.confirm(damage)
 
-    def _shows_in(self, view: Tensor, damage: Damage) -> bool:
+    def _shows_in(self, view: Tensor) -> bool:
         other = self._records.shadow(view)
         if other is view:
             return not _measure.is_finite(view)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from halfwise import _torch
-from halfwise._errors import LIBRARIES
+from halfwise._errors import LIBRARIES, user_line
 from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STEP
 from halfwise.diagnosis._ops import CASTS, Op
 from halfwise.policy import Policy
@@ -149,14 +149,14 @@ class Sites:
     def _backward(self, node: Any, op: Op, source: str) -> Site:
         if (leaf := _torch.leaf_of(node)) is not None:
             path = (self.weight_name(leaf) or "").rpartition(".")[0]
-            return Site(BACKWARD, path, source or _caller(), "accumulate_grad", op.name)
+            return Site(BACKWARD, path, source or user_line(), "accumulate_grad", op.name)
         number = _torch.node_number(node)
         # The threads number their nodes apart. The one that has only just passed it made it.
         threads = [t for t, count in self._counts.items() if 0 < count - number <= _REMEMBERED]
         thread = min(threads, key=self._counts.__getitem__, default=None)
         made: Site | None = None if thread is None else self._made[thread][number % _REMEMBERED]
         if made is None:  # Forward ran before the audit began.
-            return Site(BACKWARD, "", source or _caller(), node.name(), op.name)
+            return Site(BACKWARD, "", source or user_line(), node.name(), op.name)
         phase = DOUBLE_BACKWARD if made.is_backward else BACKWARD
         return made._replace(phase=phase, kernel=op.name)
 
@@ -211,10 +211,3 @@ def _address(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except (RuntimeError, ValueError):  # It is lazy, sparse or a wrapper.
         return 0
-
-
-def _caller() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,7 +1,6 @@
 """Choosing the optimizer to run a backward pass that the framework ties to none."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -29,11 +28,5 @@ def owner_of(loss: Tensor, optimizers: Sequence[PreparedOptimizer]) -> PreparedO
 
 
 def _leaves(loss: Tensor) -> set[Tensor]:
-    seen: set[Any] = set()
-    stack: list[Any] = [loss.grad_fn]
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack += [after for after, _ in node.next_functions]
+    seen = _torch.nodes_behind([loss])
     return {leaf for node in seen if (leaf := _torch.leaf_of(node)) is not None}

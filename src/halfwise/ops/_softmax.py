@@ -10,6 +10,7 @@ from torch import Tensor
 from halfwise import _torch, kernels
 from halfwise.ops import _tempered
 from halfwise.ops._floats import HALVES
+from halfwise.ops._rerun import needs_rerun
 
 
 def softmax(
@@ -52,7 +53,7 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (input,) = ctx.saved_tensors
         dim, log, temperature = ctx.options
-        graph = torch.is_grad_enabled() or not _torch.is_ordinary(grad)
+        graph = needs_rerun(grad)
         return kernels.softmax_backward(grad, input, dim, log, temperature, graph), None, None
 
 

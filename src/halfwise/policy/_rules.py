@@ -57,14 +57,19 @@ def op_patterns(ops: Iterable[str], names: Sequence[str]) -> list[str]:
     return sorted(found, key=_specificity, reverse=True)
 
 
+def enclosing(path: str) -> list[str]:
+    """Return the paths from the root module down to this one."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
 def module_rule(modules: Mapping[str, str], path: str) -> str | None:
     """Return the rule for the module at `path`, which may come from a module around it."""
-    parts = path.split(".") if path else []
-    enclosing = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+    paths = enclosing(path)
     ranked = []
     for pattern in modules:
         # `a.*` matches `a.b.c` too, but it took effect at `a.b`, where a pattern `a.b` beats it.
-        depth = next((d for d, name in enumerate(enclosing) if fnmatchcase(name, pattern)), None)
+        depth = next((d for d, name in enumerate(paths) if fnmatchcase(name, pattern)), None)
         if depth is not None:
             ranked.append((depth, _specificity(pattern)))
     return modules[max(ranked)[1][-1]] if ranked else None

@@ -248,10 +248,8 @@ def detached(model: nn.Module) -> Iterator[None]:
             "into a fresh model, and use that."
         )
     try:
-        for attributes, name, stand_in in found:
-            del attributes[name]
-            if stand_in.custom and not isinstance(stand_in, HookedCall):
-                attributes[name] = stand_in.custom
+        for attributes, _, _ in found:
+            unprepare(attributes)
         yield
     finally:
         for attributes, name, stand_in in found:
@@ -267,3 +265,11 @@ def _own_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             skipped += (f"{name}.",)
         elif not name.startswith(skipped):
             yield name, inner
+
+
+def unprepare(attributes: dict[str, Any]) -> None:
+    """Take the stand-ins out of a module's attributes, and put back what they replaced."""
+    for name, value in [item for item in attributes.items() if isinstance(item[1], Forward)]:
+        del attributes[name]
+        if value.custom and not isinstance(value, HookedCall):
+            attributes[name] = value.custom

@@ -65,13 +65,7 @@ def overwrite(target: Tensor, source: Tensor) -> None:
 
 def leaves_of(outputs: Collection[Tensor]) -> list[Tensor]:
     """Return the leaves that backward would reach."""
-    waiting = [output.grad_fn for output in outputs if output.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting.append(node)
+    seen = _torch.nodes_behind(outputs)
     found = [leaf for node in seen if (leaf := _torch.leaf_of(node)) is not None]
     return found + [output for output in outputs if output.is_leaf]
 

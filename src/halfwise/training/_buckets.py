@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from halfwise import _torch_distributed
+from halfwise import _torch, _torch_distributed
 from halfwise._errors import PrecisionError
 from halfwise.ops._floats import HALVES
 from halfwise.training._gradients import sum_in_float32
@@ -75,12 +75,7 @@ class Buckets:
 
     def _used(self, outputs: list[Tensor]) -> list[Tensor]:
         """Return tensors that lead to the stand-in of each weight that these outputs lead to."""
-        stack: list[Any] = [output.grad_fn for output in outputs]
-        seen = set()
-        while stack:
-            if (node := stack.pop()) is not None and node not in seen:
-                seen.add(node)
-                stack += [after for after, _ in node.next_functions]
+        seen = _torch.nodes_behind(outputs)
         pairs = zip(self._nodes, self._pairs, strict=True)
         return [stand_in.view_as(stand_in) for node, (_, stand_in) in pairs if node in seen]
 

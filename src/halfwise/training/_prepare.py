@@ -18,7 +18,7 @@ from halfwise.training._optimizer import PreparedOptimizer
 from halfwise.training._ranks import watch_ranks
 from halfwise.training._scale import LossScale, as_loss_scale, positive_number
 from halfwise.training._scheduler import PreparedScheduler
-from halfwise.training._shards import check_before_prepare
+from halfwise.training._shards import check_before_prepare, half_weights
 from halfwise.training._stepper import Stepper
 from halfwise.training._storage import store_weights
 
@@ -90,8 +90,7 @@ def prepare(
         max_grad_norm = positive_number("max_grad_norm", max_grad_norm)
     _check(model, given)
     check_before_prepare(list(model.modules()), policy)
-    has_halves = policy.weights != "float32" and policy.dtype != torch.float32
-    if has_halves and any(map(is_zero, given)):
+    if half_weights(policy) and any(map(is_zero, given)):
         raise PrecisionError(
             "ZeroRedundancyOptimizer would update the half weights, not their float32 values. "
             'Use weights="float32", or fully_shard.'

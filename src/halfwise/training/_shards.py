@@ -19,7 +19,7 @@ def check_before_prepare(modules: list[nn.Module], policy: Policy) -> None:
     roots = [module for module in modules if is_fsdp(module)]
     for root in roots:
         cast(Any, root).reshard()  # After a forward pass, whole weights stand in for the shards.
-    half, chosen = _half_weights(policy), _gather_types(roots)
+    half, chosen = half_weights(policy), _gather_types(roots)
     if not set(chosen.values()) <= ({half, torch.float32} if half else {None}):
         check_unused(roots)
     shards = [w for module in modules for w in module.parameters(recurse=False) if is_sharded(w)]
@@ -45,7 +45,7 @@ def check_before_prepare(modules: list[nn.Module], policy: Policy) -> None:
 def check_before_forward(modules: list[nn.Module], policy: Policy) -> None:
     """Refuse what may have been done to a model since it was prepared."""
     _refuse_old_fsdp(modules)
-    if _half_weights(policy) is None:
+    if half_weights(policy) is None:
         return
     chosen = _gather_types([module for module in modules if is_fsdp(module)])
     weights = (weight for module in modules for weight in module.parameters(recurse=False))
@@ -91,7 +91,8 @@ def _gather_types(roots: list[nn.Module]) -> dict[Tensor, torch.dtype | None]:
     return dict(item for root in roots for item in _torch_distributed.gather_types(root).items())
 
 
-def _half_weights(policy: Policy) -> torch.dtype | None:
+def half_weights(policy: Policy) -> torch.dtype | None:
+    """Return the half type that the policy stores weights in, if it does."""
     return policy.dtype if policy.weights != "float32" and policy.dtype in HALVES else None
 
 

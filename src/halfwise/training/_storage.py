@@ -11,7 +11,7 @@ from halfwise._errors import warn
 from halfwise._torch_distributed import is_sharded
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
-from halfwise.training._shards import check_unused, store_shards
+from halfwise.training._shards import check_unused, half_weights, store_shards
 from halfwise.training._weights import (
     Master,
     drop_master,
@@ -34,7 +34,7 @@ def was_retyped(weight: Tensor) -> bool:
 
 def store_weights(rules: Mapping[nn.Module, str | None], policy: Policy) -> None:
     """Give the parameters and buffers of these modules the types that the policy asks for."""
-    half = policy.dtype if policy.weights != "float32" and policy.dtype in HALVES else None
+    half = half_weights(policy)
     wide = {
         id(weight)
         for module, rule in rules.items()

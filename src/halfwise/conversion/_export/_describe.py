@@ -140,7 +140,7 @@ class _Describer:
         if is_op:
             given = arguments(source)
             roles = [
-                _ops.role(source, op, argument, not place)
+                _ops.role(op, argument, not place)
                 for place, (argument, item) in enumerate(given.items())
                 for _ in operands(item)
             ]

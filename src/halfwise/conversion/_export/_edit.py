@@ -71,7 +71,7 @@ class ExportEditor:
                 node.graph.erase_node(node)
         for module in modules(self.module):
             for node in module.graph.nodes:
-                self._settle_tuple(module, node)
+                self._settle_tuple(node)
             module.recompile()
         return self.module
 
@@ -79,7 +79,7 @@ class ExportEditor:
         node.meta["val"] = _like(node.meta["val"], self.dtype)
         node.meta.pop("tensor_meta", None)
 
-    def _settle_tuple(self, module: fx.GraphModule, node: fx.Node) -> None:
+    def _settle_tuple(self, node: fx.Node) -> None:
         """A call with several outputs records their types too."""
         if node.op == "call_function" and isinstance(values := node.meta.get("val"), tuple | list):
             items = {

@@ -50,7 +50,7 @@ def _items(node: fx.Node) -> list[fx.Node]:
     return list(node.users) if isinstance(node.meta.get("val"), tuple | list) else []
 
 
-def role(node: fx.Node, op: str, argument: str, is_first: bool) -> Role:
+def role(op: str, argument: str, is_first: bool) -> Role:
     if (is_first and takes_only_shape(op)) or (not is_first and op in _BORROWS_SHAPE):
         return Role.SHAPE
     if op == _traits.ATTENTION and argument == "attn_mask":

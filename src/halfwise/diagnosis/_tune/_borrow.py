@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from halfwise import _torch
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime._modules import Forward, HookedCall, forward_of
+from halfwise.runtime._modules import forward_of, unprepare
 from halfwise.training._weights import exact_value
 
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -68,7 +68,7 @@ class Lender:
                     self._stand_ins[id(tensor)] = self._stand_in(tensor, widen)
                 put(self._stand_ins[id(tensor)])
             for module in self._modules:
-                _unprepare(vars(module))
+                unprepare(vars(module))
             yield
         finally:
             self._stand_ins = {}
@@ -126,13 +126,6 @@ def _places(modules: list[nn.Module]) -> Iterator[tuple[Callable[[Tensor], None]
             weights = module.named_parameters(recurse=False)
             for name, value in (*weights, *module.named_buffers(recurse=False)):
                 yield functools.partial(setattr, module, name), value
-
-
-def _unprepare(attributes: dict[str, Any]) -> None:
-    for name, value in [item for item in attributes.items() if isinstance(item[1], Forward)]:
-        del attributes[name]
-        if value.custom and not isinstance(value, HookedCall):
-            attributes[name] = value.custom
 
 
 def saved_streams(devices: set[torch.device]) -> Callable[[], None]:
