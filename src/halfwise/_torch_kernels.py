@@ -1,9 +1,7 @@
 """PyTorch's private fused and vendor kernels, and what this machine's hardware gives them."""
 
-import contextlib
 import functools
 import platform
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 
 _C: Any = torch._C
 
+math_attention = torch._scaled_dot_product_attention_math
 weight_norm = torch._weight_norm
 fused_weight_norm = torch._weight_norm_interface
 fused_weight_norm_backward = torch.ops.aten._weight_norm_interface_backward
@@ -61,19 +60,6 @@ def fused_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def fuses_attention(tensors: tuple[Any, ...], **options: Any) -> bool:
     """Tell whether stock attention would run a fused kernel on this query, key, value and mask."""
     return torch._fused_sdp_choice(*tensors, **options) > 0
-
-
-@contextlib.contextmanager
-def without_vendor_kernels() -> Iterator[None]:
-    """Turn oneDNN and cuDNN off. Their `flags` managers would reset other settings too."""
-    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
-    _C._set_mkldnn_enabled(False)
-    _C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        _C._set_mkldnn_enabled(before[0])
-        _C._set_cudnn_enabled(before[1])
 
 
 def pack_cudnn_weights(

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from halfwise import _torch, _torch_kernels
+from halfwise import _torch
 from halfwise.ops._describe import Op
 from halfwise.ops._floats import float_tensors, map_call
-from halfwise.ops._recurrent import GATES, layers_of
+from halfwise.ops._recurrent import layers_of
 from halfwise.ops._rerun import rerun_gradients
+from halfwise.ops._unfused import UNFUSED
 from halfwise.policy._arguments import Args, Kwargs
 
-FUSED = frozenset({"scaled_dot_product_attention", *GATES})
+FUSED = frozenset(UNFUSED)
 
 
 def twice_differentiable(
@@ -36,8 +36,7 @@ def twice_differentiable(
     def rerun(*values: Tensor) -> list[Tensor]:
         value_of = dict(zip(map(id, blanks.values()), values, strict=True))
         filled_args, filled_kwargs = map_call(lambda blank: value_of[id(blank)], args, kwargs)
-        with sdpa_kernel(SDPBackend.MATH), _torch_kernels.without_vendor_kernels():
-            return float_tensors([op.func(*filled_args, **filled_kwargs)])
+        return float_tensors([UNFUSED[op.name](*filled_args, **filled_kwargs)])
 
     outputs = float_tensors([result])
     outputs = _Detour.apply(rerun, len(outputs), *outputs, *inputs)
