@@ -21,6 +21,7 @@ from halfwise.policy._table import Kind
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
 _NOT_IN_HALF = ("not implemented for '", "Half without overflow", "BFloat16 without overflow")
+_QUANTISERS = ("fake_quantize_", "fused_moving_avg_", "quantize_per_")
 _LARGE_TABLE = 1 << 18
 _SPARSE_FLAGS = {"embedding": "sparse", "embedding_bag": "sparse", "gather": "sparse_grad"}
 
@@ -28,6 +29,8 @@ _SPARSE_FLAGS = {"embedding": "sparse", "embedding_bag": "sparse", "gather": "sp
 def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
     """Return the op's result in `dtype`, rounded once. Inputs are never narrowed here."""
     floats = float_tensors((*args, *kwargs.values()))
+    if op.name.startswith(_QUANTISERS):
+        return _quantise(op, args, kwargs, floats, dtype)
     wide = _working_type(op, args, kwargs, floats, dtype, accumulate)
     if op.kernel and _suits_kernel(op, floats[0], dtype, wide, accumulate):
         result = op.kernel(*args, **with_torch_names(kwargs))
@@ -39,6 +42,13 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
     func = op.func if accumulate == "native" else SOUND.get(op.func, op.func)
     written, is_sparse = _written(op, args, kwargs), _has_sparse_gradient(op, args, kwargs)
     return widened(func, args, kwargs, wide, result_type, written, is_sparse)
+
+
+def _quantise(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], dtype: torch.dtype) -> Any:
+    """Quantisers sum nothing, and many of their kernels take no type but float32."""
+    if all(tensor.dtype not in HALVES for tensor in floats):
+        return op.func(*args, **kwargs)
+    return widened(op.func, args, kwargs, torch.float32, dtype, _written(op, args, kwargs))
 
 
 def compute_fused(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
@@ -151,6 +161,8 @@ def _written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor | None]:
     find = functools.partial(argument, op.name, op.func, args, kwargs)
     if op.name in ("batch_norm", "instance_norm"):
         return [find("running_mean"), find("running_var")]
+    if op.name == "fused_moving_avg_obs_fake_quant":
+        return list(map(find, ("running_min", "running_max", "scale", "zero_point")))
     if op.name in ("embedding", "embedding_bag") and find("max_norm") is not None:
         return [find("weight")]
     return []

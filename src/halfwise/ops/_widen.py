@@ -50,6 +50,8 @@ def widened(
     else:
         output = func(*args, **kwargs)
     for original, copy in updated:
+        if original.shape != copy.shape:  # A per-channel observer sizes its buffers on first use.
+            original.resize_(copy.shape)
         # A compiler does not see a write through `.data`.
         (original.detach() if torch.compiler.is_compiling() else original.data).copy_(copy.detach())
     return output if result is None else cast(output, result)

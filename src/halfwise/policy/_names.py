@@ -31,6 +31,7 @@ _SPELLINGS = """
     interpolate upsample | nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward
     getitem index unsafe_index | softmax safe_softmax | weight_norm weight_norm_interface
     cdist cdist_forward euclidean_dist | pdist pdist_forward | rms_norm fused_rms_norm
+    fused_moving_avg_obs_fake_quant fused_moving_avg_obs_fq_helper
 """
 _ALIASES = {
     other: name
@@ -47,6 +48,7 @@ _UNLISTED = """
     scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu
     scaled_dot_product_cudnn_attention scaled_dot_product_efficient_attention
     scaled_dot_product_attention_math
+    fake_quantize_learnable_per_tensor_affine fake_quantize_learnable_per_channel_affine
 """
 # ATen has an op for each mode and rank of these.
 _FAMILIES = {

@@ -32,6 +32,8 @@ class Entry(NamedTuple):
 # The first line that matches wins.
 _LINES = [
     ("follow", Kind.SUM, "coalesce to_dense"),
+    # Like a norm, a quantiser has float32 parameters and statistics beside an input of any type.
+    ("follow", Kind.NORM, "fake_quantize_* fused_moving_avg_* quantize_per_*"),
     ("follow", Kind.UNTOUCHED, """
         to type type_as float half bfloat16 double cfloat cdouble chalf int long short char byte
         bool cpu cuda xpu mtia ipu pin_memory copy clone contiguous detach set as_tensor asarray
@@ -44,8 +46,8 @@ _LINES = [
         new_zeros new_ones new_tensor zero uniform random size dim ndimension numel nelement
         stride storage* untyped_storage data_ptr element_size get_device item tolist numpy is_*
         result_type requires_grad retain_grad register_* record_stream share_memory module_load
-        apply map map2 backward quantize* dequantize fake_quantize* fused_moving_avg* fbgemm_*
-        scaled_mm scaled_grouped_mm batch_norm_*
+        apply map map2 backward quantized_* dequantize fbgemm_* scaled_mm scaled_grouped_mm
+        batch_norm_*
     """),
     ("follow", Kind.COMPOSITE, "multi_head_attention_forward linear_cross_entropy"),
     ("half", Kind.PRODUCT, """

@@ -39,7 +39,7 @@ def obstacle(node: fx.Node, op: str) -> str | None:
         or target is torch.ops.aten.view.dtype
     ):
         return "reads a tensor's memory"
-    if op.startswith(("quantize", "dequantize", "fake_quantize", "to_", "sparse_")):
+    if op.startswith(("quantize", "dequantize", "fake_quantize", "fused_moving", "to_", "sparse_")):
         return "the op has no rule for half"
     if kind is Kind.NORM and any(user.args[1] and user.users for user in _items(node)):
         return "its statistics are used"
