@@ -170,6 +170,38 @@ def test_absent_half_and_strided_parameters(backend, half):
         )
 
 
+@pytest.mark.parametrize("place", [0, 1], ids=["weight", "bias"])
+def test_parameters_in_any_layout(backend, half, dtype, restrided, place):
+    for case in [*SMALL, rows((5, 4, 9)), rows((5, 4, 9), centred=False)]:
+        plan, x, grad, *parameters, running = make(case, half)
+        if parameters[place] is None:
+            continue
+        for view in restrided(parameters[place].to(dtype)):
+            parameters[place] = view
+            inputs = plan, x, grad, *parameters, running
+            for got, want in zip(run(*inputs), exact(*inputs), strict=False):
+                assert got is None or roundings(got, want, half) < 2, (case, view.stride())
+
+
+def test_statistics_in_any_layout(backend, half, restrided):
+    for case in SMALL:
+        plan, x, grad, weight, bias, running = make(case, half)
+        for views in zip(*map(restrided, running or ()), strict=True):
+            if plan.training and not views[0].stride(0):
+                continue  # Channels that share an element cannot each update it.
+            want, _, _, _, *updated = exact(plan, x, grad, weight, bias, views)
+            got = kernels.norm_forward(plan, x, weight, bias, views)[0]
+            assert roundings(got, want) < 2, case
+            torch.testing.assert_close(list(views), [t.float() for t in updated])
+        saved = kernels.norm_forward(plan, x, weight, bias, running)[1:]
+        gaps = [None if t is None else next(itertools.islice(restrided(t), 1, 2)) for t in saved]
+        wanted = True, True, bias is not None
+        got, want = (
+            kernels.norm_backward(plan, grad, x, weight, *s, wanted) for s in (gaps, saved)
+        )
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
 def test_strided_inputs(backend):
     for case in SMALL:
         plan, x, grad, *others = make(case, torch.float16)

@@ -40,7 +40,7 @@ def backward(
     rstd: Tensor,
     wanted: Sequence[bool],
 ) -> Grads:
-    wanted = list(wanted)
+    wanted, mean, rstd = list(wanted), _wide(mean), _wide(rstd)
     with _torch.without_autocast():
         if isinstance(plan, RowNorm):
             grads = _rows_backward(plan, grad, input, weight, mean, rstd, wanted)
@@ -54,7 +54,8 @@ def backward(
 
 
 def _wide(tensor: Tensor | None) -> Any:
-    return None if tensor is None else tensor.float()
+    """Return contiguous float32 values. ATen's group norm ignores its arguments' strides."""
+    return None if tensor is None else tensor.float().contiguous()
 
 
 def _like(result: Tensor, input: Tensor) -> Tensor:
