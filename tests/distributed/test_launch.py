@@ -118,3 +118,30 @@ def test_the_meeting_point():
     assert meeting_point(job, 4) != meeting_point({**job, "SLURM_JOB_ID": "8"}, 4)
     with pytest.raises(ValueError, match="MASTER_ADDR"):
         meeting_point({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 4)
+
+
+@pytest.mark.parametrize("given", [{}, {"MASTER_ADDR": "n1"}, {"MASTER_PORT": "29500"}])
+@pytest.mark.parametrize(
+    "mpi",
+    [
+        {"OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_LOCAL_SIZE": "1", "PMIX_NAMESPACE": "job@1"},
+        {"PMI_SIZE": "3", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"},
+    ],
+    ids=["Open MPI", "MPICH"],
+)
+def test_mpirun_in_a_slurm_job_meets_in_one_place_whichever_step_started_its_daemons(mpi, given):
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", **mpi, **given}
+    steps = [
+        {"SLURM_STEP_ID": step, "SLURM_STEP_NODELIST": nodes, "PMIX_NAMESPACE": f"slurm.7.{step}"}
+        for step, nodes in (("0", "n[2-3]"), ("1", "n3"))
+    ]
+    (url,) = {meeting_point(step | job, 3) for step in ({}, *steps)}
+    assert url.startswith("tcp://n1:")
+
+
+@pytest.mark.parametrize("mpi", [{}, {"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}])
+def test_steps_that_hold_all_their_ranks_meet_apart(mpi):
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", "SLURM_STEP_NODELIST": "n2", **mpi}
+    first, second = (meeting_point({**job, "SLURM_STEP_ID": step}, 2) for step in "01")
+    assert first != second
+    assert first.startswith("tcp://127.0.0.1:" if mpi else "tcp://n2:")

@@ -126,6 +126,7 @@ def meeting_point(env: Mapping[str, str], size: int) -> str:
     if host and port:
         return "env://"  # This also finds the store that torchrun already runs.
     is_local = str(size) in (env.get("OMPI_COMM_WORLD_LOCAL_SIZE"), env.get("MPI_LOCALNRANKS"))
+    env = env if is_local else _same_on_every_machine(env)
     job = [env.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")]
     number = zlib.crc32(" ".join(job).encode())
     folder = env.get("PMIX_SERVER_TMPDIR")
@@ -141,6 +142,19 @@ def meeting_point(env: Mapping[str, str], size: int) -> str:
             "rank 0 and MASTER_PORT to a free port there (with Open MPI: -x MASTER_ADDR=...)."
         )
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def _same_on_every_machine(env: Mapping[str, str]) -> Mapping[str, str]:
+    """Drop the variables of a Slurm step that only started `mpirun`'s daemons.
+
+    Such a step need not span the ranks: Open MPI starts those on its own machine without one.
+    """
+    step = {"SLURM_STEP_ID", "SLURM_STEP_NODELIST"}
+    if "OMPI_COMM_WORLD_SIZE" not in env:
+        if "MPI_LOCALRANKID" not in env and "MPI_LOCALNRANKS" not in env:
+            return env
+        step.add("PMIX_NAMESPACE")  # Open MPI sets its own, but MPICH's ranks inherit the step's.
+    return {name: value for name, value in env.items() if name not in step}
 
 
 def _first_host(nodes: str) -> str:
