@@ -7,7 +7,8 @@ from halfwise._errors import warn
 from halfwise.conversion import _traits
 from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node
 from halfwise.policy import Policy
-from halfwise.policy._rules import enclosing, module_rule, op_patterns, unmatched_modules
+from halfwise.policy._module_patterns import ModulePatterns, unmatched_modules
+from halfwise.policy._rules import enclosing, op_patterns
 from halfwise.policy._table import default_entry
 
 
@@ -32,6 +33,7 @@ def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
         paths = {p for node in graph.nodes for path in node.paths for p in enclosing(path)}
         for message in unmatched_modules(policy.modules, paths):
             warn(message)
+    modules = ModulePatterns(policy.modules)
     patterns: dict[tuple[str, ...], list[str]] = {}
     rules = {}
     for node in graph.nodes:
@@ -45,13 +47,13 @@ def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
             names = node.op, *node.aliases
             if names not in patterns:
                 patterns[names] = op_patterns(policy.ops, names)
-            rules[node] = _asked(node, policy, patterns[names]) or _default(node)
+            rules[node] = _asked(node, policy, modules, patterns[names]) or _default(node)
     return rules
 
 
-def _asked(node: Node, policy: Policy, patterns: list[str]) -> Rule | None:
+def _asked(node: Node, policy: Policy, modules: ModulePatterns, patterns: list[str]) -> Rule | None:
     for path in node.paths if policy.modules else ():
-        if rule := module_rule(policy.modules, path):
+        if rule := modules.rule(path):
             return Rule(rule, Force.NAMED, "the policy's modules say so", rule == "float32")
     for pattern in patterns:
         entry = policy.ops[pattern]

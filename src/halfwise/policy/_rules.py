@@ -1,4 +1,4 @@
-"""The `ops` and `modules` fields: checking them, and finding the rule for an op or a module."""
+"""The `ops` and `modules` fields: checking them, and finding the rule for an op."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -54,7 +54,7 @@ def op_patterns(ops: Iterable[str], names: Sequence[str]) -> list[str]:
     """Return the patterns that match any of an op's names, the most specific first."""
     # A bare `*` is about PyTorch's ops: another library's may need its types as they are.
     found = [p for p in ops if any(fnmatchcase(n, p) and ("::" in p) == ("::" in n) for n in names)]
-    return sorted(found, key=_specificity, reverse=True)
+    return sorted(found, key=specificity, reverse=True)
 
 
 def enclosing(path: str) -> list[str]:
@@ -63,29 +63,7 @@ def enclosing(path: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
-def module_rule(modules: Mapping[str, str], path: str) -> str | None:
-    """Return the rule for the module at `path`, which may come from a module around it."""
-    paths = enclosing(path)
-    ranked = []
-    for pattern in modules:
-        # `a.*` matches `a.b.c` too, but it took effect at `a.b`, where a pattern `a.b` beats it.
-        depth = next((d for d, name in enumerate(paths) if fnmatchcase(name, pattern)), None)
-        if depth is not None:
-            ranked.append((depth, _specificity(pattern)))
-    return modules[max(ranked)[1][-1]] if ranked else None
-
-
-def unmatched_modules(modules: Mapping[str, str], paths: Iterable[str]) -> list[str]:
-    """Return a message for each pattern that matches none of `paths`."""
-    paths = list(paths)
-    return [
-        f"The policy's module pattern {pattern!r} matches no module.{suggest(pattern, paths)}"
-        for pattern in modules
-        if not any(fnmatchcase(path, pattern) for path in paths)
-    ]
-
-
-def _specificity(pattern: str) -> tuple[bool, int, str]:
+def specificity(pattern: str) -> tuple[bool, int, str]:
     """Rank patterns by their text alone, so that equal policies act alike in any order."""
     wildcards = sum(map(pattern.count, "*?["))
     return not wildcards, len(pattern) - wildcards, pattern

@@ -1,8 +1,8 @@
 """Where code is running: under which policy, and in which module."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from halfwise.policy import Policy
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._choices import RULES, choose
 from halfwise.policy._conditions import holds
-from halfwise.policy._rules import OpRule, module_rule, op_rules, unmatched_modules
+from halfwise.policy._module_patterns import ModulePatterns, unmatched_modules
+from halfwise.policy._rules import OpRule, op_rules
 
 
 class Rules:
@@ -53,11 +54,18 @@ class Rules:
         """Return the rule that `modules` gives this path, if any."""
         if path not in self._modules:
             # Wrapping a module in `torch.compile` lengthens its paths. Either spelling matches.
-            patterns, plain = self.policy.modules, _torch_compile.without_wrappers(path)
-            is_plain = all(_torch_compile.without_wrappers(p) == p for p in patterns)
-            first, second = (plain, path) if is_plain else (path, plain)
-            self._modules[path] = module_rule(patterns, first) or module_rule(patterns, second)
+            plain = _torch_compile.without_wrappers(path)
+            first, second = (path, plain) if self._names_wrappers else (plain, path)
+            self._modules[path] = self._patterns.rule(first) or self._patterns.rule(second)
         return self._modules[path]
+
+    @functools.cached_property
+    def _patterns(self) -> ModulePatterns:
+        return ModulePatterns(self.policy.modules)
+
+    @functools.cached_property
+    def _names_wrappers(self) -> bool:
+        return any(_torch_compile.without_wrappers(p) != p for p in self.policy.modules)
 
     def paths_in(self, root: nn.Module) -> dict[int, str]:
         """Return the path of each module in `root`, by its id."""
@@ -84,10 +92,8 @@ class Rules:
     def _matched(self, root: nn.Module) -> int:
         if id(root) not in self._matches:
             paths = set(self.paths_in(root).values())
-            self._matches[id(root)] = sum(
-                pattern in paths or any(fnmatchcase(path, pattern) for path in paths)
-                for pattern in self.policy.modules
-            )
+            found = self._patterns.matched(paths) | (paths & self.policy.modules.keys())
+            self._matches[id(root)] = len(found)
         return self._matches[id(root)]
 
     def complaints(self) -> list[str]:

@@ -18,8 +18,8 @@ from halfwise.diagnosis._tune._layout import Layout
 from halfwise.diagnosis._tune._runs import Runs
 from halfwise.diagnosis._tune._stages import Tuner
 from halfwise.diagnosis._tune._values import as_loss, read_examples, read_targets
+from halfwise.policy._module_patterns import unmatched_modules
 from halfwise.policy._policy import Policy, PolicyLike, as_policy
-from halfwise.policy._rules import unmatched_modules
 from halfwise.runtime._mode import outside_policy
 
 
