@@ -25,7 +25,7 @@ HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
 .PHONY: help demo test pytest test-torches test-gpu lint bench bench-models bench-scale bench-gpu
-.PHONY: bench-convert bench-diagnose bench-ranks gpu-setup asan aarch64 wheel clean
+.PHONY: bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
 
@@ -54,6 +54,9 @@ lint: $(HAS_DEV) ## check style, types and import layers
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+compare: $(HAS_DEV) ## compare results, bit for bit, with the last release or ARGS=COMMIT
+	$(BIN)/python scripts/compare_commits.py $(ARGS)
 
 bench: $(HAS_BENCH) ## measure speed and memory against stock PyTorch
 	$(BIN)/python benchmarks/run.py $(ARGS)

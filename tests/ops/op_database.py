@@ -26,7 +26,7 @@ LAYOUTS = {
 }
 
 
-def run(op, sample, policy, is_half=LAYOUTS["float32"], in_place=False):
+def run(op, sample, policy, is_half=LAYOUTS["float32"], in_place=False, seed_like=torch.ones_like):
     """Return the outputs and gradients of one sample. Backward runs outside the policy."""
     leaves = []
 
@@ -48,9 +48,24 @@ def run(op, sample, policy, is_half=LAYOUTS["float32"], in_place=False):
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     grads = []
     if live and wanted:
-        seeds = [torch.ones_like(t) for t in live]
+        seeds = [seed_like(t) for t in live]
         grads = torch.autograd.grad(live, wanted, seeds, allow_unused=True)
     return outputs, list(grads)
+
+
+def samples_of(op, device, count):
+    """Return about `count` of the op's float32 samples."""
+    if torch.float32 not in op.supported_dtypes(device):
+        return []
+    has_grad = op.supports_autograd and torch.float32 in op.supported_backward_dtypes(device)
+    samples = list(op.sample_inputs(device, torch.float32, requires_grad=has_grad))
+    # Spread over the list, whose first samples are often empty or scalar.
+    return samples[:: -max(1, len(samples) // count)]
+
+
+def has_values(op):
+    """Tell whether the op's result is defined, and not whatever the memory held."""
+    return "empty" not in op.name and not op.name.startswith("resize")
 
 
 def are_same(actual, expected):
@@ -70,10 +85,9 @@ def faults(op, sample, in_place):
     def gives_stock_bits(policy):
         return are_same(run(op, sample, policy, in_place=in_place), expected)
 
-    has_values = "empty" not in op.name and not op.name.startswith("resize")
     # Some stock kernels differ from run to run.
     if (
-        has_values
+        has_values(op)
         and not gives_stock_bits(torch.float32)
         and all(map(gives_stock_bits, [None] * 50))
     ):
@@ -90,13 +104,9 @@ def main(device, count="4", part="0", parts="1"):
     warnings.simplefilter("ignore")
     failures, ran = {}, 0
     for op in op_db[int(part) :: int(parts)]:
-        if torch.float32 not in op.supported_dtypes(device):
-            continue
-        has_grad = op.supports_autograd and torch.float32 in op.supported_backward_dtypes(device)
-        samples = list(op.sample_inputs(device, torch.float32, requires_grad=has_grad))
+        samples = samples_of(op, device, int(count))
         ran += bool(samples)
-        # Spread over the list, whose first samples are often empty or scalar.
-        for sample in samples[:: -max(1, len(samples) // int(count))]:
+        for sample in samples:
             for in_place in (False, True)[: 1 + bool(op.inplace_variant)]:
                 for fault in faults(op, sample, in_place):
                     failures.setdefault(op.name + "_" * in_place, fault)
