@@ -78,6 +78,7 @@ def test_attention(device, mask, scale, key_heads):
     assert_like_float64(run, [*inputs, bias] if mask == "learned" else inputs)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="the stock forward pass refuses the pair")
 def test_attention_with_both_a_mask_and_is_causal():
     visible = torch.rand(5, 7) > 0.4
     assert_like_float64(
