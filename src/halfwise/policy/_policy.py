@@ -24,8 +24,8 @@ class Policy:
 
     Args:
         dtype: `float16`, `bfloat16`, or `float32` for no casts; a `torch.dtype` or its name.
-        weights: `"float32"`; `"master"` for half weights in the model and exact float32 ones
-            behind them; `"stochastic"` for bfloat16 weights and optimizer state.
+        weights: `"float32"`; `"master"` for float32 weights whose half copies are kept between
+            steps; `"stochastic"` for bfloat16 weight matrices and optimizer state.
         accumulate: `"float32"`; `"float64"` to widen float32 sums too; `"native"` for stock
             kernels. The variable `HALFWISE_ACCUMULATE` sets the default.
         ops: op name or glob -> `"half"`, `"float32"`, `"follow"`, or a condition: a
