@@ -4,7 +4,7 @@
     python examples/finetune.py book.txt
     torchrun --nproc-per-node 2 examples/finetune.py book.txt
 
-It is an ordinary Trainer script, apart from `prepare_trainer` and the float32 export at the end.
+It is an ordinary Trainer script, apart from `prepare_trainer`.
 """
 
 import argparse
@@ -65,14 +65,11 @@ def finetune(text: str, policy: hw.Policy, options: argparse.Namespace) -> None:
     trainer.train(resume_from_checkpoint=checkpoint)
     after = trainer.evaluate()["eval_loss"]
 
+    trainer.save_model()
     if trainer.is_world_process_zero():
-        # `trainer.save_model` would write the half weights, and not their masters.
-        model.save_pretrained(options.output, state_dict=hw.training.float32_state_dict(model))
-        model.config.dtype = torch.float32
-        model.config.save_pretrained(options.output)
         tokenizer.save_pretrained(options.output)
         print(f"Held-out perplexity: {math.exp(before):.2f} before, {math.exp(after):.2f} after.")
-        print(f"The model is in {options.output}, in float32.")
+        print(f"The model is in {options.output}.")
 
 
 def main() -> None:
