@@ -58,8 +58,7 @@ class Halfwise(Stock):
         return hw.autocast(self.half)
 
     def trainer(self, model, make_optimizer):
-        policy = hw.Policy(self.half, weights="master")
-        _, optimizer = hw.prepare(model, make_optimizer(model.parameters()), policy=policy)
+        _, optimizer = hw.prepare(model, make_optimizer(model.parameters()), policy=self.half)
         return optimizer, optimizer.backward
 
 

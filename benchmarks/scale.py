@@ -121,7 +121,7 @@ def update(name: str, weight: Tensor) -> Callable[[], Tensor]:
         step = kernels.adam_step
         options = {"beta1": 0.9, "beta2": 0.99, "eps": 0.0, "decoupled": True}
     else:
-        slot = kernels.Slot(weight, grad, torch.zeros_like(weight, dtype=torch.int16), (), None, 0)
+        slot = kernels.Slot(weight, grad, None, (), None, 0)
         step, options = kernels.sgd_step, {"momentum": 0.0, "nesterov": False}
 
     def run() -> Tensor:

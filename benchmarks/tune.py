@@ -63,10 +63,12 @@ def check(model: nn.Module, policy: hw.Policy) -> tuple[float, int]:
 
 
 def half_shares(policy: hw.Policy) -> tuple[float, float]:
-    """Return the share of parameters stored in half, and the share outside float32 modules."""
-    stored = hw.prepare(copy.deepcopy(original), policy=policy.replace(weights="master"))
+    """Return the share of parameters fit for half, and the share outside float32 modules."""
+    # This mode narrows the matrices that the policy does not keep in float32.
+    narrowing = policy.replace(dtype="bfloat16", weights="stochastic")
+    stored = hw.prepare(copy.deepcopy(original), policy=narrowing)
     total = sum(weight.numel() for weight in original.parameters())
-    half = sum(weight.numel() for weight in stored.parameters() if weight.dtype == policy.dtype)
+    half = sum(weight.numel() for weight in stored.parameters() if weight.dtype == torch.bfloat16)
     named = sum(
         weight.numel()
         for name, weight in original.named_parameters()
@@ -84,7 +86,7 @@ def uses(source: nn.Module, policy: hw.Policy) -> Iterator[tuple[str, nn.Module]
 
 @torch.no_grad()
 def main() -> int:
-    print("| policy | used through | logit error | same text | stored in half | not named float32 "
+    print("| policy | used through | logit error | same text | fit for half | not named float32 "
           "| seconds to tune |\n|---|---|---|---|---|---|---|")  # fmt: skip
     examples, has_missed, found = [example(*SEEN), example(SEEN[1])], False, {}
     for name, is_half, options in (

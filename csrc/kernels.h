@@ -157,9 +157,8 @@ struct Span {
 
 enum class Storage {
   kFloat32,
-  kFloat16Master,
-  kBFloat16Master,
-  kRemainder,
+  kWithFloat16Copy,
+  kWithBFloat16Copy,
   kStochasticWeight,  // With float32 state.
   kStochasticAll,
 };
@@ -167,7 +166,7 @@ enum class Storage {
 struct Slot {
   void* weight;
   const void* grad;
-  void* master;
+  void* copy;
   void* state[2];
   float* step;
   int64_t size;

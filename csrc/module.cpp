@@ -103,11 +103,10 @@ Pool to_pool(const PoolRow& row) {
 std::vector<Slot> to_slots(const std::vector<SlotRow>& rows) {
   std::vector<Slot> slots;
   slots.reserve(rows.size());
-  for (const auto& [weight, grad, master, first, second, step, size, storage, wide, stream] :
-       rows) {
+  for (const auto& [weight, grad, copy, first, second, step, size, storage, wide, stream] : rows) {
     slots.push_back({at(weight),
                      at(grad),
-                     at(master),
+                     at(copy),
                      {at(first), at(second)},
                      at<float>(step),
                      size,

@@ -97,8 +97,8 @@ def assert_follows(model, reference, start, policy):
     error = (ours - exact).norm() / (exact - weights(start)).norm()
     bound = 0.2 if policy.weights == "stochastic" else 8 * torch.finfo(policy.dtype).eps
     assert 0 < error < bound
-    stored = torch.float32 if policy.weights == "float32" else policy.dtype
-    assert next(model.parameters()).dtype == stored
+    is_narrow = policy.weights == "stochastic" and any(model.children())
+    assert next(model.parameters()).dtype == (torch.bfloat16 if is_narrow else torch.float32)
 
 
 class Record(TorchDispatchMode):

@@ -178,7 +178,7 @@ def test_the_api_reference_matches_the_code():
     assert text == script["page"](), "Run scripts/api_page.py."
     # A public name in a module that the script does not know would be left out.
     modules = [m for m in vars(hw).values() if hasattr(m, "__all__")]
-    names = {name for m in {hw, *modules} - {hw.cli, hw.kernels} for name in m.__all__}
+    names = {name for m in {hw, *modules} - {hw.cli, hw.kernels, hw.pickled} for name in m.__all__}
     listed = re.findall(r"^#+ `(?:hw\.)?(\w+)`", text, re.M)
     assert names <= set(listed)
     sources = "".join(path.read_text() for path in ROOT.glob("src/halfwise/**/*.py"))

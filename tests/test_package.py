@@ -10,7 +10,7 @@ import halfwise as hw
 PUBLIC = {
     hw: """
         Cast Policy PrecisionError PrecisionWarning audit autocast convert distributed functional
-        integrations prepare testing tune
+        integrations prepare testing tune unprepare
     """,
     hw.conversion: "Conversion convert",
     hw.diagnosis: "Finding Report audit tune",
@@ -21,7 +21,9 @@ PUBLIC = {
     """,
     hw.policy: "Policy When",
     hw.testing: "check_backward check_consistency check_double_backward",
-    hw.training: "LossScale PreparedOptimizer PreparedScheduler Step float32_state_dict prepare",
+    hw.training: """
+        LossScale PreparedOptimizer PreparedScheduler Step float32_state_dict prepare unprepare
+    """,
 }
 
 

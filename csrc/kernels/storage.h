@@ -26,51 +26,14 @@ struct Plain : Float32State {
 };
 
 template <class Half>
-struct WithMaster : Float32State {
-  using Weight = Half;
-  Half* weight;
-  float* master;
+struct WithCopy : Plain {
+  Half* copy;
 
-  WithMaster(const Slot& slot, uint64_t)
-      : Float32State(slot),
-        weight(static_cast<Half*>(slot.weight)),
-        master(static_cast<float*>(slot.master)) {}
-
-  // A weight that is not its master's rounding has been edited.
-  Floats read(int64_t i, int n) const {
-    const Floats half = load(weight + i, n), full = load(master + i, n);
-    return rounded(full, Half{}) == half ? full : half;
-  }
-
+  WithCopy(const Slot& slot, uint64_t seed)
+      : Plain(slot, seed), copy(static_cast<Half*>(slot.copy)) {}
   void write(int64_t i, int n, Floats x) const {
-    store(master + i, x, n);
-    store(weight + i, x, n);
-  }
-};
-
-// The float32's bits are (weight bits << 16) + a signed remainder.
-struct WithRemainder : Float32State {
-  using Weight = BFloat16;
-  BFloat16* weight;
-  uint16_t* remainder;
-
-  WithRemainder(const Slot& slot, uint64_t)
-      : Float32State(slot),
-        weight(static_cast<BFloat16*>(slot.weight)),
-        remainder(static_cast<uint16_t*>(slot.master)) {}
-
-  Floats read(int64_t i, int n) const {
-    const ShortInts high = load_bits<ShortInts>(weight + i, n), size = high & 0x7fff;
-    // A stale remainder would turn zero or infinity into NaN.
-    const ShortInts low = load_bits<ShortInts>(remainder + i, n) & (size > 0) & (size < 0x7f80);
-    // A negative remainder borrows from the high half.
-    return Floats(widen(Shorts(high + (low < 0))) << 16 | widen(Shorts(low)));
-  }
-
-  void write(int64_t i, int n, Floats x) const {
-    const Words bits = bits_to_round(x);
-    store_bits(weight + i, narrow((bits + 0x8000) >> 16), n);
-    store_bits(remainder + i, narrow(bits & 0xffff), n);
+    Plain::write(i, n, x);
+    store(copy + i, x, n);
   }
 };
 
@@ -118,12 +81,10 @@ void with_storage(const Slot& slot, uint64_t seed, Body body) {
   switch (slot.storage) {
     case Storage::kFloat32:
       return body(Plain(slot, seed));
-    case Storage::kFloat16Master:
-      return body(WithMaster<Float16>(slot, seed));
-    case Storage::kBFloat16Master:
-      return body(WithMaster<BFloat16>(slot, seed));
-    case Storage::kRemainder:
-      return body(WithRemainder(slot, seed));
+    case Storage::kWithFloat16Copy:
+      return body(WithCopy<Float16>(slot, seed));
+    case Storage::kWithBFloat16Copy:
+      return body(WithCopy<BFloat16>(slot, seed));
     case Storage::kStochasticWeight:
       return body(StochasticWeightOnly(slot, seed));
     case Storage::kStochasticAll:

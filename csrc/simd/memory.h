@@ -66,10 +66,6 @@ inline Words round_upper_half(Floats x) {
 
 inline Shorts to_bfloat16(Floats x) { return narrow(round_upper_half(x) >> 16); }
 
-// Returns `x` as it would read after being stored in that type.
-inline Floats rounded(Floats x, Float16) { return from_float16(to_float16(x)); }
-inline Floats rounded(Floats x, BFloat16) { return from_bfloat16(to_bfloat16(x)); }
-
 inline Floats load(const float* from, int n = kLanes) { return load_bits<Floats>(from, n); }
 inline Floats load(const Float16* from, int n = kLanes) {
   return from_float16(load_bits<Shorts>(from, n));

@@ -2,11 +2,14 @@
 
 from halfwise import distributed, functional, integrations, testing
 from halfwise._errors import PrecisionError, PrecisionWarning
+from halfwise._migrations import _pickles
 from halfwise.conversion import convert
 from halfwise.diagnosis import audit, tune
 from halfwise.policy import Policy
 from halfwise.runtime import Cast, autocast
-from halfwise.training import prepare
+from halfwise.training import prepare, unprepare
+
+_pickles.provide_old_paths()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,4 +26,5 @@ __all__ = [
     "prepare",
     "testing",
     "tune",
+    "unprepare",
 ]

@@ -3,6 +3,7 @@
 Only this file and its `_torch_*` siblings touch such parts.
 """
 
+import collections
 import contextlib
 import functools
 import sys
@@ -22,6 +23,9 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 NormBase = nn.modules.batchnorm._NormBase
 FunctionNode = torch.autograd.function.BackwardCFunction
+LeafNode, CastNode = _C._functions.AccumulateGrad, _C._functions.ToCopyBackward0
+# Its nodes are there only to run a module's backward hooks.
+MODULE_HOOK_FUNCTION = nn.modules._functions.BackwardHookFunction
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 without_autocast = _C._DisableAutocast
@@ -168,21 +172,80 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def surround_grad_hooks(
-    leaf: Tensor, first: Callable[[Tensor], Tensor], last: Callable[[Tensor], Tensor]
-) -> list[Any]:
-    """Put two hooks around a leaf's own gradient hooks, if it has any. Return their handles."""
-    hooks = leaf._backward_hooks
-    if not hooks:
-        return []
-    existing = dict(hooks)
-    hooks.clear()  # The engine reads them in order of insertion.
-    handles = [leaf.register_hook(first)]
-    hooks.update(existing)
-    return [*handles, leaf.register_hook(last)]
+def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    """Return the hooks that `register_hook` gave this tensor. Backward reads this very dict."""
+    return tensor._backward_hooks
+
+
+def set_gradient_hooks(tensor: Tensor, hooks: dict[int, Any]) -> None:
+    """Choose the dict that `register_hook` adds to. It needs `connect_gradient_hooks` too."""
+    tensor._backward_hooks = hooks
+
+
+def connect_gradient_hooks(tensor: Tensor) -> None:
+    """Have the tensor's present node run the tensor's hooks."""
+    if tensor.grad_fn is not None:
+        tensor.grad_fn._register_hook_dict(tensor)
+
+
+def accumulation_hooks(leaf: Tensor) -> dict[int, Any] | None:
+    """Return the hooks that run once the leaf's `.grad` has been written."""
+    return leaf._post_accumulate_grad_hooks
 
 
 # Autograd
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+backward_number = _C._current_graph_task_id
+will_run = _C._will_engine_execute_node
+# False in `autograd.grad`, and in a backward pass that was given `inputs`.
+writes_every_grad = torch.autograd._is_checkpoint_valid
+
+
+def after_backward(callback: Callable[[], object]) -> bool:
+    """Call back when the running backward pass ends. Return False if none is running."""
+    if is_in_backward():
+        torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+    return is_in_backward()
+
+
+def stash(key: str, value: object) -> None:
+    """Keep a value for this thread, and for the threads that run its backward passes."""
+    if value is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(key)
+    else:
+        _C._stash_obj_in_tls(key, value)
+
+
+def stashed(key: str) -> Any:
+    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
+
+
+def autocast_depth() -> int:
+    """Return how many `torch.autocast` blocks this thread is inside, enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def takes_float16(node: Any) -> bool:
+    """Tell whether the gradient that a node is given is float16."""
+    inputs = node._input_metadata
+    return bool(inputs) and inputs[0].dtype == torch.float16
+
+
+def function_of(node: Any) -> type:
+    """Return the `autograd.Function` that made a node."""
+    return node._forward_cls
+
+
+def node_hooks(node: Node) -> dict[int, Any] | None:
+    """Return the Python hooks that run after a node. Backward reads this very dict."""
+    with node.register_hook(lambda *_: None) as handle:
+        return handle.hooks_dict_ref()
 
 
 def saved_tensor_hooks_allowed() -> bool:
@@ -228,7 +291,7 @@ def nodes_behind(outputs: Iterable[Tensor]) -> set[Node]:
 
 def leaf_of(node: Node) -> Tensor | None:
     """Return the tensor whose `.grad` this node writes, if it writes one."""
-    return node.variable if type(node) is _C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+    return node.variable if type(node) is LeafNode else None  # type: ignore[attr-defined]
 
 
 # Modules and optimizers
@@ -258,18 +321,14 @@ def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
 run_with_hooks = nn.Module._call_impl
 
 
-def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
-    """Make calling this one module run `call`."""
-    vars(module)["_call_impl"] = call
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the dict in which a module keeps its own buffers."""
+    return module._buffers
 
 
-def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield the buffers that a module itself puts in its `state_dict`."""
-    for name, buffer in module._buffers.items():
-        if buffer is not None and name not in module._non_persistent_buffers_set:
-            yield name, buffer
-
-
+# A scheduler wraps an optimizer's `step`, unless that has this attribute.
+SCHEDULERS_MARK = "_wrapped_by_lr_sched"
+_SCHEDULERS = torch.optim.lr_scheduler.__file__
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _STATE_HOOKS = tuple(
     f"_optimizer_{event}_{when}_hooks"
@@ -279,26 +338,58 @@ _STATE_HOOKS = tuple(
 
 
 def share_optimizer_hooks(inner: torch.optim.Optimizer, outer: torch.optim.Optimizer) -> None:
-    """Give a wrapper its optimizer's hooks, and make the wrapper's `step` run the step hooks."""
+    """Give a wrapper its optimizer's hooks. One that skipped `Optimizer.__init__` has none yet."""
     for name in (*_STEP_HOOKS, *_STATE_HOOKS):
-        setattr(outer, name, getattr(inner, name))
-    outer._patch_step_function()
+        vars(outer)[name] = vars(inner).setdefault(name, collections.OrderedDict())
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer, *args: Any) -> Any:
-    """Run an optimizer's own update, leaving its hooks to the wrapper."""
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether any hook runs around this optimizer's steps, its own or a global one."""
+    module: Any = sys.modules["torch.optim.optimizer"]
+    hooks = [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
+    return any(hooks) or any(getattr(optimizer, name, None) for name in _STEP_HOOKS)
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether a hook may rearrange a state before the optimizer loads it."""
+    return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
+
+
+def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the dicts of hooks that run before a module's call, and around its loading."""
+    names = "_forward_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+    return [vars(module).get(name, {}) for name in names]
+
+
+def with_step_hooks(step: Callable[..., Any], optimizer: torch.optim.Optimizer) -> Any:
+    """Return a function that runs `step(optimizer, ...)` between the optimizer's step hooks."""
+    has_places = all(hasattr(optimizer, name) for name in _STEP_HOOKS)
+    return torch.optim.Optimizer.profile_hook_step(step) if has_places else step
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """Return the `step` of the optimizer's class, without its hooks."""
     step: Any = type(optimizer).step
-    return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args)
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def patched_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any] | None:
+    """Return the `step` that was set on this one optimizer, unless only a scheduler did so."""
+    step = vars(optimizer).get("step")
+    is_schedulers = getattr(getattr(step, "__code__", None), "co_filename", "") == _SCHEDULERS
+    inner = getattr(step, "__wrapped__", None)
+    return None if is_schedulers and inner is type(optimizer).step else step
+
+
+def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a `GradScaler` from handing a fused optimizer gradients that are still scaled."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell schedulers that this optimizer has stepped, so that they do not warn about order."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether a learning-rate scheduler was ever built on this optimizer."""
-    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    vars(optimizer)["_opt_called"] = True
 
 
 # Sees every ATen call, below autograd and during backward too.
@@ -315,6 +406,13 @@ ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 def is_counting_flops() -> bool:
     return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in dispatch_modes())
+
+
+def has_torchs_dispatch_mode() -> bool:
+    """Tell whether PyTorch itself is watching ops: to trace them, or to repeat them in order."""
+    if not _C._len_torch_dispatch_stack():
+        return False
+    return any(type(mode).__module__.startswith("torch.") for mode in dispatch_modes())
 
 
 def has_kernel(func: Any, key: str) -> bool:

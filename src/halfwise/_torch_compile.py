@@ -326,6 +326,13 @@ def record_autocast(device: str, enabled: bool, dtype: torch.dtype) -> Callable[
     return lambda: record("call_function", amp._exit_autocast, (block,), {})
 
 
+def open_autocasts() -> int:
+    """Return how many `torch.autocast` blocks the traced code is inside."""
+    targets = [node.target for node in _tracer().output.graph.nodes]
+    amp = cast(Any, torch.amp)
+    return targets.count(amp._enter_autocast) - targets.count(amp._exit_autocast)
+
+
 def is_taking_gradient() -> bool:
     """Tell whether the traced code is inside `torch.func.grad` or one of its kin."""
     levels = _C._functorch.get_interpreter_stack() or ()

@@ -32,14 +32,6 @@ def start_all_gather(output: Tensor, share: Tensor, group: Any) -> Any:
     return gather(output, share, group=group, async_op=True)
 
 
-def after_backward(callback: Callable[[], object]) -> bool:
-    """Call back when the running backward pass ends. Return False if none is running."""
-    if _C._current_graph_task_id() == -1:
-        return False
-    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
-    return True
-
-
 def _is_instance(value: object, module: str, name: str) -> bool:
     # These modules are slow to import, and until one is imported its classes have no instances.
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
@@ -53,19 +45,11 @@ def running_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._active_ddp_module
 
 
-def is_composed(module: nn.Module) -> bool:
-    """Tell whether the composable `replicate` was called on this module."""
-    return _is_instance(module, _REPLICATE, "DDP")
-
-
 def composed_ddp(module: nn.Module) -> DistributedDataParallel | None:
-    """Return the wrapper that `replicate` hides in such a module once it has run."""
+    """Return the wrapper that the composable `replicate` hides in a module once it has run."""
+    if not _is_instance(module, _REPLICATE, "DDP"):
+        return None
     return getattr(sys.modules[_REPLICATE].replicate.state(module), "_ddp", None)
-
-
-def is_zero(optimizer: object) -> bool:
-    """Tell whether this optimizer shares its work out among the ranks."""
-    return _is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
 
 
 def is_joining(ddp: Any) -> bool:
@@ -78,9 +62,9 @@ def replicated_weights(ddp: Any) -> list[Tensor]:
     return ddp._module_parameters
 
 
-def hook_states(ddp: Any) -> list[Any]:
-    """Return the states that the wrapper's communication hooks were registered with."""
-    return [state for _, state in ddp._comm_hooks]
+def comm_hook(ddp: Any) -> tuple[Any, Any]:
+    """Return the wrapper's communication hook and its state, or two `None`s."""
+    return ddp._comm_hooks[0] if ddp._comm_hooks else (None, None)
 
 
 def has_own_reduction(ddp: Any) -> bool:
@@ -88,53 +72,28 @@ def has_own_reduction(ddp: Any) -> bool:
     return bool(ddp._use_python_reducer or ddp.mixed_precision or ddp._delay_all_reduce_params)
 
 
-def rebuild_buckets(
-    ddp: Any, stand_ins_for: Callable[[list[Tensor]], list[Tensor]], is_running: bool
-) -> None:
-    """Make the wrapper average the `.grad` of other tensors in place of its parameters'."""
+def restart(ddp: Any, hook: Any, state: Any, is_running: bool) -> None:
+    """Set the wrapper up as if it had just been made, and then given this hook, if any."""
     build = getattr(ddp, "_build_parameters_for_reducer", None) or ddp._build_params_for_reducer
     weights, are_sparse = build()
     names = ddp._build_debug_param_to_name_mapping(weights)
     ddp.reducer._remove_autograd_hooks()
-    ddp._ddp_init_helper(stand_ins_for(weights), are_sparse, names, ddp.static_graph)
+    ddp._ddp_init_helper(weights, are_sparse, names, ddp.static_graph)
     ddp._has_rebuilt_buckets = False
     if ddp.static_graph:
         ddp.reducer._set_static_graph()
         ddp.logger._set_static_graph()
         ddp._static_graph_delay_allreduce_enqueued = False
-    for hook, state in ddp._comm_hooks:
-        _C._distributed_c10d._register_comm_hook(ddp.reducer, state, hook)
+    ddp._comm_hooks = []
+    if hook is not None:
+        ddp.register_comm_hook(state, hook)
     if is_running and ddp.require_backward_grad_sync:
         ddp.reducer.prepare_for_forward()
 
 
-def mark_ready(ddp: Any, index: int) -> None:
-    """Tell the wrapper that a gradient has been written."""
-    ddp.reducer._autograd_hook(index)
-
-
-def replace_end_of_forward(ddp: Any, end: Callable[[Any], Any]) -> None:
-    """Make this one wrapper pass its module's output to `end`."""
-    vars(ddp)["_post_forward"] = end
-
-
-def replaced_end_of_forward(ddp: Any) -> Any:
-    return vars(ddp).get("_post_forward")
-
-
-def tensors_of(output: Any) -> list[Tensor]:
-    """Return the tensors that the wrapper sees in its module's output."""
-    return list(nn.parallel.distributed._find_tensors(output))
-
-
-def end_forward(ddp: Any, output: Any, also_used: Callable[[list[Tensor]], list[Tensor]]) -> Any:
-    """End a forward pass. If it looks for unused parameters, add to the outputs it starts from."""
-    result = type(ddp)._post_forward(ddp, output)
-    is_synced = torch.is_grad_enabled() and ddp.require_backward_grad_sync
-    if is_synced and ddp.find_unused_parameters and not ddp.static_graph:
-        outputs = tensors_of(output)
-        ddp.reducer.prepare_for_backward(outputs + also_used(outputs))
-    return result
+def is_power_sgd(state: object) -> bool:
+    home = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
+    return _is_instance(state, home, "PowerSGDState")
 
 
 # FSDP
@@ -201,21 +160,12 @@ def set_gather_types(module: Any, types: Mapping[Tensor, torch.dtype]) -> None:
     for entry in _entries(module):
         vars(entry)[_GATHER_TYPE] = types.get(entry.sharded_param)
         entry.init_dtype_attrs = functools.partial(_init_types, entry)
-        entry.init_unsharded_param = functools.partial(_init_whole, entry)
 
 
 def _init_types(entry: Any, policy: Any) -> None:
     type(entry).init_dtype_attrs(entry, policy)
     if (dtype := vars(entry)[_GATHER_TYPE]) is not None:
         entry.param_dtype = None if dtype == entry.orig_dtype else dtype
-
-
-def _init_whole(entry: Any) -> None:
-    type(entry).init_unsharded_param(entry)
-    whole = entry._unsharded_param
-    # The gradients of one module must share a type, even under a plain `loss.backward()`.
-    if vars(entry)[_GATHER_TYPE] is not None and whole.requires_grad and whole.grad is None:
-        whole.grad_dtype = torch.float32
 
 
 def saved_partial_sums(module: Any) -> Callable[[], None]:

@@ -19,7 +19,8 @@ def test_every_setting_converges_like_float32():
     recipe = Recipe(steps=40, width=32, batch_size=2)
     settings, losses, differences = zip(*benchmark["rows"](recipe), strict=True)
     untrained = StockRun(_corpus.python_documentation(), recipe).held_out_loss()
-    assert len(set(settings)) == len(set(losses)) == 6
+    assert len(set(settings)) == 6
+    assert len(set(losses)) == 4  # "master" has the bits of "float32".
     assert all(loss < untrained - 1 for loss in losses)
     assert all(difference <= 0.01 for difference in differences)
 

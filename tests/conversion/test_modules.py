@@ -349,8 +349,10 @@ def test_a_prepared_model():
     before = prepared(x)
     assert torch.equal(hw.convert(prepared, [(x,)]).model(x), plain)
     assert torch.equal(prepared(x), before)
-    with pytest.raises(ValueError, match="float32_state_dict"):
-        hw.convert(hw.prepare(model, policy=hw.Policy(weights="master")), [(x,)])
+    hw.prepare(prepared, policy=hw.Policy(weights="master"))(x)
+    assert torch.equal(hw.convert(prepared, [(x,)]).model(x), plain)
+    with pytest.raises(ValueError, match="unprepare"):
+        hw.convert(hw.prepare(model, policy=hw.Policy(weights="stochastic")), [(x,)])
 
 
 def test_the_saved_program_runs_without_halfwise(tmp_path):

@@ -104,11 +104,20 @@ def test_an_op_in_the_root_gets_an_op_rule():
     assert policy == FLOAT16.replace(ops={"matmul": "float32"})
 
 
+def layer_types(model, policy, x):
+    types = []
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(lambda _, __, output: types.append(output.dtype))
+    hw.prepare(model, policy=policy)(x)
+    return types
+
+
 def test_the_layers_in_a_promoted_module_stay_half():
     model = nn.Sequential(Attention(300), *(Attention(1) for _ in range(4)))
     policy = tuned(model, torch.randn(64, 16), FLOAT16.replace(weights="master"))
     assert (policy.ops, policy.modules["0"]) == ({}, "float32")
-    assert {w.dtype for w in hw.prepare(model, policy=policy).parameters()} == {torch.float16}
+    assert set(layer_types(model, policy, torch.randn(64, 16))) == {torch.float16}
 
 
 class Cancelling(nn.Linear):
@@ -132,8 +141,7 @@ def test_error_that_is_spread_evenly_promotes_a_part():
     model, x = blocks(*[1] * 6), torch.randn(64, 16)
     tolerance = 0.6 * max(errors(model, hw.Policy("bfloat16"), x))
     policy = tuned(model, x, hw.Policy("bfloat16"), tolerance)
-    hw.prepare(model, policy=policy.replace(weights="master"))
-    assert sum(weight.dtype == torch.bfloat16 for weight in model.parameters()) >= 3
+    assert layer_types(model, policy, x).count(torch.bfloat16) >= 3
 
 
 @dataclasses.dataclass

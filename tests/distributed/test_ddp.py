@@ -12,6 +12,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import Pool, assert_same_bits, from_all
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
+    allreduce_hook,
+    fp16_compress_wrapper,
+)
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
@@ -89,8 +93,10 @@ def assert_mean_gradients(model, twin, tolerance):
             assert ours.grad is None, name
             continue
         exact = sum(grads) / dist.get_world_size()
-        assert ours.grad.dtype == torch.float32
-        assert (ours.grad - exact).norm() <= tolerance * sum(g.norm() for g in grads), name
+        # A bfloat16 weight's gradient is rounded to be sent, and again once it is averaged.
+        bound = max(tolerance, torch.finfo(ours.dtype).eps)
+        assert ours.grad.dtype == ours.dtype
+        assert (ours.grad - exact).norm() <= bound * sum(g.norm() for g in grads), name
         assert_same_bits(ours.grad)
 
 
@@ -198,7 +204,7 @@ def retries(policy):
     assert from_all((len(tries), first)) == [(math.log2(2**16 / first.scale), first)] * 2
     assert len(tries) > 2
 
-    # A penalty lowers one rank's scale, and the step brings the other down to it.
+    # A penalty that overflows on one rank changes no scale.
     optimizer.zero_grad()
     output = ddp(batch(1))
     if dist.get_rank():
@@ -206,7 +212,7 @@ def retries(policy):
     optimizer.backward(output.square().mean())
     optimizer.step()
     train(ddp, optimizer, [2])
-    assert optimizer.last_step.scale < first.scale
+    assert optimizer.last_step.scale == first.scale
     assert from_all(optimizer.last_step) == [optimizer.last_step] * 2
     assert_same_bits(*everything(ddp, optimizer))
 
@@ -238,8 +244,14 @@ def resume(policy, folder):
 
     flat = StateDictOptions(flatten_optimizer_state_dict=True)
     weights, state = get_state_dict(ddp, optimizer, options=flat)
-    with pytest.warns(hw.PrecisionWarning, match="flatten_optimizer_state_dict"):
-        set_state_dict(*fresh, model_state_dict=weights, optim_state_dict=state, options=flat)
+    fresh = build(policy, scale=scale)
+    set_state_dict(
+        *fresh, model_state_dict=weights, optim_state_dict=copy.deepcopy(state), options=flat
+    )
+    for run in (ddp, optimizer), fresh:
+        train(*run, range(6, 9))
+    assert fresh[1].last_step == optimizer.last_step
+    assert all(map(torch.equal, everything(*fresh), everything(ddp, optimizer)))
 
 
 @each_policy
@@ -295,8 +307,12 @@ def refusals():
         ddp(batch(0))
     net = Net()
     late = {"delay_all_reduce_named_params": [("head.bias", net.head.bias)]}
-    ddp, _ = build(POLICIES[1], net=net, param_to_hook_all_reduce=net.head.weight, **late)
+    ddp, _ = build(POLICIES[-1], net=net, param_to_hook_all_reduce=net.head.weight, **late)
     with pytest.raises(hw.PrecisionError, match="delayed"):
+        ddp(batch(0))
+    ddp, _ = build("float16")
+    ddp.register_comm_hook(None, fp16_compress_wrapper(allreduce_hook))
+    with pytest.raises(hw.PrecisionError, match="fp16_compress_wrapper"):
         ddp(batch(0))
 
 

@@ -1,5 +1,6 @@
 """Less usual models and loops under `DistributedDataParallel`."""
 
+import contextlib
 import copy
 import math
 import warnings
@@ -11,8 +12,12 @@ import torch.distributed.checkpoint as dcp
 from ranks import assert_same_bits, from_all
 from torch import nn
 from torch.distributed._composable.replicate import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.nn.functional import all_reduce
+from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +26,7 @@ from halfwise.distributed import Reducer, reduce_hook
 from halfwise.training import LossScale, float32_state_dict
 
 MASTER = hw.Policy("float16", weights="master")
+STOCHASTIC = hw.Policy(weights="stochastic")
 
 
 class Net(nn.Module):
@@ -44,6 +50,13 @@ def build(policy=MASTER, scale=8):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 1e-2)
     return hw.prepare(model, optimizer, policy=policy, loss_scale=scale)
+
+
+def train(model, optimizer, steps, gain=1.0):
+    for step in range(steps):
+        optimizer.zero_grad()
+        optimizer.backward(gain * model(batch(step)).square().mean())
+        optimizer.step()
 
 
 def static_and_checkpointed():
@@ -120,29 +133,128 @@ def composable():
     optimizer.backward(model(batch(0)).mean() + (math.inf if dist.get_rank() else 0))
     optimizer.step()
     assert all(map(torch.equal, before.values(), model.state_dict().values()))
-    with pytest.raises(hw.PrecisionError, match="replicate"):
-        replicate(build()[0])(batch(0))
+    for policy in MASTER, STOCHASTIC:
+        model, optimizer = build(policy)
+        replicate(model)
+        train(model, optimizer, 3)
+        assert_same_bits(*model.parameters())
 
 
 def test_the_composable_replicate_skips_together(two):
     two.run(composable)
 
 
-def shared_optimizer():
+def shared_optimizer(policy):
     model = Net()
-    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
-    with pytest.raises(hw.PrecisionError, match="ZeroRedundancyOptimizer"):
-        hw.prepare(model, zero, policy=hw.Policy(weights="master"))
-    model, optimizer = hw.prepare(model, zero, policy="float16", loss_scale=8, max_grad_norm=1)
-    ddp = DistributedDataParallel(model)
-    optimizer.backward(ddp(batch(0)).mean())
-    optimizer.step()
+    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.05)
+    model, optimizer = hw.prepare(model, zero, policy=policy, loss_scale=8, max_grad_norm=1)
+    start = copy.deepcopy(model)
+    train(DistributedDataParallel(model), optimizer, 2)
     assert optimizer.last_step.applied
+    assert not any(map(torch.equal, model.parameters(), start.parameters()))
     assert_same_bits(*model.parameters())
 
 
-def test_zero_redundancy_needs_float32_weights(two):
-    two.run(shared_optimizer)
+@pytest.mark.parametrize("policy", [MASTER, STOCHASTIC], ids=["master", "stochastic"])
+def test_zero_redundancy(two, policy):
+    two.run(shared_optimizer, policy)
+
+
+def local_steps(policy):
+    model = Net()
+    averager = PeriodicModelAverager(period=2, warmup_steps=0)
+    local = PostLocalSGDOptimizer(torch.optim.SGD(model.parameters(), 0.1), averager)
+    model, optimizer = hw.prepare(model, local, policy=policy, loss_scale=8)
+    train(model, optimizer, 2)
+    assert len({*from_all(model.head.bias.item())}) == 2
+    train(model, optimizer, 1)
+    assert_same_bits(*model.parameters())
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert averager.step == 3
+
+
+@pytest.mark.parametrize("policy", [MASTER, STOCHASTIC], ids=["master", "stochastic"])
+def test_post_local_sgd(two, policy):
+    two.run(local_steps, policy)
+
+
+def stock_float16_hook():
+    model, optimizer = build(scale=2.0**30)
+    twin = Net().double()
+    twin.load_state_dict(model.state_dict())
+    (1e-8 * twin(torch.cat([batch(0, 0), batch(0, 1)]).double()).square().mean()).backward()
+    ddp = DistributedDataParallel(model)
+    ddp.register_comm_hook(None, fp16_compress_hook)
+    train(ddp, optimizer, 1, 1e-8)
+    ours, exact = model.head.weight.grad, twin.head.weight.grad
+    assert (ours - exact).norm() < 3e-3 * exact.norm()
+
+
+def test_the_stock_float16_hook_keeps_small_gradients(two):
+    two.run(stock_float16_hook)
+
+
+def power_sgd():
+    def run(gains):
+        torch.manual_seed(0)
+        model, optimizer = build()
+        ddp = DistributedDataParallel(model)
+        ddp.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+        for gain in gains:
+            train(ddp, optimizer, 1, gain)
+        assert optimizer.last_step.applied
+        return list(model.parameters())
+
+    assert all(map(torch.equal, run([1, 1, 1, 1, 1e9, 1, 1]), run([1] * 6)))
+
+
+def test_power_sgd_forgets_an_overflow(two):
+    two.run(power_sgd)
+
+
+def mixing_penalty():
+    model, optimizer = build(scale="auto")
+    ddp, x = DistributedDataParallel(model), batch(0).requires_grad_()
+    gains, twin = [1e-2, 1e3], Net().double()
+    twin.load_state_dict(model.state_dict())
+    (exact,) = torch.autograd.grad(twin(wide := x.double()).sum(), wide)
+    # The sum stays finite on one rank, and only the other's own branch overflows.
+    y = ddp(x)
+    loss = 1e-2 * all_reduce(y).sum() + gains[dist.get_rank()] * y.sum()
+    (ours,) = optimizer.grad(loss, x)
+    exact = exact * (2e-2 + gains[dist.get_rank()])
+    assert (ours - exact).norm() < 1e-2 * exact.norm()
+    assert optimizer.state_dict()["halfwise"]["scale"] == 2**15
+
+
+def test_ranks_repeat_together_a_derivative_that_mixes_them(two):
+    two.run(mixing_penalty)
+
+
+def long_sums(syncs):
+    model = nn.Linear(1, 1, bias=False)
+    model, optimizer = hw.prepare(model, torch.optim.SGD(model.parameters()), policy=STOCHASTIC)
+    ddp = DistributedDataParallel(model)
+    for part in range(384):
+        with contextlib.nullcontext() if syncs or part == 383 else ddp.no_sync():
+            optimizer.backward(ddp(torch.full((1,), 2.0 * dist.get_rank())).sum())
+    assert model.weight.grad == 384
+
+
+@pytest.mark.parametrize("syncs", [False, True])
+def test_micro_batches_of_a_bfloat16_weight_sum_in_float32(two, syncs):
+    two.run(long_sums, syncs)
+
+
+def same_reducer():
+    ddp = DistributedDataParallel(Net())
+    reducer = ddp.reducer
+    train(*hw.prepare(ddp, torch.optim.SGD(ddp.parameters()), policy=MASTER, loss_scale=8), 2)
+    assert ddp.reducer is reducer
+
+
+def test_master_weights_leave_the_wrapper_alone(two):
+    two.run(same_reducer)
 
 
 def other_group():

@@ -54,7 +54,8 @@ def matches_one_process(dtype, variant):
     if variant == "master":
         settings["policy"] = hw.Policy(dtype, weights="master")
     if variant == "prepared first":
-        hw.prepare(model, policy=dtype)
+        hw.prepare(model, policy=hw.Policy(dtype, weights="master"))
+        settings["policy"] = hw.Policy(dtype, weights="master")
     names = "replicate", "shard"
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=names) if variant == "hybrid" else None
     types = {"param_dtype": dtype, "reduce_dtype": torch.float32} if variant == "half" else {}
@@ -210,6 +211,34 @@ def test_master_weights_are_gathered_in_half_apart_from_norms(two, half):
     two.run(gathers_half, half)
 
 
+def gathers_exactly():
+    model = nn.Sequential(nn.Embedding(4, 8), nn.Linear(8, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight, seen = model[0].weight, []
+    model[2].weight.data[0, 0] = 1e5  # Only one rank holds it.
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    for module in model:
+        module.register_forward_hook(lambda module, *_: seen.append(module.weight.dtype))
+    hw.prepare(model, policy=hw.Policy("float16", weights="master"))(torch.arange(4))
+    assert seen == [torch.float32] * 3 + [torch.float16]
+
+
+def test_tables_and_weights_beyond_float16_are_gathered_in_float32(two):
+    two.run(gathers_exactly)
+
+
+def tensor_parallel():
+    model, mesh = nn.Linear(8, 2), init_device_mesh("cpu", (2,))
+    exact = copy.deepcopy(model).double()(batch(0, 0).double())[:, dist.get_rank()]
+    hw.prepare(
+        parallelize_module(model, mesh, ColwiseParallel()), policy=hw.Policy(weights="master")
+    )
+    assert_near(model(batch(0, 0))[:, 0], exact, 0.01)
+
+
+def test_tensor_parallelism_takes_master_weights(two):
+    two.run(tensor_parallel)
+
+
 def half_shards(policy):
     model = net().to(policy.dtype)
     nn.init.ones_(model[4].bias)
@@ -274,13 +303,12 @@ def refusals():
     policy, mesh = hw.Policy(weights="master"), init_device_mesh("cpu", (2,))
     with pytest.raises(hw.PrecisionError, match='weights="master"'):
         hw.prepare(shard(net()), policy=policy.replace(weights="stochastic"))
-    model = fully_shard(hw.prepare(nn.Linear(8, 2), policy=policy), mesh=mesh)
+    model = hw.prepare(nn.Linear(8, 2, bias=False), policy=policy.replace(weights="stochastic"))
+    fully_shard(model, mesh=mesh)
     with pytest.raises(hw.PrecisionError, match="fully_shard first"):
         model(batch(0))
     with pytest.raises(hw.PrecisionError, match="param_dtype is float16"):
         hw.prepare(shard(net(), param_dtype=torch.float16), policy=policy)
-    with pytest.raises(hw.PrecisionError, match="made by fully_shard"):
-        hw.prepare(parallelize_module(nn.Linear(8, 2), mesh, ColwiseParallel()), policy=policy)
     model = hw.prepare(shard(net()), policy=policy)
     model(batch(0))  # This leaves the outermost module's weights gathered.
     hw.prepare(model, policy=policy)

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import halfwise as hw
 from halfwise.distributed import Reducer, _hook, all_reduce, reduce_hook
 from halfwise.distributed._reduce import Reduction
-from halfwise.training._guard import Guard
+from halfwise.training._step import Stepper
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -74,7 +74,7 @@ def as_if_among_others():
     peers = mock.Mock(wraps=dist, get_world_size=lambda group: 2)
     with (
         mock.patch.object(_hook, "dist", peers),
-        mock.patch.object(Guard, "groups", return_value=[dist.group.WORLD]),
+        mock.patch.object(Stepper, "groups", return_value=[dist.group.WORLD]),
     ):
         yield
 

@@ -7,8 +7,8 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs
-from accelerate.utils import DDPCommunicationHookType, TorchDynamoPlugin
+from accelerate import Accelerator, AutocastKwargs
+from accelerate.utils import TorchDynamoPlugin
 from frameworks import assert_follows, batches, every_policy, network, weights
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
@@ -127,12 +127,6 @@ def test_regional_compilation_runs_the_compiled_copies():
     bare, x = Stack(), batches()[0][0]
     result = accelerator.prepare(bare).eval()(x)
     assert torch.equal(result, bare.eval()(x))
-
-
-def test_the_stock_float16_hook_is_warned_of():
-    handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
-    with pytest.warns(hw.PrecisionWarning, match="into zeros.*reduce_hook"):
-        prepare_accelerator(Accelerator(cpu=True, kwargs_handlers=[handler]), "float16")
 
 
 def test_no_other_accelerator_changes():

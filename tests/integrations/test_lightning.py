@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from frameworks import assert_follows, batches, every_policy, network, quiet_lightning, weights
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import DDPStrategy
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
@@ -111,7 +109,7 @@ def test_prediction_without_training_and_module_rules():
     model = Classifier()
     ours = torch.cat(quiet_lightning(policy).predict(model, loader()))
     exact = torch.cat(quiet_lightning(None).predict(Classifier(), loader()))
-    assert (ours.dtype, model.network[0].weight.dtype) == (torch.float32, torch.float16)
+    assert (ours.dtype, model.network[0].weight.dtype) == (torch.float32, torch.float32)
     torch.testing.assert_close(ours, exact, atol=3e-3, rtol=0)
     fit(model, policy)
     assert model.types == [torch.float32] * 8
@@ -192,12 +190,21 @@ def test_a_bad_batch_leaves_a_statistic_that_training_step_keeps():
     torch.testing.assert_close(model.mean, 0.1 * batches(2)[0][0].mean(0))
 
 
-def test_the_stock_float16_hook_is_warned_of():
-    trainer = quiet_lightning("float16", strategy=DDPStrategy(ddp_comm_hook=fp16_compress_hook))
-    model = Classifier()
-    model.trainer = trainer
-    with pytest.warns(hw.PrecisionWarning, match="into zeros.*reduce_hook"):
-        trainer.precision_plugin.convert_module(model)
+@every_policy
+@pytest.mark.parametrize("kind", [Classifier, Manual])
+def test_optimizers_that_are_set_up_again_are_prepared(kind, policy):
+    class SecondStage(lightning.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                trainer.strategy.setup_optimizers(trainer)
+
+    ours, exact = kind(), kind()
+    options = {"callbacks": SecondStage(), "max_epochs": 2}
+    trainer = fit(ours, policy, loader(4, bad=[3]), loss_scale=LossScale(initial=64), **options)
+    fit(exact, None, DataLoader(batches(4)[:3], batch_size=None), **options)
+    assert_follows(ours, exact, kind(), policy)
+    assert trainer.optimizers[0].last_step.reason.startswith("the loss is not finite")
+    assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 3
 
 
 def test_a_plateau_scheduler_and_the_rate_monitor():

@@ -18,7 +18,7 @@ from transformers import GPT2LMHeadModel, Trainer, TrainerCallback
 
 import halfwise as hw
 from halfwise.integrations import prepare_trainer
-from halfwise.training import LossScale, float32_state_dict
+from halfwise.training import LossScale
 
 SGD = {"optim": "sgd", "learning_rate": 0.5}
 
@@ -129,11 +129,10 @@ def test_other_ways_to_train(form):
 
 
 @pytest.mark.parametrize("only_model", [False, True])
-def test_the_best_model_comes_back_without_the_last_steps_masters(only_model):
+def test_the_best_model_comes_back_exactly(only_model):
     class Note(TrainerCallback):
         def on_save(self, args, state, control, model, **_):
-            halves = torch.cat([weight.flatten().float() for weight in model.parameters()])
-            saved.append(halves if only_model else weights(model))
+            saved.append(weights(model))
 
     saved = []
     options = {"save_strategy": "steps", "save_steps": 1, "save_only_model": only_model}
@@ -155,11 +154,33 @@ def test_a_trial_of_a_hyperparameter_search_keeps_the_policy():
 def test_saved_models_load_without_halfwise():
     trainer = trained(hw.Policy(weights="master"))
     model = trainer.model
-    trainer.save_model("half")
-    model.save_pretrained("exact", state_dict=float32_state_dict(model))
-    assert GPT2LMHeadModel.from_pretrained("half").dtype == torch.bfloat16
-    exact = GPT2LMHeadModel.from_pretrained("exact", dtype=torch.float32)
-    assert torch.equal(weights(exact), weights(model))
+    trainer.save_model("saved")
+    saved = GPT2LMHeadModel.from_pretrained("saved")
+    assert saved.dtype == torch.float32
+    assert torch.equal(weights(saved), weights(model))
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_an_optimizer_that_steps_in_backward_gets_no_overflow(half):
+    from transformers.trainer_pt_utils import LayerWiseDummyOptimizer, LayerWiseDummyScheduler
+
+    model = language_model()
+    each = {weight: torch.optim.AdamW([weight], 1e-2) for weight in model.parameters()}
+
+    def step(weight):
+        each[weight].step()
+        each[weight].zero_grad()
+
+    for weight in each:
+        weight.register_post_accumulate_grad_hook(step)
+    dummy = LayerWiseDummyOptimizer(optimizer_dict=each)
+    given = {"optimizers": (dummy, LayerWiseDummyScheduler(optimizer_dict=each, lr=1e-2))}
+    options = {"given": given, "gradient_accumulation_steps": 1, "max_steps": 8}
+    trainer_for(half, model, LossScale(initial=2.0**20), **options).train()
+    steps = {int(optimizer.state[weight]["step"]) for weight, optimizer in each.items()}
+    assert weights(model).isfinite().all()
+    assert len(steps) == 1
+    assert (0 < steps.pop() < 8) == (half == "float16")
 
 
 @pytest.mark.parametrize("option", ["bf16", "fp16", "bf16_full_eval"])

@@ -255,14 +255,15 @@ void norm(const Kernels& kernels, Type type) {
 void update(const Kernels& kernels, Storage storage, Type type) {
   constexpr int64_t kSize = 1003;
   const Type state = storage == Storage::kStochasticAll ? type : Type::kFloat32;
-  Array weight(type, kSize), grad(type, kSize), mean(state, kSize), square(state, kSize);
-  Array master(storage == Storage::kRemainder ? type : Type::kFloat32, kSize);
+  const Type stored = storage >= Storage::kStochasticWeight ? type : Type::kFloat32;
+  Array weight(stored, kSize), grad(stored, kSize), mean(state, kSize), square(state, kSize);
+  Array copy(type, kSize);
   for (auto& x : square.words) x &= 0x7fffffff;
   for (auto& x : square.shorts) x &= 0x7fff;
   float step = 0;
   const Slot slot{weight.data(),
                   grad.data(),
-                  master.data(),
+                  copy.data(),
                   {mean.data(), square.data()},
                   &step,
                   kSize,
@@ -271,7 +272,7 @@ void update(const Kernels& kernels, Storage storage, Type type) {
                   7};
   kernels.adam({&slot, 1, 0.5f, 1}, {0.01, 0.9, 0.999, 1e-8, 0.1, true, false}, kThreads);
   kernels.sgd({&slot, 1, 0.5f, 2}, {0.01, 0.9, 0.1, true, false}, kThreads);
-  for (const Array* array : {&weight, &master, &mean, &square}) array->print("update");
+  for (const Array* array : {&weight, &copy, &mean, &square}) array->print("update");
 }
 
 }  // namespace
@@ -297,9 +298,9 @@ int main() {
     }
   }
   update(portable, Storage::kFloat32, Type::kFloat32);
-  update(portable, Storage::kFloat16Master, Type::kFloat16);
-  for (const Storage storage : {Storage::kBFloat16Master, Storage::kRemainder,
-                                Storage::kStochasticWeight, Storage::kStochasticAll}) {
+  update(portable, Storage::kWithFloat16Copy, Type::kFloat16);
+  for (const Storage storage :
+       {Storage::kWithBFloat16Copy, Storage::kStochasticWeight, Storage::kStochasticAll}) {
     update(portable, storage, Type::kBFloat16);
   }
   for (const Type type : {Type::kFloat32, Type::kFloat16, Type::kBFloat16}) {

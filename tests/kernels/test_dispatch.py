@@ -18,15 +18,15 @@ def run_everything(logits, target):
     table = kernels.take_backward(grad, target, 5, 0, padding_idx=0)
     norms = kernels.grad_norms([table, losses])
     gate = kernels.Gate(norms.isfinite().all(), 1 / norms[0].float(), target[0])
-    weight, remainder = kernels.split_master(table.float())
+    weight, copy = table.float(), table.bfloat16()
     rough = kernels.round_stochastically(table.float(), gate.seed, 0)
     state = torch.zeros_like(rough), torch.zeros_like(rough)
-    slot = kernels.Slot(rough, weight, None, state, losses.new_zeros(()), 0)
+    slot = kernels.Slot(rough, copy, None, state, losses.new_zeros(()), 0)
     common = {"lr": 0.1, "weight_decay": 0.1, "maximize": False}
     kernels.adam_step([slot], gate, beta1=0.9, beta2=0.9, eps=1e-8, decoupled=True, **common)
-    slot = kernels.Slot(weight, table.float(), remainder, (), None, 0)
+    slot = kernels.Slot(weight, table.float(), copy, (), None, 0)
     kernels.sgd_step([slot], gate, momentum=0.0, nesterov=False, **common)
-    return losses, grad, table, norms, rough, weight
+    return losses, grad, table, norms, rough, weight, copy
 
 
 def inputs():

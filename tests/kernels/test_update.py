@@ -7,12 +7,11 @@ from halfwise import kernels
 from halfwise.kernels import Gate, Slot
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-# Types of the weight, its master and its state.
+# Types of the weight, its copy and its state.
 EXACT = {
     "float32": (F32, None, F32),
-    "float16-master": (F16, F32, F32),
-    "bfloat16-master": (BF16, F32, F32),
-    "remainder": (BF16, torch.int16, F32),
+    "float16-copy": (F32, F16, F32),
+    "bfloat16-copy": (F32, BF16, F32),
 }
 KINDS = {**EXACT, "stochastic": (BF16, None, BF16), "stochastic-weight": (BF16, None, F32)}
 
@@ -39,25 +38,18 @@ def step(slots, options, **shared):
 
 
 def make_slot(kind, value, options, grad_type=F32, stream=0):
-    weight_type, master_type, state_type = KINDS[kind]
-    weight, master = value.to(weight_type, copy=True), value.clone() if master_type else None
-    if master_type == torch.int16:
-        weight, master = kernels.split_master(value)
+    weight_type, copy_type, state_type = KINDS[kind]
+    weight = value.to(weight_type, copy=True)
+    copy = copy_type and torch.zeros_like(value, dtype=copy_type)
     states = 2 if "beta1" in options else int(options["momentum"] != 0)
     state = tuple(torch.zeros_like(value, dtype=state_type) for _ in range(states))
     grad = torch.randn_like(value).to(grad_type)
     count = torch.zeros(()) if states == 2 else None
-    return Slot(weight.requires_grad_(), grad, master, state, count, stream)
+    return Slot(weight.requires_grad_(), grad, copy, state, count, stream)
 
 
 def written(slot):
-    return [t for t in (slot.weight, slot.master, *slot.state, slot.step) if t is not None]
-
-
-def value_of(slot):
-    if slot.master is None:
-        return slot.weight.detach().float().clone()
-    return kernels.read_master(slot.weight, slot.master)
+    return [t for t in (slot.weight, slot.copy, *slot.state, slot.step) if t is not None]
 
 
 def stock_optimizer(parameter, options):
@@ -90,15 +82,14 @@ def test_against_torch_optim_in_float64(backend, assert_rounded, kind, rule):
         exact.grad = torch.cat([slot.grad.double() for slot in slots]) * 0.5
         optimizer.step()
         step(slots, options, clip=0.5)
-    actual = torch.cat([value_of(slot) for slot in slots])
+    actual = torch.cat([slot.weight.detach() for slot in slots])
     assert_rounded(actual, exact, units=10, scale=exact.abs() + 0.05)
     for i, name in enumerate(["exp_avg", "exp_avg_sq"] if "beta1" in options else []):
         actual, expected = torch.cat([s.state[i] for s in slots]), optimizer.state[exact][name]
         assert_rounded(actual, expected, units=10, scale=expected.abs() + (i == 0))
     for slot in slots:
         assert slot.step is None or slot.step == 3
-        if KINDS[kind][1] == F32:
-            assert torch.equal(slot.weight, slot.master.to(slot.weight.dtype))
+        assert slot.copy is None or torch.equal(slot.copy, slot.weight.to(slot.copy.dtype))
 
 
 def three_steps(kind, options, shape=(5, 3, 7, 11), layout=torch.contiguous_format):
@@ -141,25 +132,13 @@ def test_rounding_of_any_float32(backend, kind):
     value = (bits + torch.randint(-1, 2, bits.shape, dtype=torch.int32)).view(F32)
     slot = make_slot(kind, torch.zeros_like(value), options, stream=9)._replace(grad=value)
     step([slot], options, seed=4)
-    if kind == "remainder":
-        expected = kernels.split_master(value)[0]
-    elif kind in EXACT:
+    if slot.copy is not None:
+        assert_same(slot.copy, value.to(slot.copy.dtype))
+    if kind in EXACT:
         expected = value.to(slot.weight.dtype)
     else:
         expected = kernels.round_stochastically(value, torch.tensor(4), 9)
     assert_same(slot.weight, expected)
-
-
-@pytest.mark.parametrize("kind", ["float16-master", "bfloat16-master", "remainder"])
-def test_edits_to_the_weight_stick(backend, kind):
-    options = SGD | {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
-    slot = make_slot(kind, torch.randn(2**16), options)
-    edited = torch.arange(-(2**15), 2**15).short().view(slot.weight.dtype)
-    slot.weight.data.copy_(edited)
-    expected = value_of(slot)
-    step([slot], options)
-    assert_same(slot.weight, edited)
-    assert_same(value_of(slot), expected)
 
 
 @pytest.mark.parametrize("rule", ["adamw", "momentum"])
@@ -174,7 +153,7 @@ def test_a_closed_gate_changes_nothing(any_kernels, kind, rule):
 
 
 def test_versions_rise_and_the_gradient_is_untouched(backend):
-    slot = make_slot("remainder", torch.randn(9), ADAM)
+    slot = make_slot("bfloat16-copy", torch.randn(9), ADAM)
     grad, versions = slot.grad.clone(), [tensor._version for tensor in written(slot)]
     step([slot], ADAM, clip=0.5)
     assert all(t._version > old for t, old in zip(written(slot), versions, strict=True))
@@ -217,22 +196,22 @@ def test_float64(any_kernels):
     [
         ({"grad": torch.ones(3)}, ValueError),
         ({"grad": torch.ones(4).bfloat16()}, TypeError),
-        ({"master": torch.ones(5)}, ValueError),
-        ({"master": None}, TypeError),
-        ({"master": torch.ones(4).short()}, TypeError),
-        ({"master": torch.ones(1).expand(4)}, ValueError),
+        ({"copy": torch.ones(5).half()}, ValueError),
+        ({"weight": torch.ones(4).half()}, TypeError),
+        ({"copy": torch.ones(4).short()}, TypeError),
+        ({"copy": torch.ones(1).half().expand(4)}, ValueError),
         ({"state": (torch.ones(4),)}, ValueError),
         ({"state": (torch.ones(4), torch.ones(4).half())}, TypeError),
         ({"step": None}, ValueError),
     ],
 )
 def test_a_bad_slot_stops_the_whole_step(any_kernels, change, error):
-    good, bad = (make_slot("float16-master", torch.randn(4), ADAM) for _ in range(2))
+    good, bad = (make_slot("float16-copy", torch.randn(4), ADAM) for _ in range(2))
     with pytest.raises(error):
         step([good, bad._replace(**change)], ADAM)
     assert good.step == 0
 
 
-@pytest.mark.parametrize("kind", ["float32", "remainder", "stochastic"])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16-copy", "stochastic"])
 def test_thread_count(same_on_any_threads, kind):
     same_on_any_threads(lambda: three_steps(kind, ADAM, shape=(70_001,)))

@@ -1,9 +1,13 @@
+import contextlib
+import copy
+import functools
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
 
@@ -119,3 +123,40 @@ def test_a_float32_policy_gives_stock_bits(device):
 def test_bfloat16_results_reach_numpy():
     with torch.no_grad(), hw.autocast():
         assert (torch.ones(1, 2) @ torch.ones(2, 2)).numpy().tolist() == [[2, 2]]
+
+
+def test_enabled_false_gives_stock_bits(half, device):
+    plain, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), torch.randn(4, 8)
+    model, off = hw.prepare(copy.deepcopy(plain), policy=half), hw.autocast(half, enabled=False)
+    compiled = torch.compile(off(lambda x: model(x)), backend="eager", fullgraph=True)
+    for outer in hw.autocast(half), hw.autocast("float32"), contextlib.nullcontext():
+        with outer:
+            with off:
+                assert product_type() == torch.float32
+                assert torch.equal(model(x), plain(x))
+                assert hw.autocast(half)(product_type)() == half
+            result = compiled(x)
+        assert torch.equal(result, plain(x))
+    with pytest.raises(TypeError, match="takes no device"):
+        hw.autocast("bfloat16", torch.bfloat16)
+
+
+@pytest.mark.parametrize("around", ["ours", "torch's", "nothing"])
+@pytest.mark.parametrize("how", ["called", "compiled", "checkpoint", "reentrant"])
+def test_an_island_holds_around_a_prepared_part(how, around, half, device):
+    plain, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8, requires_grad=True)
+    model = hw.prepare(copy.deepcopy(plain), policy=half)
+    torch.compiler.reset()
+    part = torch.compile(lambda x: model[0](x), backend="eager") if how == "compiled" else model[0]
+    if how in ("checkpoint", "reentrant"):
+        part = functools.partial(checkpoint, part, use_reentrant=how == "reentrant")
+    plain(x).square().sum().backward()
+    blocks = {"ours": hw.autocast(half), "torch's": torch.autocast(device, half)}
+    for is_island in False, True, False:
+        island = torch.autocast(device, enabled=False) if is_island else contextlib.nullcontext()
+        with blocks.get(around, contextlib.nullcontext()), island:
+            y = part(x)
+        model.zero_grad()
+        y.square().sum().backward()
+        assert torch.equal(y.float(), plain(x)) == is_island
+        assert torch.equal(model[0].weight.grad, plain[0].weight.grad) == is_island

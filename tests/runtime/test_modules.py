@@ -1,8 +1,10 @@
 """Prepared models in company: hooks, fused modules and exporters."""
 
+import contextlib
 import copy
 import math
 import warnings
+from collections import OrderedDict
 
 import torch
 from rounding import roundings
@@ -65,3 +67,29 @@ def test_a_loss_module_beside_a_prepared_model_is_not_asked_to_match_its_pattern
     model, x = hw.prepare(nn.Sequential(nn.Linear(4, 4)), policy=policy), torch.randn(2, 4)
     with warnings.catch_warnings(action="error"), hw.autocast(policy):
         nn.MSELoss()(model(x), x)
+
+
+def types_in(model):
+    types = []
+    with contextlib.ExitStack() as hooks:
+        for layer in (layer for layer in model.modules() if isinstance(layer, nn.Linear)):
+            hooks.enter_context(layer.register_forward_hook(lambda *a: types.append(a[2].dtype)))
+        with hw.autocast():
+            model(torch.ones(4))
+    return types
+
+
+def test_preparing_a_wrapper_reaches_the_model_inside_and_keeps_its_patterns():
+    policy = hw.Policy(modules={"head": "float32"})
+    inner = nn.Sequential(OrderedDict(body=nn.Linear(4, 4), head=nn.Linear(4, 4)))
+    wrapper = nn.Sequential(hw.prepare(inner, policy=policy), nn.Linear(4, 4))
+    hw.prepare(wrapper, policy=policy.replace(dtype="float16"))
+    assert types_in(wrapper) == [torch.float16, torch.float32, torch.float16]
+    assert types_in(hw.prepare(wrapper)) == [torch.bfloat16] * 3
+
+
+def test_a_part_that_is_prepared_later_keeps_its_policy_until_the_wholes_changes():
+    model = hw.prepare(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    hw.prepare(model[0], policy="float16")
+    assert types_in(hw.prepare(model)) == [torch.float16, torch.bfloat16]
+    assert types_in(hw.prepare(model, policy="float32")) == [torch.float32] * 2

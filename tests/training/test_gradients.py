@@ -71,7 +71,7 @@ def test_micro_batches_sum_in_float32(set_to_none, policy, device):
 
 
 def test_plain_backward_sums_in_float32_too(device):
-    model, optimizer = prepared(nn.Linear(1, 1), hw.Policy(weights="master"))
+    model, optimizer = prepared(nn.Linear(1, 1), hw.Policy(weights="stochastic"))
     for _ in range(300):
         model(torch.ones(1)).backward()
     optimizer.step()

@@ -29,6 +29,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_follows_float32(kind, policy, device):
+    policy = policy.replace(modules={"": "half"})  # So that a stochastic one narrows it.
     model, optimizer = prepared(Weight((32, 32)), policy, kind, lr=0.05)
     twin = Weight((32, 32))
     stock = kind(twin.parameters(), lr=0.05)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from toys import Weight, assert_same, network, prepared, snapshot, step
 
 import halfwise as hw
@@ -93,3 +95,27 @@ def test_a_state_that_does_not_fit_changes_nothing(change, cause):
         optimizer.load_state_dict(state)
     assert not optimizer.state
     assert model.weight.tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])
+def test_a_distributed_checkpoint_needs_no_process_group(kind, is_flat, policy, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
+    run, resumed = start(policy, kind, seed=0), start(policy, kind, seed=1)
+    train(run, range(4))
+    run[1].zero_grad()
+    saved, state = (
+        dict(zip("mo", get_state_dict(*r[:2], options=options), strict=True))
+        for r in (run, resumed)
+    )
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(
+        *resumed[:2], model_state_dict=state["m"], optim_state_dict=state["o"], options=options
+    )
+    resumed[2].load_state_dict(run[2].state_dict())
+    for each in run, resumed:
+        train(each, range(4, 8))
+    assert_same(resumed[0].state_dict(), run[0].state_dict())
+    assert resumed[1].state_dict()["halfwise"] == run[1].state_dict()["halfwise"]

@@ -44,7 +44,7 @@ def assembly(request, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "rule"),
-    list(zip(KINDS, ["sgd", "adam", "nesterov", "adamw", "adamw", "momentum"], strict=True)),
+    list(zip(KINDS, ["sgd", "adam", "nesterov", "adamw", "momentum"], strict=True)),
 )
 def test_update(assembly, kind, rule):
     step([make_slot(kind, torch.ones(8), RULES[rule], KINDS[kind][0])], RULES[rule])

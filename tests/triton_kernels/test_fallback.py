@@ -64,7 +64,7 @@ def test_one_warning_and_the_right_results(request, monkeypatch, fault, cause):
 
 
 def test_a_step_that_half_compiles_is_taken_once(broken_compiler):
-    slot = make_slot("remainder", torch.randn(9), ADAM)
+    slot = make_slot("bfloat16-copy", torch.randn(9), ADAM)
     before = [tensor.clone() for tensor in written(slot)]
     with pytest.raises(PrecisionWarning):  # An error under pytest.
         step([slot], ADAM)

@@ -18,8 +18,11 @@ from halfwise.diagnosis._ops import CASTS, Op
 from halfwise.policy import Policy
 from halfwise.policy._names import canonical
 from halfwise.runtime._apply import apply
-from halfwise.training._guard import Guard
-from halfwise.training._scale import Scaler
+from halfwise.training._backward import PreparedBackward
+from halfwise.training._derivatives import true_gradients
+from halfwise.training._loss_scale import Scaler
+from halfwise.training._step import Stepper
+from halfwise.training._update import Update
 
 _HALFWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_TRAINING = os.path.join(_HALFWISE, "training", "")
@@ -30,7 +33,7 @@ _WRITTEN_CAST = re.compile(r"\.(half|bfloat16|type_as|type|to|copy_)\(|dtype ?="
 _WRITTEN_IN_PLACE = re.compile(r"[-+*/]=|[a-z]_\(|\bout=")
 # These come to the dispatcher as `mm`, `bmm` or `addmm`.
 _WRITTEN_PRODUCT = re.compile(r"linear(?=\()|einsum|matmul|@")
-_SCALED = (Guard.backward.__code__, Guard.grad.__code__)
+_SCALED = (PreparedBackward.run.__code__, true_gradients.__code__)
 # What casts a model's weights and buffers, by the name of the method that visits each module.
 _LOADERS = {"_apply": "Module.to", "load": "load_state_dict", "load_state_dict": "load_state_dict"}
 # A backward pass is traced to its forward ops if it starts within this many of them.
@@ -80,6 +83,7 @@ class Sites:
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
         self.stepping = 0  # how many optimizers are inside `step`
+        self.is_ending_step = False  # a prepared optimizer's, which runs no hooks if it skips
         self.policy: Policy | None = None  # the last that an op ran under
         self.scaler: Scaler | None = None  # of a prepared optimizer that is starting backward
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -96,7 +100,7 @@ class Sites:
         node = _torch.running_node()
         modules: list[nn.Module] = []
         source = applier = name = function = ""
-        is_ours = is_recomputing = False
+        is_ours = is_recomputing = is_stepping = False
         frame: FrameType | None = sys._getframe(2)
         while frame and (node is None or frame.f_code is not _torch.ENGINE_CALL):
             code = frame.f_code
@@ -115,7 +119,11 @@ class Sites:
             elif not source and not modules:
                 is_ours = is_ours or code.co_filename.startswith(_OUR_TRAINING)
                 if code in _SCALED:
-                    self.scaler = frame.f_locals["self"].scaler
+                    self.scaler = frame.f_locals.get("scaler")
+                elif code is Update.run.__code__:
+                    is_stepping = True
+                elif code is Stepper.finish.__code__:
+                    self.is_ending_step = True
                 elif code is apply.__code__:
                     names = frame.f_locals
                     name, self.policy = names["op"].name, names["scope"].rules.policy
@@ -125,7 +133,7 @@ class Sites:
         if node is not None and not modules and not is_recomputing:
             site = self._backward(node, op, source)
         else:
-            phase = STEP if self.stepping and not modules else FORWARD
+            phase = STEP if (self.stepping or is_stepping) and not modules else FORWARD
             if not name and modules and isinstance(modules[0], nn.Linear) and op.is_product:
                 name = "linear"
             path, is_ours = self._path(modules), is_ours and phase == STEP

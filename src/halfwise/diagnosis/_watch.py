@@ -46,6 +46,10 @@ class Watch(_torch.DispatchMode):
             return func(*args, **kwargs)
         op = _ops.describe(func)
         site = self.sites.current(op)
+        if self.sites.is_ending_step:
+            self.steps.before_optimizer()
+            self.steps.after_optimizer()
+            self.sites.is_ending_step, self.sites.stepping = False, 0
         if op.is_view or op.is_blank:
             return func(*args, **kwargs)
         devices = _autocast.lost_devices(func, op)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from halfwise import _torch_distributed
+from halfwise import _torch
 from halfwise.distributed._reduce import Reduction
 from halfwise.policy._choices import choose_dtype
 from halfwise.runtime._mode import outside_policy
@@ -82,6 +82,6 @@ def reduce_hook(state: Reducer, bucket) -> Future[Tensor]:  # type: ignore[no-un
         else:
             state._exchanging = Reduction(buffer, state.dtype, True, state.group), future
     # DDP can be told to leave out unused buckets, and the last may be one of them.
-    if bucket.is_last() or not _torch_distributed.after_backward(state._drain):
+    if bucket.is_last() or not _torch.after_backward(state._drain):
         state._drain()
     return future

@@ -1,26 +1,22 @@
 """A policy for one `Accelerator`."""
 
 import contextlib
-import copy
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DDPCommunicationHookType
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from halfwise.integrations._compression import warn_of_float16_hook
 from halfwise.integrations._owner import owner_of
 from halfwise.policy._policy import PolicyLike, as_policy
 from halfwise.runtime import autocast
-from halfwise.runtime._modules import Forward
+from halfwise.runtime._forward import stand_ins
 from halfwise.training import LossScale, PreparedOptimizer, Step, prepare
-from halfwise.training._scale import as_loss_scale
+from halfwise.training._loss_scale import as_loss_scale
 
 AnyAccelerator = TypeVar("AnyAccelerator", bound=Accelerator)
 
@@ -80,10 +76,11 @@ class Adapter:
     Accelerate has no plugin for precision, and a subclass would not reach the one in a `Trainer`.
     """
 
-    def __init__(self, accelerator: Any, policy: PolicyLike, loss_scale: object) -> None:
+    def __init__(self, accelerator: Any, policy: PolicyLike, loss_scale: Any) -> None:
         self.accelerator = accelerator
         self.policy = as_policy(policy)
-        self._scale = as_loss_scale(loss_scale, self.policy.dtype)
+        as_loss_scale(loss_scale, self.policy.dtype)  # A wrong one is refused now.
+        self._scale = loss_scale
         self._stock = type(accelerator)
         self._models: list[weakref.ref[nn.Module]] = []  # `free_memory` must free them.
         if accelerator.mixed_precision != "no":
@@ -96,12 +93,6 @@ class Adapter:
             raise ValueError(
                 f"halfwise does not work with Accelerate's {kind} back end. {_UNSUPPORTED[kind]}"
             )
-        hooks = [getattr(accelerator.ddp_handler, n, None) for n in ("comm_hook", "comm_wrapper")]
-        if self.policy.dtype == torch.float16 and DDPCommunicationHookType.FP16 in hooks:
-            warn_of_float16_hook(
-                'Leave it off, and call model.register_comm_hook(Reducer("float16"), reduce_hook) '
-                "on the prepared model, with those names from halfwise.distributed."
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_models": []}
@@ -110,30 +101,23 @@ class Adapter:
         for name in _METHODS:
             setattr(self.accelerator, name, getattr(self, name))
 
-    def adopt(self, model: nn.Module, device_placement: bool | None = None) -> None:
+    def adopt(self, model: nn.Module) -> None:
         """Put a model under the policy, once."""
         if not isinstance(model, nn.Module):
             return
         model = self._bare(model)
-        if any(known() is model for known in self._models):
-            return
-        if device_placement is None:
-            device_placement = self.accelerator.device_placement
-        if device_placement and not hasattr(model, "hf_device_map"):
-            # Accelerate moves it next, but how a master is stored depends on the device.
-            model.to(self.accelerator.device)
-        self._models.append(weakref.ref(prepare(model, policy=self.policy)))
+        if not any(known() is model for known in self._models):
+            self._models.append(weakref.ref(prepare(model, policy=self.policy)))
 
     def prepare(self, *args: Any, device_placement: list[Any] | None = None) -> Any:
-        # An optimizer may be listed before its model.
-        for item, is_placed in zip(args, device_placement or [None] * len(args), strict=False):
-            self.adopt(item, is_placed)
+        for item in args:  # An optimizer may be listed before its model.
+            self.adopt(item)
         return self._stock.prepare(self.accelerator, *args, device_placement=device_placement)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        self.adopt(model, device_placement)
+        self.adopt(model)
         accelerator = self.accelerator
         if not evaluation_mode and accelerator.num_processes > 1 and _is_ready_without_ddp(model):
             # It was prepared to evaluate. Accelerate would leave it so, and each rank train alone.
@@ -149,7 +133,7 @@ class Adapter:
             _, prepared = prepare(model, optimizer, policy=self.policy, loss_scale=self._scale)
             if device_placement is None:
                 device_placement = self.accelerator.device_placement
-            # Placing copies the whole state, masters included, so spare a new optimizer that.
+            # Placing copies the whole state, so spare a new optimizer that.
             optimizer = _Optimizer(prepared, device_placement and bool(prepared.state))
         return self._stock.prepare_optimizer(self.accelerator, optimizer, device_placement)
 
@@ -171,9 +155,7 @@ class Adapter:
 
     def autocast(self, autocast_handler: Any = None) -> contextlib.AbstractContextManager[Any]:
         handler = autocast_handler or self.accelerator.autocast_handler
-        if handler is not None and not handler.enabled:
-            return torch.autocast(self.accelerator.device.type, enabled=False)
-        return autocast(self.policy)
+        return autocast(self.policy, handler is None or bool(handler.enabled))
 
     def _bare(self, model: nn.Module) -> nn.Module:
         return self.accelerator.unwrap_model(model, keep_torch_compile=False)
@@ -198,10 +180,10 @@ def _is_ready_without_ddp(model: nn.Module) -> bool:
 def _rebind_copies(model: nn.Module) -> None:
     """Make the shallow copies of regional compilation run themselves, and not their originals."""
     for module in model.modules():
-        for name, stand_in in vars(module).items():
-            if isinstance(stand_in, Forward) and stand_in.module is not module:
-                own = vars(module)[name] = copy.copy(stand_in)
-                own.module = module
+        for name, stand_in in stand_ins(module).items():
+            if stand_in.module is not module:
+                own = vars(module)[name] = object.__new__(type(stand_in))
+                own.__setstate__({**stand_in.__getstate__(), "module": module})
 
 
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -210,8 +192,7 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def __init__(self, optimizer: PreparedOptimizer, device_placement: bool) -> None:
         super().__init__(optimizer, device_placement=device_placement)
         self._is_accelerate_prepared = True
-        self._skips_before = optimizer._stepper.log.skipped
-        optimizer._awaits_scheduler = False
+        self._skips_before = optimizer._stepper.history.skipped
 
     @property
     def last_step(self) -> Step:
@@ -229,6 +210,6 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return super().step(closure)
 
     def _skips(self) -> int:
-        log = self.optimizer._stepper.log
-        log.wait()
-        return log.skipped
+        history = self.optimizer._stepper.history
+        history.wait()
+        return history.skipped

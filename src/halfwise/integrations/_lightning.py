@@ -12,19 +12,16 @@ from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from halfwise import _torch_distributed
 from halfwise._errors import PrecisionError
-from halfwise.integrations._compression import warn_of_float16_hook
 from halfwise.integrations._owner import owner_of
 from halfwise.policy._policy import PolicyLike, as_policy
 from halfwise.runtime import autocast
-from halfwise.runtime._modules import forward_of
-from halfwise.training import LossScale, PreparedOptimizer, PreparedScheduler, prepare
-from halfwise.training._scale import as_loss_scale
+from halfwise.runtime._forward import Ending, forward_of
+from halfwise.training import LossScale, PreparedOptimizer, prepare
+from halfwise.training._loss_scale import as_loss_scale
+from halfwise.training._schedulers import is_scheduler
 
 # Lightning's names, which its model summary and throughput monitor read.
 _NAMES = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed", torch.float32: "32-true"}
@@ -54,15 +51,21 @@ class LightningPrecision(Precision):  # type: ignore[misc]
         super().__init__()
         self.policy = as_policy(policy)
         self.precision = _NAMES[self.policy.dtype]
-        self._scale = as_loss_scale(loss_scale, self.policy.dtype)
+        as_loss_scale(loss_scale, self.policy.dtype)  # A wrong one is refused now.
+        self._scale = loss_scale
         self._module: Any = None
+        self._ending: Ending | None = None
+        # Optimizers that are set up again in mid-run go on from these loss scales.
+        self._scales: list[Any] = []
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         """Prepare the model, before a strategy wraps it."""
-        if isinstance(module, LightningModule):
-            _check_strategy(module.trainer.strategy, self.policy.dtype)
-            # Lightning moves it next, but how a master is stored depends on the device.
-            module.to(module.trainer.strategy.root_device)
+        strategy = module.trainer.strategy if isinstance(module, LightningModule) else None
+        if isinstance(strategy, DeepSpeedStrategy):
+            raise ValueError(
+                "halfwise does not work with DeepSpeed, which keeps its own weights and runs its "
+                'own steps. Use strategy="ddp".'
+            )
         return prepare(module, policy=self.policy)
 
     def connect(
@@ -71,35 +74,36 @@ class LightningPrecision(Precision):  # type: ignore[misc]
         """Prepare the optimizers and schedulers."""
         self._module = module = next(m for m in model.modules() if isinstance(m, LightningModule))
         # Those of an earlier `fit` come again, and Lightning stands in for none with an empty one.
-        fresh = [o for o in optimizers if o.param_groups and not isinstance(o, PreparedOptimizer)]
-        if not fresh:
+        if not (fresh := _unprepared(optimizers)):
             return model, optimizers, lr_schedulers
-        _, *results = prepare(module, *fresh, policy=self.policy, loss_scale=self._scale)
-        prepared = dict(zip(fresh, results, strict=True))
-        for config in lr_schedulers:
-            scheduler = config.scheduler
-            if (optimizer := prepared.get(scheduler.optimizer)) is None:
-                continue
-            if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
-                config.scheduler = PreparedScheduler(scheduler, optimizer)
-            else:
-                scheduler.optimizer = optimizer  # It counts no steps, and hooks test for its type.
+        found = [config.scheduler for config in lr_schedulers]
+        schedulers = [each for each in found if is_scheduler(each) and each.optimizer in fresh]
+        _, *results = prepare(
+            module, *fresh, *schedulers, policy=self.policy, loss_scale=self._scale
+        )
+        prepared = dict(zip(fresh, results, strict=False))
+        for optimizer, earlier in zip(results[: len(fresh)], self._scales, strict=False):
+            optimizer._stepper.scaler.load_state_dict(earlier.state_dict())
+        self._scales = [optimizer._stepper.scaler for optimizer in prepared.values()]
         return model, [prepared.get(o, o) for o in optimizers], lr_schedulers
 
     def teardown(self) -> None:
         """Let go of the model."""
-        self._module = None
+        self._module, self._scales = None, []
 
     @contextlib.contextmanager
     def train_step_context(self) -> Iterator[None]:
         """Begin a batch as `forward` would, since `training_step` may use weights without it."""
         module = self._module
+        if module is not None and _unprepared(module.trainer.optimizers):
+            module.trainer.strategy.setup_precision_plugin()  # They have been set up again.
         with self.forward_context(), contextlib.ExitStack() as undo:
             if module is not None and (forward := forward_of(module)):
 
                 def begin(*_: object) -> None:
                     undo.close()
-                    forward.rules.announce(torch.is_grad_enabled(), module.training)
+                    has_float16 = self.policy.dtype == torch.float16
+                    self._ending = forward.rules.begin(module, torch.is_grad_enabled(), has_float16)
 
                 if module.trainer.strategy.model is module:
                     begin()
@@ -115,13 +119,14 @@ class LightningPrecision(Precision):  # type: ignore[misc]
         self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         """Run backward at the loss scale, and leave true gradients."""
-        if not model.automatic_optimization:
-            _find_unused_weights(model.trainer.strategy.model, tensor)
+        ending, self._ending = self._ending, None
+        if ending is not None:
+            ending([tensor])
         prepared = [o for o in model.trainer.optimizers if isinstance(o, PreparedOptimizer)]
         if prepared and not is_overridden("backward", model):
             options = dict(zip(_BACKWARD_ARGUMENTS, args, strict=False))
             owner_of(tensor, prepared).backward(tensor, **options, **kwargs)
-        elif any(o._stepper.guard.scaler.is_used for o in prepared):
+        elif any(o._stepper.scaler.is_used for o in prepared):
             raise PrecisionError(
                 f"{type(model).__name__} overrides backward, where the loss cannot be scaled. Move "
                 "that code to on_before_backward or on_after_backward, or use bfloat16."
@@ -133,6 +138,10 @@ class LightningPrecision(Precision):  # type: ignore[misc]
         self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         """Run the batch, then update the weights unless it was bad."""
+        if _unprepared([optimizer]):  # It has been set up again, or is the user's own.
+            model.trainer.strategy.setup_precision_plugin()
+            prepared = (o for o in model.trainer.optimizers if isinstance(o, PreparedOptimizer))
+            optimizer = next((o for o in prepared if o._optimizer is optimizer), optimizer)
         is_users = not model.automatic_optimization and closure is not do_nothing_closure
         if not isinstance(optimizer, PreparedOptimizer) or _needs_closure(optimizer, is_users):
             return super().optimizer_step(optimizer, model, closure, **kwargs)
@@ -144,31 +153,12 @@ class LightningPrecision(Precision):  # type: ignore[misc]
 
 def _needs_closure(optimizer: PreparedOptimizer, is_users: bool) -> bool:
     """Tell whether `step` requires a closure, or may call the user's twice, as SAM's does."""
-    step = type(optimizer._stepper.optimizer).step
+    step = type(optimizer._optimizer).step
     if is_users and not step.__module__.startswith("torch.optim."):
         return True
     closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 
-def _find_unused_weights(wrapper: nn.Module, loss: Tensor) -> None:
-    """Repeat Lightning's search, which takes every half weight for unused."""
-    if isinstance(wrapper, DistributedDataParallel) and wrapper.find_unused_parameters:
-        end_forward = _torch_distributed.replaced_end_of_forward(wrapper)
-        if end_forward is not None:
-            end_forward(loss)
-
-
-def _check_strategy(strategy: Any, dtype: torch.dtype) -> None:
-    if isinstance(strategy, DeepSpeedStrategy):
-        raise ValueError(
-            "halfwise does not work with DeepSpeed, which keeps its own weights and runs its own "
-            'steps. Use strategy="ddp".'
-        )
-    hooks = (getattr(strategy, name, None) for name in ("_ddp_comm_hook", "_ddp_comm_wrapper"))
-    names = [getattr(hook, "__name__", "") for hook in hooks]
-    if dtype == torch.float16 and any(name.startswith("fp16_compress") for name in names):
-        warn_of_float16_hook(
-            'Use ddp_comm_state=Reducer("float16") and ddp_comm_hook=reduce_hook, from '
-            "halfwise.distributed."
-        )
+def _unprepared(optimizers: list[Optimizer]) -> list[Optimizer]:
+    return [o for o in optimizers if o.param_groups and not isinstance(o, PreparedOptimizer)]

@@ -19,9 +19,8 @@ def owner_of(loss: Tensor, optimizers: Sequence[PreparedOptimizer]) -> PreparedO
     leaves = _leaves(loss)
 
     def fitness(optimizer: PreparedOptimizer) -> tuple[bool, bool]:
-        guard = optimizer._stepper.guard
-        weights = guard.weights()
-        is_clean = guard.was_zeroed or all(weight.grad is None for weight in weights)
+        weights = optimizer._stepper.weights()
+        is_clean = optimizer._stepper.was_zeroed or all(weight.grad is None for weight in weights)
         return not leaves.isdisjoint(weights), is_clean
 
     return max(optimizers, key=fitness)

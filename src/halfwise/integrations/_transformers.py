@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-from transformers import Trainer, TrainerCallback
-from transformers.trainer import OPTIMIZER_NAME
+from transformers import Trainer
 
 from halfwise.integrations._accelerate import Adapter
 from halfwise.policy import Policy
@@ -50,16 +47,12 @@ def prepare_trainer(
     trainer.create_accelerator_and_postprocess = functools.partial(
         _renew, trainer, policy, loss_scale
     )
-    trainer.pop_callback(_BestMasters)
-    if policy.weights == "master":
-        # First, since another callback may save the model when training ends.
-        trainer.callback_handler.callbacks.insert(0, _BestMasters())
     return trainer
 
 
 def _adapt(trainer: Any, policy: Policy, loss_scale: object) -> None:
     adapter = Adapter(trainer.accelerator, policy, loss_scale)
-    adapter.adopt(trainer.model, device_placement=False)  # The Trainer has placed it.
+    adapter.adopt(trainer.model)
     adapter.install()
 
 
@@ -67,29 +60,6 @@ def _renew(trainer: Any, policy: Policy, loss_scale: object) -> None:
     """Adapt the new `Accelerator` that each trial of a hyperparameter search gets."""
     type(trainer).create_accelerator_and_postprocess(trainer)
     _adapt(trainer, policy, loss_scale)
-
-
-class _BestMasters(TrainerCallback):  # type: ignore[misc]
-    """Completes `load_best_model_at_end`, which loads half weights over the last step's masters."""
-
-    def on_train_end(
-        self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any, **_: Any
-    ) -> None:
-        if not args.load_best_model_at_end or state.best_model_checkpoint is None:
-            return
-        path = Path(state.best_model_checkpoint, OPTIMIZER_NAME)
-        masters = {}
-        if path.exists():  # It does not with `save_only_model`.
-            saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-            masters = saved.get("halfwise", {}).get("masters", {})
-        names = {weight: name for name, weight in model.named_parameters()}
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        best = {
-            names[weight]: masters[position] if position in masters else weight.detach().float()
-            for position, weight in enumerate(weights)
-            if weight in names
-        }
-        model.load_state_dict(best, strict=False)
 
 
 def _context(

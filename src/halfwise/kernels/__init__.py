@@ -8,13 +8,13 @@ from halfwise.kernels._attention import attention_backward, attention_fits, atte
 from halfwise.kernels._cross_entropy import cross_entropy_backward, cross_entropy_forward
 from halfwise.kernels._dispatch import active, instruction_sets, load_error, native_calls, use
 from halfwise.kernels._dropout import apply_mask, draw_mask
-from halfwise.kernels._formats import read_master, round_stochastically, split_master
+from halfwise.kernels._formats import round_stochastically
 from halfwise.kernels._gelu import gelu
 from halfwise.kernels._index import resolve_index
 from halfwise.kernels._layout import channels_first, channels_last, layout_of
 from halfwise.kernels._lstm import are_packed, lstm_backward, lstm_forward
 from halfwise.kernels._max_pool import max_pool_backward, max_pool_forward, pooled_size
-from halfwise.kernels._memory import empty
+from halfwise.kernels._memory import empty, new_like
 from halfwise.kernels._normalise import norm_backward, norm_forward
 from halfwise.kernels._norms import grad_norms
 from halfwise.kernels._plans import Attention, ChannelNorm, Pool, RowNorm, Steps
@@ -56,10 +56,10 @@ __all__ = [
     "max_pool_backward",
     "max_pool_forward",
     "native_calls",
+    "new_like",
     "norm_backward",
     "norm_forward",
     "pooled_size",
-    "read_master",
     "readable",
     "resolve_index",
     "round_stochastically",
@@ -67,7 +67,6 @@ __all__ = [
     "sgd_step",
     "softmax_backward",
     "softmax_forward",
-    "split_master",
     "take_backward",
     "use",
 ]

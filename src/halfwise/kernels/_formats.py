@@ -1,38 +1,10 @@
-"""The ways in which a float32 value is kept beside, or as, a half weight."""
+"""Rounding to bfloat16 at random, without bias."""
 
 import torch
 from torch import Tensor
 
 from halfwise._errors import type_name
 from halfwise.kernels._random import random_words
-
-
-def split_master(value32: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the nearest bfloat16 (ties away from zero) and the int16 that it is off by.
-
-    The float32's bits are `(weight bits << 16) + remainder`.
-    """
-    bits = _bits(value32)
-    return _upper_half(bits + 0x8000), bits.to(torch.int16)
-
-
-def read_master(weight: Tensor, master: Tensor) -> Tensor:
-    """Return the float32 value of a half weight, as a new tensor. Edits to the weight win."""
-    weight, master = weight.detach(), master.detach()
-    if weight.shape != master.shape:
-        raise ValueError(
-            f"a weight of shape {tuple(weight.shape)} has a master of shape {tuple(master.shape)}"
-        )
-    wide = weight.float()
-    if master.dtype == torch.float32:
-        return torch.where(master.to(weight.dtype) == weight, master, wide)
-    if (weight.dtype, master.dtype) != (torch.bfloat16, torch.int16):
-        raise TypeError(
-            f"a {type_name(weight.dtype)} weight cannot have a {type_name(master.dtype)} master"
-        )
-    # A stale remainder would turn zero or infinity into NaN.
-    remainder = torch.where(weight.isfinite() & (weight != 0), master, 0)
-    return (wide.view(torch.int32) + remainder.int()).view(torch.float32)
 
 
 def round_stochastically(value32: Tensor, seed: Tensor, stream: int) -> Tensor:

@@ -27,6 +27,12 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor | Non
     return _on_huge_pages(out) if addressable(out) else None
 
 
+def new_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised tensor as `torch.empty_like` does, on any device."""
+    out = torch.empty_like(tensor, dtype=dtype)
+    return _on_huge_pages(out) if addressable(out) else out
+
+
 def _on_huge_pages(tensor: Tensor) -> Tensor:
     if tensor.nbytes >= _LARGE_BYTES and _dispatch.binary is not None:
         _dispatch.binary.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)

@@ -12,10 +12,11 @@ class Slot(NamedTuple):
     """One parameter, with all that is kept for it."""
 
     weight: Tensor
+    """A bfloat16 one is rounded stochastically."""
     grad: Tensor
     """Float32 or the weight's type. Never written."""
-    master: Tensor | None
-    """Float32 values, or int16 remainders. A bfloat16 weight without one rounds stochastically."""
+    copy: Tensor | None
+    """A half tensor that is given a float32 weight's new values too. Never read."""
     state: tuple[Tensor, ...]
     """Adam: `(exp_avg, exp_avg_sq)`. SGD: `(momentum_buffer,)` or `()`."""
     step: Tensor | None
@@ -38,42 +39,41 @@ class Gate(NamedTuple):
 # A slot's addresses and sizes: `SlotRow` in csrc/module.cpp.
 Row = tuple[int, ...]
 
-# (weight, master, state) -> `Storage` in csrc/kernels.h.
+# (weight, copy, state) -> `Storage` in csrc/kernels.h.
 STORAGE_CODES = {
     (torch.float32, None, torch.float32): 0,
-    (torch.float16, torch.float32, torch.float32): 1,
-    (torch.bfloat16, torch.float32, torch.float32): 2,
-    (torch.bfloat16, torch.int16, torch.float32): 3,
-    (torch.bfloat16, None, torch.float32): 4,
-    (torch.bfloat16, None, torch.bfloat16): 5,
+    (torch.float32, torch.float16, torch.float32): 1,
+    (torch.float32, torch.bfloat16, torch.float32): 2,
+    (torch.bfloat16, None, torch.float32): 3,
+    (torch.bfloat16, None, torch.bfloat16): 4,
 }
 _FLOAT64_STORAGE = (torch.float64, None, torch.float64)
 
 
 def check_slot(slot: Slot, states: int, counted: bool) -> int | None:
     """Raise if the slot is malformed. Return its storage code, or None for float64."""
-    weight, grad, master, state, step, _ = slot
+    weight, grad, copy, state, step, _ = slot
     if len(state) != states:
         raise ValueError(f"this update needs {states} state tensors, not {len(state)}")
     if counted and (step is None or step.ndim != 0 or not step.is_floating_point()):
         raise ValueError("this update needs a step count that is a 0-dim float tensor")
     shape, dtype = weight.shape, weight.dtype
-    for tensor in (grad, master, *state):
+    for tensor in (grad, copy, *state):
         if tensor is not None and tensor.shape != shape:
             raise ValueError(
-                f"a weight of shape {tuple(shape)} has a gradient, master or state "
+                f"a weight of shape {tuple(shape)} has a gradient, copy or state "
                 f"of shape {tuple(tensor.shape)}"
             )
     if grad.dtype not in (dtype, torch.float32):
         raise TypeError(f"a {type_name(dtype)} weight has a {type_name(grad.dtype)} gradient")
 
     state_type = state[0].dtype if state else torch.promote_types(dtype, torch.float32)
-    storage = (dtype, None if master is None else master.dtype, state_type)
+    storage = (dtype, None if copy is None else copy.dtype, state_type)
     code = STORAGE_CODES.get(storage)
     if (code is None and storage != _FLOAT64_STORAGE) or (state and state[-1].dtype != state_type):
         raise TypeError(
-            f"no update keeps a {type_name(dtype)} weight with master "
-            f"{None if master is None else type_name(master.dtype)} and state "
+            f"no update keeps a {type_name(dtype)} weight with copy "
+            f"{None if copy is None else type_name(copy.dtype)} and state "
             f"{[type_name(tensor.dtype) for tensor in state]}"
         )
     return code

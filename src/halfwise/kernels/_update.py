@@ -88,8 +88,8 @@ def _run_kernels(
     for slot in slots:
         storage = check_slot(slot, states, counted)
         outputs = [slot.weight, *slot.state]
-        if slot.master is not None:
-            outputs.append(slot.master)
+        if slot.copy is not None:
+            outputs.append(slot.copy)
         if eager and storage is not None:
             device = slot.weight.device
             work = works.get(device) or works.setdefault(device, _Work.on(device))
@@ -138,7 +138,7 @@ def _describe(
     slot: Slot, storage: int, outputs: list[Tensor], counted: bool, locate: Callable[[Tensor], int]
 ) -> Row | None:
     """Return the slot as a kernel takes it, or None if it needs the reference."""
-    weight, grad, master, state, step, stream = slot
+    weight, grad, copy, state, step, stream = slot
     starts = list(map(locate, outputs))
     grad_start = locate(grad)
     if not grad_start or 0 in starts:
@@ -153,7 +153,7 @@ def _describe(
     return (
         starts[0],
         grad_start,
-        0 if master is None else starts[-1],
+        0 if copy is None else starts[-1],
         starts[1] if state else 0,
         starts[2] if len(state) == 2 else 0,
         step_start,

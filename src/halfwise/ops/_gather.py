@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from halfwise import _torch, kernels
+from halfwise.ops._large import handed_gradient, is_large, offer_to_add
 
 
 def as_index(index: Any, device: torch.device, name: str = "index") -> Tensor:
@@ -49,7 +50,10 @@ def embedding(
         return F.embedding(input, weight, *options)
     if scale_grad_by_freq or not _torch.is_ordinary(input, weight):
         return NotImplemented
-    return _Embedding.apply(weight, input, padding_idx, max_norm, norm_type)
+    result = _Embedding.apply(weight, input, padding_idx, max_norm, norm_type)
+    if result.grad_fn and weight.dtype == torch.float32 and is_large(weight):
+        offer_to_add(result.grad_fn)
+    return result
 
 
 def select(input: Tensor, index: Tensor, dim: int) -> Tensor:
@@ -99,8 +103,19 @@ class _Embedding(_Select):
         output = F.embedding(index, weight, padding_idx, max_norm, norm_type)
         ctx.save_for_backward(index)
         ctx.shape, ctx.dim = weight.shape, 0
+        ctx.handed = None, None
         ctx.padding_idx = padding_idx and padding_idx % len(weight)
         return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if (total := handed_gradient(ctx)) is None:
+            return _Select.backward(ctx, grad)
+        (index,) = ctx.saved_tensors
+        rows, places = index.reshape(-1).long().unique(return_inverse=True)
+        sums = _sum(grad.reshape(-1, ctx.shape[1]), places, len(rows), 0, None)
+        total.index_add_(0, rows, _without_padding(sums, rows, 0, ctx.padding_idx))
+        return total, None, None, None, None
 
 
 def _sum(slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None) -> Tensor:

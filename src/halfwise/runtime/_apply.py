@@ -1,6 +1,7 @@
 """Applying a policy to one call: find its rule, settle its types, and run it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,15 +25,19 @@ from halfwise.runtime._constants import (
     with_finite_addend,
     with_finite_constants,
 )
+from halfwise.runtime._copies import Copies
 from halfwise.runtime._outer import is_outer_product
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._strict import mixed_types
+
+# Casts an input of a half op. It gives `None` for a weight that the type cannot hold.
+_Narrow = Callable[[Tensor, torch.dtype], Tensor | None]
 
 _SIMPLE = (Kind.STOCK, Kind.PROMOTING)
 FACTORIES = ("full", "full_like", "new_full")
 
 
-def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
+def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope, copies: Copies | None = None) -> Any:
     """Run an op under the scope's policy."""
     if op.name == "getitem" and _is_view(args[1]):
         return op.func(*args, **kwargs)
@@ -69,9 +74,13 @@ def apply(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> Any:
         if rule != "half" and accumulate != "float64" and dtypes.isdisjoint(HALVES):
             is_mixed = half and torch.float64 not in dtypes
             return compute_wide(op, args, kwargs) if is_mixed else op.func(*args, **kwargs)
+        narrow: _Narrow = converted
+        if rule == "half" and copies is not None:
+            keeps = scope.owner is not None and scope.owner.policy.weights == "master"
+            narrow = functools.partial(copies.read, keeps=keeps)
         if kwargs.get("out") is not None:
-            return _into(kwargs["out"], op, args, kwargs, rule, half, accumulate)
-        return _run(op, args, kwargs, floats, rule, half, accumulate)
+            return _into(kwargs["out"], op, args, kwargs, rule, half, accumulate, narrow)
+        return _run(op, args, kwargs, floats, rule, half, accumulate, narrow)
 
 
 def half_type(tensor: Tensor) -> torch.dtype | None:
@@ -151,6 +160,7 @@ def _run(
     rule: str,
     half: torch.dtype | None,
     accumulate: str,
+    narrow: _Narrow,
 ) -> Any:
     in_place = op.in_place or kwargs.get("inplace") is True
     if in_place and not args and "input" in kwargs:
@@ -163,7 +173,9 @@ def _run(
         assert half is not None
         dtype = half
         if op.name in GATES or any(tensor.dtype != half for tensor in floats):
-            args, kwargs = _narrowed(op, args, kwargs, floats, half, in_place)
+            narrowed = _narrowed(op, args, kwargs, floats, half, in_place, narrow)
+            dtype = half if narrowed else torch.float32
+            args, kwargs = narrowed or (args, kwargs)
     else:
         dtype = widest(_deciding(op, args, kwargs, floats))
         if rule == "float32":
@@ -179,9 +191,18 @@ def _run(
 
 
 def _narrowed(
-    op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], half: torch.dtype, in_place: bool
-) -> tuple[Args, Kwargs]:
-    """Cast the inputs to `half`, apart from those that are updated or would be ruined."""
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    floats: list[Tensor],
+    half: torch.dtype,
+    in_place: bool,
+    narrow: _Narrow,
+) -> tuple[Args, Kwargs] | None:
+    """Cast the inputs to `half`, apart from those that are updated or would be ruined.
+
+    Return `None` if a weight does not fit.
+    """
     if in_place:
         kept = [args[0]]
     elif op.kind is Kind.NORM:
@@ -194,13 +215,20 @@ def _narrowed(
     if op.name == "scaled_dot_product_attention":
         mask = argument(op.name, op.func, args, kwargs, "attn_mask")
 
-    def narrow(tensor: Tensor) -> Tensor:
+    too_large = []
+
+    def cast(tensor: Tensor) -> Tensor:
         if tensor.dtype == half or any(tensor is other for other in kept):
             return tensor
         is_mask = tensor is mask or (op.name in WRITE_CONSTANTS and not tensor.dim())
-        return finite_mask(tensor, half) if is_mask else converted(tensor, half)
+        result = finite_mask(tensor, half) if is_mask else narrow(tensor, half)
+        if result is None:
+            too_large.append(tensor)
+        return tensor if result is None else result
 
-    narrow_args, kwargs = map_call(narrow, args, kwargs)
+    narrow_args, kwargs = map_call(cast, args, kwargs)
+    if too_large:
+        return None
     if op.name in GATES:
         narrow_args = with_packed_weights(op.name, args, narrow_args)
     return narrow_args, kwargs
@@ -214,6 +242,7 @@ def _into(
     rule: str,
     half: torch.dtype | None,
     accumulate: str,
+    narrow: _Narrow,
 ) -> Any:
     """Serve `out=`: the result is the one without it, stored in the type that `out` has."""
     rest = {key: value for key, value in kwargs.items() if key != "out"}
@@ -223,7 +252,7 @@ def _into(
     targets = [out] if isinstance(out, Tensor) else list(out)
     if rule == "follow" and any(t.dtype in FLOATS - HALVES for t in targets):
         rule = "float32"
-    result = _run(op, args, rest, floats, rule, half, accumulate)
+    result = _run(op, args, rest, floats, rule, half, accumulate, narrow)
     values = [result] if isinstance(result, Tensor) else list(result)
     for target, value in zip(targets, values, strict=True):
         if not torch.can_cast(value.dtype, target.dtype):

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, cast, final
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from halfwise._errors import warn
@@ -25,6 +26,7 @@ class autocast:
 
     Args:
         policy: a `Policy`, a dtype or a dtype's name.
+        enabled: if false, the block is such an island, on every device and for prepared models too.
 
     Example:
         >>> with hw.autocast("bfloat16"):
@@ -34,8 +36,13 @@ class autocast:
     __module__ = "halfwise"
 
     @never_a_frame
-    def __init__(self, policy: PolicyLike = "bfloat16") -> None:
-        self._given = policy
+    def __init__(self, policy: PolicyLike = "bfloat16", enabled: bool = True) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError(
+                f"enabled must be True or False, not {enabled!r}. Unlike torch.autocast, this "
+                'takes no device: hw.autocast("bfloat16").'
+            )
+        self._given, self.enabled = policy, enabled
         if not is_dynamo_compiling():
             self.policy = as_policy(policy)
             self._threads: threading.local | None = threading.local()
@@ -46,7 +53,7 @@ class autocast:
         return self._given if self._threads is None else self.policy
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return autocast, (self._chosen(),)
+        return autocast, (self._chosen(), self.enabled)
 
     def __call__(self, function: Function) -> Function:
         """Return `function`, running under the policy."""
@@ -54,7 +61,7 @@ class autocast:
         @functools.wraps(function)
         def under_policy(*args: Any, **kwargs: Any) -> Any:
             # Dynamo can enter only a context that it has seen being made.
-            with autocast(self._chosen()) if is_dynamo_compiling() else self:
+            with autocast(self._chosen(), self.enabled) if is_dynamo_compiling() else self:
                 return function(*args, **kwargs)
 
         return cast(Function, under_policy)
@@ -62,15 +69,18 @@ class autocast:
     @never_a_frame
     def __enter__(self) -> "autocast":
         if is_dynamo_compiling():
-            _trace_begin(self._chosen())
+            if self.enabled:
+                _trace_begin(self._chosen())
+            else:
+                _begin_island()
             _traced.enter()
             return self
         if self._threads is None:  # It was made in traced code.
             self.policy, self._threads = as_policy(self._given), threading.local()
         outer = current_scope()
         _traced.expect_compilation(is_in_scope=outer is not None)
-        scope = _scope_for(self.policy, outer)
-        block = entered(scope, self.policy.dtype)
+        scope = _scope_for(self.policy, outer) if self.enabled else _island_in(outer)
+        block = entered(scope, self.policy.dtype if self.enabled else torch.float32)
         block.__enter__()
         vars(self._threads).setdefault("blocks", []).append((block, scope.rules))
         return self
@@ -78,14 +88,15 @@ class autocast:
     @never_a_frame
     def __exit__(self, *exception: Any) -> None:
         if is_dynamo_compiling():
-            _finish()
+            if self.enabled:
+                _finish()
             _traced.leave()
             return
         block, rules = vars(self._threads)["blocks"].pop()
         block.__exit__(*exception)
         if exception[0] is None:
             _traced.expect_compilation(is_in_scope=True)
-            if self.policy.modules:
+            if self.enabled and self.policy.modules:
                 _complain(rules)
 
 
@@ -95,6 +106,12 @@ def _scope_for(policy: Policy, outer: Scope | None) -> Scope:
         # A block inside a prepared model's forward also governs the modules that it calls.
         return scope._replace(owner=outer.owner, path=outer.path)
     return scope
+
+
+def _island_in(outer: Scope | None) -> Scope:
+    """An island is a half policy's scope with autocast off. A prepared model keeps to one."""
+    is_half = outer is not None and outer.rules.policy.dtype != torch.float32
+    return outer if outer and is_half else _scope_for(Policy(), outer)
 
 
 def _complain(rules: Rules) -> None:
@@ -112,6 +129,11 @@ def _trace_begin(given: PolicyLike) -> None:
 
 def _begin(policy: Policy) -> None:
     _traced.begin(_scope_for(policy, current_trace().scope), policy.dtype)
+
+
+@at_trace_time
+def _begin_island() -> None:
+    _traced.begin(_island_in(current_trace().scope), torch.float32)
 
 
 @at_trace_time

@@ -27,13 +27,21 @@ def current_flags() -> Flags:
     return states, torch.is_autocast_cache_enabled()
 
 
-def set_flags(dtype: torch.dtype) -> Flags:
-    """Turn autocast on for a half type, or off for float32. Return the state before."""
-    before = current_flags()
-    on = dtype != torch.float32
-    # Cached casts go stale when the weights are updated inside the block.
-    restore_flags(([(device, on, dtype if on else old) for device, _, old in before[0]], False))
-    return before
+def half_types() -> list[torch.dtype]:
+    """Return the type of each device that has autocast on."""
+    return [torch.get_autocast_dtype(d) for d in _devices() if torch.is_autocast_enabled(d)]
+
+
+def flags_for(dtype: torch.dtype, before: Flags, keeps_islands: bool = False) -> Flags:
+    """Return the state with autocast on for a half type, or off for float32.
+
+    With `keeps_islands`, it stays off where it was off.
+    """
+    states = []
+    for device, was_on, old in before[0]:
+        on = dtype != torch.float32 and (was_on or not keeps_islands)
+        states.append((device, on, dtype if on else old))
+    return states, False  # Torch's cached casts go stale when the weights are updated.
 
 
 def restore_flags(flags: Flags) -> None:

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.policy._rules import op_rules
+from halfwise.runtime._handle import Handle
 
 # Its cube is a float32 op, so the rest of it, and all that it saves, would be float32 too.
 _TANH_GELU = "transformers.activations.NewGELUActivation"
 _TANH_GELU_OPS = ("add", "gelu", "mul", "pow", "tanh")
 
+_OWN_LOSS = "_loss_function"
 _TRANSFORMERS_MODELS = "transformers.modeling_utils"
 _TRANSFORMERS_LOSSES = "transformers.loss.loss_utils"
 # Each copies the logits to float32, and then only flattens them for `F.cross_entropy`.
@@ -40,19 +42,30 @@ def fuse_loss(module: nn.Module) -> None:
     """Let a Transformers model's half logits reach cross-entropy, unless it has its own loss."""
     getter = getattr(getattr(type(module), "loss_function", None), "fget", None)
     is_stock = getattr(getter, "__module__", None) == _TRANSFORMERS_MODELS
-    if is_stock and not hasattr(module, "_loss_function") and _is_language_loss(_loss_of(module)):
+    if is_stock and not hasattr(module, _OWN_LOSS) and _is_language_loss(_loss_of(module)):
         model: Any = module
-        model.loss_function = _LanguageLoss(module)
+        model.loss_function = LanguageLoss(module)
 
 
-class _LanguageLoss:
+def unfuse_loss(module: nn.Module) -> None:
+    """Undo `fuse_loss`."""
+    if isinstance(vars(module).get(_OWN_LOSS), LanguageLoss):
+        del vars(module)[_OWN_LOSS]
+
+
+class LanguageLoss:
     """Runs Transformers' own loss, so that shifting and weighting stay theirs."""
 
+    __module__ = "halfwise.pickled"
+
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
+        self._model = Handle(model, _OWN_LOSS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LanguageLoss, (self._model.get(),)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        loss = _loss_of(self.model)
+        loss = _loss_of(self._model.get())
         if _is_language_loss(loss):
             if args:
                 args = (_kept_half(args[0]), *args[1:])

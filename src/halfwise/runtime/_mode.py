@@ -22,7 +22,9 @@ from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._table import Kind
 from halfwise.runtime._apply import apply, chosen_rule, half_type
 from halfwise.runtime._constants import finite_mask, with_finite_constants
-from halfwise.runtime._flags import current_flags, restore_flags, set_flags
+from halfwise.runtime._copies import GIVE_ADDRESS, Copies, may_write_unseen
+from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
+from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._replay import Replays
 from halfwise.runtime._scope import Scope
 
@@ -36,6 +38,7 @@ class _Mode(TorchFunctionMode):
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.replays = Replays(entered)
+        self.copies = Copies()
 
     @never_a_frame
     def __torch_function__(
@@ -53,13 +56,24 @@ class _Mode(TorchFunctionMode):
         elif op.kind is Kind.COMPOSITE:
             result = self._composite(op, args, kwargs)
         else:
-            result = apply(op, args, kwargs, self.scope)
+            result = apply(op, args, kwargs, self.scope, self.copies)
         if not _torch.forward_grad_enabled():
             self.replays.note(result)
         return result
 
+    @never_a_frame
+    def move_to(self, scope: Scope) -> None:
+        """Change the scope, once whatever began in the present one has been tied to it."""
+        try:
+            self.replays.bind(self.scope)
+        finally:
+            self.scope = scope
+
     def _untouched(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if may_write_unseen(op.func):
+            self.copies.forget(float_tensors((*args, *kwargs.values())), op.func in GIVE_ADDRESS)
         if op.func in BACKWARD:
+            self.copies.clear()
             with _torch.without_autocast():
                 return op.func(*args, **kwargs)
         if op.func in TO_NUMPY and args[0].dtype == torch.bfloat16:
@@ -68,6 +82,10 @@ class _Mode(TorchFunctionMode):
             args, kwargs = with_finite_constants("fill", args, kwargs, kwargs["tensor"].dtype)
         elif "::" in op.name and self.scope.rules.for_op(op, args, kwargs):
             return apply(op, args, kwargs, self.scope)
+        elif op.name.startswith(("quantized::", "quantized_")):  # These take only float32.
+            args, kwargs = map_call(_widened, args, kwargs)
+        elif op.func is Tensor.register_hook and self.scope.rules.policy.dtype == torch.float16:
+            unscale_for_hooks(args[0])
         return op.func(*args, **kwargs)
 
     def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -81,11 +99,15 @@ class _Mode(TorchFunctionMode):
             for name in {"attn_mask", "key_padding_mask"} & kwargs.keys():
                 kwargs[name] = finite_mask(kwargs[name], half)
         if rule == "float32":
-            args, kwargs = map_call(lambda t: t.float() if t.itemsize < 4 else t, args, kwargs)
+            args, kwargs = map_call(_widened, args, kwargs)
         # The types inside are not the user's to fix, so the body is not strict.
         scope = self.scope._replace(strict=False, rule=None if rule == "follow" else rule)
         with entered(scope, None):
             return _torch.body_of(op.func)(*args, **kwargs)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def run_in(scope: Scope, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -105,7 +127,9 @@ def mode_among(modes: list[Any]) -> _Mode | None:
     return None
 
 
-def _current_mode() -> _Mode | None:
+@never_a_frame
+def current_mode() -> _Mode | None:
+    """Return this thread's mode, if it is in a scope."""
     if is_dynamo_compiling():  # Traced code keeps its scopes elsewhere.
         break_graph("This halfwise function runs outside the graph.")
     return mode_among(_torch.function_modes())
@@ -114,58 +138,73 @@ def _current_mode() -> _Mode | None:
 @never_a_frame
 def current_scope() -> Scope | None:
     """Return the scope that this thread is in, if any."""
-    mode = _current_mode()
+    mode = current_mode()
     return mode.scope if mode else None
 
 
 class entered:
-    """Run a block in `scope`, with torch's autocast set for `dtype`, or left alone for `None`."""
+    """Run a block in `scope`, with torch's autocast set for `dtype`, or left alone for `None`.
 
-    __slots__ = ("_dtype", "_flags", "_mode", "_outer", "_scope")
+    With `keeps_islands`, autocast stays off where it is off. Leaving twice, or after Ctrl-C has
+    cut the entry short, does no harm.
+    """
+
+    __slots__ = ("_dtype", "_flags", "_keeps_islands", "_mode", "_outer", "_scope")
 
     @never_a_frame
-    def __init__(self, scope: Scope, dtype: torch.dtype | None) -> None:
-        self._scope, self._dtype = scope, dtype
+    def __init__(
+        self, scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False
+    ) -> None:
+        self._scope, self._dtype, self._keeps_islands = scope, dtype, keeps_islands
+        self._mode: _Mode | None = None
+        self._flags: Flags | None = None
 
     @never_a_frame
     def __enter__(self) -> None:
         if self._dtype is not None and self._scope.rules.policy.accumulate == "native":
             warn_native()
-        mode = _current_mode()
+        mode = current_mode()
         self._outer = mode.scope if mode else None
         self._mode = mode or _Mode(self._scope)
         self._mode.replays.bind(self._outer)
         self._mode.scope = self._scope
-        self._flags = self._dtype and set_flags(self._dtype)
+        if self._dtype is not None:
+            self._flags = current_flags()
+            restore_flags(flags_for(self._dtype, self._flags, self._keeps_islands))
         if mode is None:
             self._mode.__enter__()
 
     @never_a_frame
     def __exit__(self, *exception: Any) -> None:
+        if (mode := self._mode) is None:
+            return
         try:
-            self._mode.replays.bind(self._scope)
+            mode.replays.bind(self._scope)
         finally:
-            if self._outer is None:
-                self._mode.__exit__(*exception)
-            else:
-                self._mode.scope = self._outer
+            if self._outer is not None:
+                mode.scope = self._outer
+            elif mode in _torch.function_modes():
+                mode.__exit__(None, None, None)
+                mode.copies.clear()
             if self._flags:
                 restore_flags(self._flags)
 
 
-def without_policy() -> contextlib.AbstractContextManager[None]:
+def without_policy(writes_weights: bool = True) -> contextlib.AbstractContextManager[None]:
     """Set the mode aside, and leave torch's autocast as it is."""
-    mode = _current_mode()
+    mode = current_mode()
     if mode is None:
         return contextlib.nullcontext()
     mode.replays.bind(mode.scope)
+    if writes_weights:
+        mode.copies.clear()
     return _torch.without_mode(mode)
 
 
 @contextlib.contextmanager
-def outside_policy() -> Iterator[None]:
+def outside_policy(writes_weights: bool = True) -> Iterator[None]:
     """Run the library's own arithmetic as written, even if the caller is under a policy."""
-    with without_policy(), _torch.without_autocast():
+    with without_policy(writes_weights), _torch.without_autocast():
         yield
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from halfwise import _torch, _torch_compile
 from halfwise.policy._policy import accumulator
+from halfwise.runtime._containers import tensors_in
 from halfwise.runtime._flags import Flags
 from halfwise.runtime._mode import current_scope, mode_among, without_policy
 from halfwise.runtime._scope import Scope
@@ -23,8 +24,9 @@ class Trace:
         self.flags: list[Flags | None] = []
         # For each of those that did, what closes its autocast blocks in the graph.
         self.closers: list[list[Callable[[], Any]]] = []
-        # What the prepared models that the graph enters need done before it runs.
-        self.on_entry: list[Callable[[], None]] = []
+        # Tells a prepared model that the graph enters it. It may return what takes the results.
+        self.on_entry: dict[object, Callable[[], Any]] = {}
+        self._is_in_block: bool | None = None
         self._callers: list[nn.Module] | None = None
         self._accumulator: str | None = None
         if mode:
@@ -44,6 +46,14 @@ class Trace:
         if self._accumulator is None:
             self._accumulator = default = accumulator(None)
             _torch_compile.add_guard(lambda: accumulator(None) == default, f"sums in {default}")
+
+    def guard_autocast_depth(self) -> None:
+        """Tie the graph to whether it is called inside a `torch.autocast` block, even one off."""
+        if self._is_in_block is None:
+            self._is_in_block = was = _torch.autocast_depth() > _torch_compile.open_autocasts()
+            _torch_compile.add_guard(
+                lambda: (_torch.autocast_depth() > 0) == was, "called in the same autocast block"
+            )
 
     def located(self) -> Scope:
         """Return the scope, with the rule of the module that is being traced."""
@@ -78,8 +88,10 @@ def _essence(scope: Scope) -> tuple[Any, ...]:
     return policy, scope.strict, scope.rule, scope.accumulate, owner, place
 
 
-def _run_graph(on_entry: list[Callable[[], None]], graph: Callable[..., Any], *inputs: Any) -> Any:
-    for notify in on_entry:
-        notify()
+def _run_graph(on_entry: dict[object, Any], graph: Callable[..., Any], *inputs: Any) -> Any:
+    endings = [begin() for begin in on_entry.values()]
     with without_policy():  # The graph has the policy in it already.
-        return graph(*inputs)
+        results = graph(*inputs)
+    for ending in filter(None, endings):
+        ending(tensors_in(results))
+    return results

@@ -18,7 +18,7 @@ from halfwise.policy._rules import op_rules
 from halfwise.policy._table import Kind
 from halfwise.runtime import _graph, _mode
 from halfwise.runtime._apply import FACTORIES
-from halfwise.runtime._flags import current_flags, restore_flags, set_flags
+from halfwise.runtime._flags import current_flags, flags_for, restore_flags
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._trace import current_trace
 
@@ -131,7 +131,7 @@ def _route(func: Callable[..., Any], modes: list[Any]) -> tuple[Callable[..., An
     return None
 
 
-def begin(scope: Scope, dtype: torch.dtype | None) -> None:
+def begin(scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False) -> None:
     """At trace time, make `scope` current, with torch's autocast set for `dtype` unless `None`."""
     trace, before = current_trace(), current_flags()
     if trace.scope is None:
@@ -150,7 +150,7 @@ def begin(scope: Scope, dtype: torch.dtype | None) -> None:
             restore_flags(before)
 
     _torch_compile.after_tracing(undo)
-    set_flags(dtype)
+    restore_flags(flags_for(dtype, before, keeps_islands))
     # The graph needs torch's autocast too, for the ops that no rule covers.
     states = [state for state in current_flags()[0] if _is_in_use(state[0])]
     trace.closers.append([_torch_compile.record_autocast(*state) for state in states])

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfwise.runtime._modules import forward_of
+from halfwise.runtime._forward import forward_of
 from halfwise.testing._tensors import is_dense, overwrite
 
 
@@ -63,14 +62,14 @@ class Surroundings:
     def restored(self) -> Iterator[None]:
         """Undo what the block does to them. Optimizers do not take it for a training batch."""
         forwards = [forward_of(module) for module in self._modules]
-        watchers = {forward.rules: forward.rules.watchers for forward in forwards if forward}
+        watchers = {forward.rules: forward.rules.watcher for forward in forwards if forward}
         for rules in watchers:
-            rules.watchers = weakref.WeakSet()
+            rules.watcher = None
         try:
             yield
         finally:
-            for rules, watching in watchers.items():
-                rules.watchers = watching
+            for rules, watcher in watchers.items():
+                rules.watcher = watcher
             for containers in self._modules.values():
                 for container, contents in containers:
                     container.clear()

@@ -1,6 +1,7 @@
 """Bringing all ranks to one verdict on a batch. None of this waits for a GPU."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from halfwise import _torch_distributed
 from halfwise._errors import PrecisionError
-from halfwise.training._batch import Norms, Verdict
-from halfwise.training._scale import Scaler
+from halfwise.training._loss_scale import Scaler
+from halfwise.training._verdict import Norms, Verdict
 
 
 def mesh_groups(weights: list[Tensor]) -> list[Any]:
@@ -27,12 +28,8 @@ def least(values: Tensor, groups: list[Any]) -> Tensor:
     return values
 
 
-def agree(verdict: Verdict, scalers: list[Scaler], groups: list[Any]) -> Verdict:
-    """Return the verdict of all the ranks, and set their loss scales to the lowest.
-
-    Scales can part for a while, when `optimizer.grad` lowers one. That does no harm, because
-    gradients are unscaled before they are sent.
-    """
+def agree(verdict: Verdict, scalers: Collection[Scaler], groups: list[Any]) -> Verdict:
+    """Return the verdict of all the ranks, and set their loss scales to the lowest."""
     norm = _whole_norm(verdict.evidence[-1])
     # The largest norm, so that replicas are clipped alike even beside weights that are not shared.
     parts = [verdict.is_good, verdict.loss_is_finite, verdict.scale, -norm.nan_to_num()]

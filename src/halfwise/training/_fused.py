@@ -1,6 +1,6 @@
 """The update of Adam, AdamW and SGD on our own kernels, with `torch.optim`'s state."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,14 +8,13 @@ from torch import Tensor, optim
 
 from halfwise import _torch, kernels
 from halfwise._torch_distributed import is_running, local
-from halfwise.ops._floats import HALVES
-from halfwise.training._weights import Master
+from halfwise.runtime._copies import keep, kept_copy
 
-_WEIGHT_TYPES = HALVES | {torch.float32}
+_WEIGHT_TYPES = (torch.float32, torch.bfloat16)
 _STOCK_ONLY = ("amsgrad", "dampening", "differentiable", "capturable")
 
 
-def can_fuse(optimizer: optim.Optimizer, weights: list[Tensor]) -> bool:
+def can_fuse(optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
     """Tell whether the kernels do exactly what this optimizer would do with these weights."""
     tensors = [*weights, *(weight.grad for weight in weights)]
     return (
@@ -26,10 +25,8 @@ def can_fuse(optimizer: optim.Optimizer, weights: list[Tensor]) -> bool:
     )
 
 
-def fused_step(
-    optimizer: optim.Optimizer, gate: kernels.Gate, master_of: Callable[[Tensor], Master | None]
-) -> None:
-    """Clip, update and write the half copies, in one pass over each parameter group."""
+def fused_step(optimizer: optim.Optimizer, gate: kernels.Gate, has_copies: bool) -> None:
+    """Clip, update and write any kept half copies, in one pass over each parameter group."""
     is_sgd = isinstance(optimizer, optim.SGD)
     first = 0
     for group in optimizer.param_groups:
@@ -38,7 +35,14 @@ def fused_step(
         else:
             keys = ("exp_avg", "exp_avg_sq")
         slots = [
-            _slot(optimizer, weight, master_of(weight), keys, not is_sgd, stream)
+            _slot(
+                optimizer,
+                weight,
+                kept_copy(weight) if has_copies else None,
+                keys,
+                not is_sgd,
+                stream,
+            )
             for stream, weight in enumerate(group["params"], first)
             if weight.grad is not None
         ]
@@ -54,33 +58,36 @@ def fused_step(
             beta1, beta2 = map(float, group["betas"])
             options.update(eps=group["eps"], decoupled=group["decoupled_weight_decay"])
             kernels.adam_step(slots, gate, beta1=beta1, beta2=beta2, **options)
+        for slot in slots:
+            if slot.copy is not None:
+                keep(slot.weight, slot.copy)
 
 
 def _slot(
     optimizer: optim.Optimizer,
     weight: Tensor,
-    master: Master | None,
+    copy: Tensor | None,
     keys: tuple[str, ...],
     counts: bool,
     stream: int,
 ) -> kernels.Slot:
-    state = optimizer.state[weight] if keys else {}
+    # A copy, so that Ctrl-C cannot leave an entry half made.
+    state, dtype, grad = dict(optimizer.state.get(weight, ())), weight.dtype, weight.grad
     if counts:
         step = state.get("step", 0.0)
         state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
-    dtype = weight.dtype if master is None else torch.float32
     for key in keys:
         value = state.get(key)
         if value is None:
-            state[key] = torch.zeros_like(weight, dtype=dtype)
+            state[key] = torch.zeros_like(weight)
         elif (value.dtype, value.stride(), value.device) != (dtype, weight.stride(), weight.device):
-            state[key] = torch.empty_like(weight, dtype=dtype).copy_(value)
-    grad = weight.grad
+            state[key] = torch.empty_like(weight).copy_(value)
+    if keys:
+        optimizer.state[weight].update(state)
     assert grad is not None
-    if grad.dtype != weight.dtype:
+    if grad.dtype != dtype:
         grad = grad.float()
-    data = None if master is None else master.data()
     buffers = tuple(state[key] for key in keys)
     if (shard := local(weight)) is not weight:
         weight, grad, buffers = shard, local(grad), tuple(map(local, buffers))
-    return kernels.Slot(weight, grad, data, buffers, state["step"] if counts else None, stream)
+    return kernels.Slot(weight, grad, copy, buffers, state["step"] if counts else None, stream)

@@ -1,26 +1,24 @@
 """`hw.prepare`."""
 
+import weakref
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from halfwise._errors import PrecisionError
-from halfwise._torch_distributed import is_zero
-from halfwise.policy._policy import PolicyLike, as_policy
+from halfwise.policy._policy import Policy, PolicyLike, as_policy
+from halfwise.runtime._attach import attach
+from halfwise.runtime._forward import forward_of
 from halfwise.runtime._mode import outside_policy
-from halfwise.runtime._modules import attach
-from halfwise.training._guard import adopt_models
-from halfwise.training._optimizer import PreparedOptimizer
-from halfwise.training._ranks import watch_ranks
-from halfwise.training._scale import LossScale, as_loss_scale, positive_number
-from halfwise.training._scheduler import PreparedScheduler
-from halfwise.training._shards import check_before_prepare, half_weights
-from halfwise.training._stepper import Stepper
-from halfwise.training._storage import store_weights
+from halfwise.training._loss_scale import LossScale, Scaler, as_loss_scale, positive_number
+from halfwise.training._optimizer import PreparedOptimizer, stepper_of
+from halfwise.training._passes import Tracker
+from halfwise.training._schedulers import hold, is_scheduler
+from halfwise.training._shards import check_before_prepare
+from halfwise.training._step import Stepper
+from halfwise.training._weight_types import store_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 _Scale = str | float | LossScale | None
@@ -47,16 +45,16 @@ def prepare(
 @overload
 def prepare(
     model: nn.Module,
-    first: Optimizer | LRScheduler,
+    first: object,
     /,
-    *others: Optimizer | LRScheduler,
+    *others: object,
     policy: PolicyLike = ...,
     max_grad_norm: float | None = ...,
     loss_scale: _Scale = ...,
 ) -> tuple[Any, ...]: ...
 def prepare(
     model: nn.Module,
-    *optimizers_and_schedulers: Optimizer | LRScheduler,
+    *optimizers_and_schedulers: Any,
     policy: PolicyLike = "bfloat16",
     max_grad_norm: float | None = None,
     loss_scale: _Scale = "auto",
@@ -66,10 +64,11 @@ def prepare(
     Args:
         model: changed in place. It keeps its `state_dict` keys, runs under the policy wherever it
             is called, and returns float32 when called outside `hw.autocast`.
-        optimizers_and_schedulers: any from `torch.optim`. Use the ones that are returned.
+        optimizers_and_schedulers: of `torch.optim` or another library. An optimizer comes back
+            wrapped, and a scheduler as itself.
         policy: a `Policy`, a dtype or a dtype's name.
         max_grad_norm: clip each optimizer's gradients to this norm, as part of its step.
-        loss_scale: `"auto"` (dynamic for float16, else none), a number, `None`, or a
+        loss_scale: `"auto"` (dynamic where there is float16, else none), a number, `None`, or a
             `halfwise.training.LossScale`.
 
     Returns:
@@ -90,50 +89,62 @@ def prepare(
         max_grad_norm = positive_number("max_grad_norm", max_grad_norm)
     _check(model, given)
     check_before_prepare(list(model.modules()), policy)
-    if half_weights(policy) and any(map(is_zero, given)):
-        raise PrecisionError(
-            "ZeroRedundancyOptimizer would update the half weights, not their float32 values. "
-            'Use weights="float32", or fully_shard.'
-        )
     # So that module paths are the same whether the model is wrapped before this or after.
     inner = model.module if isinstance(model, DistributedDataParallel) else model
     with outside_policy(), torch.no_grad():
-        store_weights(attach(inner, policy), policy)
-        watch_ranks(inner)
-        optimizers: dict[Optimizer, PreparedOptimizer] = {}
+        tracker = _tracker(inner)
+        rules = attach(inner, policy)
+        watch(inner, tracker)
+        wrappers: dict[Optimizer, PreparedOptimizer] = {}
         for item in given:
-            if isinstance(item, Optimizer) and _bare(item) not in optimizers:
-                stepper = Stepper(inner, _bare(item), policy, max_grad_norm, scale)
-                optimizers[_bare(item)] = _wrapped(item, stepper)
-    adopt_models(inner, has_optimizer=bool(optimizers))
-    results = [
-        optimizers[_bare(item)] if isinstance(item, Optimizer) else _gated(item, optimizers)
-        for item in given
-    ]
+            if isinstance(item, Optimizer) and _bare(item) not in wrappers:
+                scaler = Scaler(scale, is_auto=isinstance(loss_scale, str))
+                stepper = _stepper(item, policy, scaler, tracker)
+                stepper.max_grad_norm = max_grad_norm
+                is_wrapped = isinstance(item, PreparedOptimizer)
+                wrappers[_bare(item)] = item if is_wrapped else PreparedOptimizer(stepper)  # type: ignore[assignment]
+        store_weights(rules, policy, has_optimizer=bool(wrappers))
+        if policy.dtype == torch.float16 and (forward := forward_of(inner)):
+            forward.rules.check_range(inner)
+    for scheduler in filter(is_scheduler, given):
+        scheduler.optimizer = wrappers.get(_bare(scheduler.optimizer), scheduler.optimizer)
+        hold(scheduler, scheduler.optimizer._stepper.history)
+    results = [wrappers[_bare(item)] if isinstance(item, Optimizer) else item for item in given]
     return (model, *results) if results else model
 
 
+def watch(model: nn.Module, tracker: Tracker) -> None:
+    """Have a tracker see the passes of a model that carries a policy."""
+    if forward := forward_of(model):
+        forward.rules.watcher, tracker.rules = tracker, weakref.ref(forward.rules)
+
+
+def _tracker(model: nn.Module) -> Tracker:
+    """Return the model's tracker, which optimizers from an earlier call may know."""
+    forward = forward_of(model)
+    earlier = forward.rules.watcher if forward and not forward.scope.path else None
+    return earlier if isinstance(earlier, Tracker) else Tracker()
+
+
 def _bare(optimizer: Optimizer) -> Optimizer:
-    return optimizer._stepper.optimizer if isinstance(optimizer, PreparedOptimizer) else optimizer
+    return optimizer._optimizer if isinstance(optimizer, PreparedOptimizer) else optimizer
 
 
-def _wrapped(optimizer: Optimizer, stepper: Stepper) -> PreparedOptimizer:
-    if not isinstance(optimizer, PreparedOptimizer):
-        return PreparedOptimizer(stepper)
-    # Prepared again: the new settings apply, and the run carries on.
-    stepper.continue_from(optimizer._stepper)
-    optimizer._stepper = stepper
-    return optimizer
+def _stepper(optimizer: Optimizer, policy: Policy, scaler: Scaler, tracker: Tracker) -> Stepper:
+    stepper = stepper_of(optimizer)
+    if stepper is None or stepper.optimizer() is not _bare(optimizer):
+        stepper = Stepper(_bare(optimizer), policy, scaler)
+    else:  # Prepared again: the new settings apply, and the run carries on.
+        stepper.history.wait()
+        scaler.load_state_dict(stepper.scaler.state_dict())
+        stepper.history.scaler, stepper.policy = scaler, policy
+        stepper.claim_weights()
+    tracker.has_float16 = False
+    stepper.trackers = list(dict.fromkeys([tracker, *stepper.trackers]))
+    return stepper
 
 
-def _gated(scheduler: LRScheduler, optimizers: dict[Optimizer, PreparedOptimizer]) -> LRScheduler:
-    if isinstance(scheduler, PreparedScheduler):
-        return scheduler
-    own: Any = scheduler.optimizer
-    return PreparedScheduler(scheduler, optimizers.get(_bare(own), own))
-
-
-def _check(model: object, given: tuple[object, ...]) -> None:
+def _check(model: object, given: tuple[Any, ...]) -> None:
     """Refuse wrong arguments before the model is changed."""
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -144,12 +155,12 @@ def _check(model: object, given: tuple[object, ...]) -> None:
         raise TypeError("A TorchScript module cannot carry a policy. Prepare the eager module.")
     optimizers = [_bare(item) for item in given if isinstance(item, Optimizer)]
     for position, item in enumerate(given, 1):
-        if not isinstance(item, Optimizer | LRScheduler):
+        if not isinstance(item, Optimizer) and not is_scheduler(item):
             raise TypeError(
                 f"Argument {position} of prepare is a {type(item).__name__}, not an optimizer or "
                 "a scheduler. Pass one model at a time, and the policy as policy=..."
             )
-        if isinstance(item, LRScheduler):
+        if is_scheduler(item):
             own = item.optimizer
             if not isinstance(own, PreparedOptimizer) and own not in optimizers:
                 raise ValueError(

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._torch_distributed import is_fsdp, is_running, local, saved_partial_sums
+from halfwise._torch_distributed import is_fsdp, is_running, saved_partial_sums
 from halfwise.runtime._mode import outside_policy
 from halfwise.training._agreement import least
-from halfwise.training._batch import Norms
-from halfwise.training._guard import Guard
+from halfwise.training._verdict import Norms
 
 
-def evaluate(closure: Callable[[], Any], guard: Guard) -> Any:
+def evaluate(closure: Callable[[], Any], stepper: Any) -> Any:
     """Return the closure's loss. A try that overflowed leaves no trace but the lower scale."""
-    scaler = guard.scaler
+    scaler = stepper.scaler
     if not scaler.is_dynamic:
         with torch.enable_grad():
             return closure()
@@ -27,53 +26,48 @@ def evaluate(closure: Callable[[], Any], guard: Guard) -> Any:
             earlier[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
 
     scale_before = scaler.value, scaler.good_steps
-    restorers = [_saved_generators(guard)]
-    for tracker in guard.trackers() if is_running() else ():
-        restorers += map(saved_partial_sums, filter(is_fsdp, tracker.model.modules()))
+    changes_before = {stepper.batch: len(stepper.batch.changes)} if stepper.batch else {}
+    restorers = [_saved_generators(stepper.weights())]
+    for model in (tracker.model() for tracker in stepper.trackers) if is_running() else ():
+        restorers += map(saved_partial_sums, filter(is_fsdp, model.modules() if model else ()))
     while True:
-        guard.on_leaf = keep
         try:
+            stepper.keep_gradient = keep
             with torch.enable_grad():
                 loss = closure()
         finally:
-            guard.on_leaf = None
+            stepper.keep_gradient = None
         with outside_policy(), torch.no_grad():
-            if not _overflowed(guard) or not _all_finite(earlier, guard):
+            if not _overflowed(stepper) or not _all_finite(earlier, stepper):
                 return loss
+            batch = stepper.batch
             if not scaler.lower():
                 # No scale mends this batch, and the next one should not pay for it.
                 scaler.value, scaler.good_steps = scale_before
-                assert guard.batch is not None
-                guard.batch.spare_scale()
+                batch.moves_scale = False
                 return loss
             for leaf, grad in earlier.items():
                 leaf.grad = None if grad is None else grad.clone()
-            assert guard.batch is not None
-            guard.batch.restart()
+            batch.restart(changes_before.get(batch, 0))
             for restore in restorers:
                 restore()
 
 
-def _overflowed(guard: Guard) -> bool:
-    norms = Norms.of(guard.weights())
-    if norms is None or guard.batch is None:
-        return False
-    verdict = guard.judge(norms)
-    return bool(verdict.loss_is_finite & ~verdict.is_good)
+def _overflowed(stepper: Any) -> bool:
+    verdict = stepper.batch and stepper.judge()
+    return bool(verdict and verdict.loss_is_finite & ~verdict.is_good)
 
 
-def _all_finite(grads: dict[Tensor, Tensor | None], guard: Guard) -> bool:
-    found = [local(grad) for grad in grads.values() if grad is not None]
-    are_finite = all(grad.to_dense().isfinite().all() for grad in found)
-    if groups := guard.groups():
-        return bool(least(guard.scaler.value.new_tensor(are_finite), groups))
-    return are_finite
+def _all_finite(grads: dict[Tensor, Tensor | None], stepper: Any) -> bool:
+    found = [grad for grad in grads.values() if grad is not None]
+    are_finite = not found or bool(Norms.of_gradients(found, found).are_finite())
+    return bool(least(stepper.scaler.value.new_tensor(are_finite), stepper.groups()))
 
 
-def _saved_generators(guard: Guard) -> Callable[[], None]:
+def _saved_generators(weights: list[Tensor]) -> Callable[[], None]:
     """Return a function that rewinds the random streams, so that dropout repeats too."""
     host = torch.get_rng_state()
-    devices = {w.device for w in guard.weights() if not (w.is_cpu or w.is_meta)}
+    devices = {w.device for w in weights if not (w.is_cpu or w.is_meta)}
     states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
 
     def restore() -> None:

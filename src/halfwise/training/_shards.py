@@ -1,4 +1,4 @@
-"""Training under FSDP2, whose float32 shards are the masters of the weights that it gathers."""
+"""Training under FSDP2, which may gather its float32 shards in half."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
@@ -11,6 +11,11 @@ from halfwise._errors import PrecisionError, type_name
 from halfwise._torch_distributed import is_fsdp, is_sharded
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
+
+_NOT_STOCHASTIC = (
+    'A sharded model cannot use weights="stochastic": FSDP would round its gradients and '
+    'normalisation layers to bfloat16. Call fully_shard first, then prepare with weights="master".'
+)
 
 
 def check_before_prepare(modules: list[nn.Module], policy: Policy) -> None:
@@ -26,14 +31,7 @@ def check_before_prepare(modules: list[nn.Module], policy: Policy) -> None:
     if half is None or not shards:
         return
     if policy.weights == "stochastic":
-        raise PrecisionError(
-            'A sharded model cannot use weights="stochastic": FSDP would round its gradients and '
-            'normalisation layers to bfloat16. Use weights="master".'
-        )
-    if any(shard not in chosen for shard in shards):
-        raise PrecisionError(
-            'Only shards made by fully_shard can use weights="master". Use weights="float32".'
-        )
+        raise PrecisionError(_NOT_STOCHASTIC)
     for dtype in map(_torch_distributed.fsdp_param_dtype, roots):
         if dtype not in (None, half):
             raise PrecisionError(
@@ -45,15 +43,11 @@ def check_before_prepare(modules: list[nn.Module], policy: Policy) -> None:
 def check_before_forward(modules: list[nn.Module], policy: Policy) -> None:
     """Refuse what may have been done to a model since it was prepared."""
     _refuse_old_fsdp(modules)
-    if half_weights(policy) is None:
-        return
-    chosen = _gather_types([module for module in modules if is_fsdp(module)])
     weights = (weight for module in modules for weight in module.parameters(recurse=False))
-    if None in chosen.values() or (not chosen and any(map(is_sharded, weights))):
-        raise PrecisionError(
-            f'This model was sharded after prepare, which weights="{policy.weights}" does not '
-            'allow. Call fully_shard first, then make the optimizer, then prepare with "master".'
-        )
+    if policy.weights == "stochastic" and (
+        any(map(is_fsdp, modules)) or any(map(is_sharded, weights))
+    ):
+        raise PrecisionError(_NOT_STOCHASTIC)
 
 
 def store_shards(modules: Iterable[nn.Module], types: Mapping[Tensor, torch.dtype]) -> None:
@@ -74,25 +68,12 @@ def check_unused(modules: Iterable[nn.Module]) -> None:
         )
 
 
-def gathered_weights(modules: Iterable[nn.Module], is_scaled: bool) -> dict[Tensor, Tensor]:
-    """Return the leaves that FSDP puts in the graph, each with the shard that it stands for."""
-    roots = [module for module in modules if is_fsdp(module)]
-    if is_scaled and torch.float16 in map(_torch_distributed.fsdp_reduce_dtype, roots):
-        raise PrecisionError(
-            "FSDP's reduce_dtype is float16, in which true gradients underflow. "
-            "Use torch.float32 or torch.bfloat16."
-        )
-    for root in roots:
-        _torch_distributed.keep_bfloat16_wire(root)
-    return dict(pair for root in roots for pair in _torch_distributed.gathered_weights(root))
-
-
 def _gather_types(roots: list[nn.Module]) -> dict[Tensor, torch.dtype | None]:
     return dict(item for root in roots for item in _torch_distributed.gather_types(root).items())
 
 
 def half_weights(policy: Policy) -> torch.dtype | None:
-    """Return the half type that the policy stores weights in, if it does."""
+    """Return the half type that the policy keeps weights or their copies in, if it does."""
     return policy.dtype if policy.weights != "float32" and policy.dtype in HALVES else None
 
 

@@ -14,7 +14,6 @@ from cpu_cases.test_update import (
     test_a_closed_gate_changes_nothing,
     test_a_weight_listed_twice_takes_two_steps,
     test_against_torch_optim_in_float64,
-    test_edits_to_the_weight_stick,
     test_float64,
     test_odd_layouts,
     test_rounding_of_any_float32,

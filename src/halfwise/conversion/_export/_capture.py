@@ -24,7 +24,7 @@ from halfwise.conversion._export import _calls
 from halfwise.conversion._export._calls import Call
 from halfwise.conversion._export._programs import functional, leaves, repeatable
 from halfwise.conversion._export._sizes import grown, tensors_in
-from halfwise.runtime._modules import detached
+from halfwise.runtime._attach import detached
 
 # The exported graph runs the module's own kernels, so only the order of sums may differ.
 _MOST_DRIFT = 1e-3

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from halfwise import _torch
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime._modules import forward_of, unprepare
-from halfwise.training._weights import exact_value
+from halfwise.runtime._attach import detach
+from halfwise.runtime._forward import forward_of
+from halfwise.training._weight_types import NARROWED
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 
@@ -38,14 +39,13 @@ class Lender:
         if isinstance(model, torch.jit.ScriptModule):
             raise TypeError("A TorchScript module cannot carry a policy. Tune the eager module.")
         self.device = tensors[0].device if tensors else None
-        # Parts that were prepared on their own keep their policies, whatever the whole is given.
+        # Parts that were prepared on their own keep their policies under `hw.autocast`.
         self.prepared_parts: dict[nn.Module, Policy] = {
             module: forward.rules.policy
             for module in reversed(self._modules[1:])
             if (forward := forward_of(module)) and not forward.scope.path
         }
-        prepared = (module for module in self._modules if forward_of(module))
-        self._stored = {id(weight) for m in prepared for weight in m.parameters(recurse=False)}
+        self._stored = {id(getattr(m, n)) for m in self._modules for n in vars(m).get(NARROWED, ())}
         self._weights = {id(weight): weight for weight in model.parameters()}
         # Until a run has shown which weights the model writes to, all are copied.
         self._written = set(self._weights)
@@ -68,7 +68,7 @@ class Lender:
                     self._stand_ins[id(tensor)] = self._stand_in(tensor, widen)
                 put(self._stand_ins[id(tensor)])
             for module in self._modules:
-                unprepare(vars(module))
+                detach(module)
             yield
         finally:
             self._stand_ins = {}
@@ -104,7 +104,7 @@ class Lender:
 
 
 def _value(weight: Tensor, widen: bool) -> Tensor:
-    return exact_value(weight) if widen and weight.dtype in HALVES else weight.data
+    return weight.detach().float() if widen and weight.dtype in HALVES else weight.data
 
 
 def _holders(modules: list[nn.Module]) -> list[Any]:

@@ -71,7 +71,7 @@ class Layout:
 
     def _is_half_table(self, site: Site) -> bool:
         weight = getattr(self._modules.get(site.path), "weight", None)
-        is_half = self._policy.weights != "float32" or getattr(weight, "dtype", None) in HALVES
+        is_half = self._policy.weights == "stochastic" or getattr(weight, "dtype", None) in HALVES
         return site.op == "embedding" and is_half
 
     def role(self, path: str) -> tuple[str, str]:

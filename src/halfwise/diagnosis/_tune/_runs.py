@@ -17,14 +17,15 @@ from halfwise.diagnosis._tune._borrow import Lender, saved_streams
 from halfwise.diagnosis._tune._steady import Steady, backward
 from halfwise.diagnosis._tune._trace import LOSS, Trace
 from halfwise.diagnosis._tune._values import Loss, array, arrays, fresh, tensors_within
+from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
+from halfwise.runtime._attach import attach
+from halfwise.runtime._forward import ModelRules
 from halfwise.runtime._mode import entered
-from halfwise.runtime._modules import ModelRules, attach
 from halfwise.runtime._scope import Rules, Scope
-from halfwise.training._gradients import scaled, sum_in_float32
-from halfwise.training._scale import as_loss_scale
-from halfwise.training._storage import store_weights
-from halfwise.training._tracker import is_trained_half
+from halfwise.training._graph import sum_in_float32
+from halfwise.training._loss_scale import as_loss_scale, scaled
+from halfwise.training._weight_types import store_weights
 
 # The two ways to apply a policy. They differ in the weights' types, and in which module they take
 # to be running when one is shared or has its `forward` called directly.
@@ -138,8 +139,9 @@ class Runs:
             rules = _OwnCode(policy, own_code) if own_code else ModelRules(policy)
             if way == "prepare":
                 store_weights(attach(model, policy, rules), policy)
-            for weight in filter(is_trained_half, model.parameters()):
-                sum_in_float32(weight)
+            for weight in model.parameters():
+                if weight.requires_grad and weight.dtype in HALVES:
+                    sum_in_float32(weight)
             scope = Scope(Rules(policy) if way == "prepare" else rules, policy.strict)
             loss_scope = scope._replace(rule="float32" if LOSS in own_code else None)
             for number, example in enumerate(self._examples):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from halfwise.kernels._formats import read_master, round_with, split_master
+from halfwise.kernels._formats import round_with
 from halfwise.kernels._random import random_words
 from halfwise.kernels._slot import Gate, Slot
 from halfwise.kernels._tensors import widest_float, working_type
@@ -69,24 +69,21 @@ def _bias(beta: float, step: Tensor) -> Tensor:
 
 def _read(slot: Slot, gate: Gate, maximize: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
     dtype = working_type(slot.weight.dtype)
-    value = slot.weight.to(dtype) if slot.master is None else read_master(slot.weight, slot.master)
+    value = slot.weight.to(dtype)
     clip = gate.clip.to(value.device)
     grad = slot.grad.to(dtype) * (-clip if maximize else clip)
     return value, grad, [tensor.to(dtype) for tensor in slot.state]
 
 
 def _write(slot: Slot, gate: Gate, value: Tensor, state: list[Tensor]) -> None:
-    weight, master = slot.weight, slot.master
+    weight = slot.weight
     apply = gate.apply.to(weight.device)
 
     def put(target: Tensor, new: Tensor) -> None:
         target.copy_(torch.where(apply, new.to(target.dtype), target))
 
-    if master is not None and master.dtype == torch.int16:
-        value, remainder = split_master(value)
-        put(master, remainder)
-    elif master is not None:
-        put(master, value)
+    if slot.copy is not None:
+        put(slot.copy, value)
     elif weight.dtype == torch.bfloat16:
         words = random_words(weight, gate.seed, slot.stream, 0)
         value = round_with(value, words)

@@ -12,14 +12,7 @@ import triton
 import triton.language as tl
 
 from halfwise.kernels._slot import STORAGE_CODES, Gate, Row
-from halfwise.kernels._triton.formats import (
-    bits_of,
-    random_key,
-    random_words,
-    read_master,
-    round_with,
-    upper_half,
-)
+from halfwise.kernels._triton.formats import random_key, random_words, round_with
 from halfwise.kernels._triton.launch import Launch, ceil_div, run
 from halfwise.kernels._triton.table import add_rows, find_chunk, pointer, upload
 
@@ -30,14 +23,13 @@ _COUNTS = 128
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 
 # The table's columns, after the two that every table has.
-_WEIGHT, _GRAD, _MASTER, _FIRST, _SECOND, _STEP, _STREAM, _WIDTH = map(tl.constexpr, range(2, 10))
+_WEIGHT, _GRAD, _COPY, _FIRST, _SECOND, _STEP, _STREAM, _WIDTH = map(tl.constexpr, range(2, 10))
 
 _TYPES = {
     None: None,
     torch.float32: tl.float32,
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
-    torch.int16: tl.int16,
 }
 _STORAGE = {code: [_TYPES[dtype] for dtype in types] for types, code in STORAGE_CODES.items()}
 
@@ -83,8 +75,8 @@ def _step(
 ) -> bool:
     device = gate.apply.device
     groups: dict[tuple[int, int], list[tuple[int, ...]]] = {}
-    for weight, grad, master, first, second, step, count, storage, wide_grad, stream in rows:
-        entry = count, weight, grad, master, first, second, step, stream
+    for weight, grad, copy, first, second, step, count, storage, wide_grad, stream in rows:
+        entry = count, weight, grad, copy, first, second, step, stream
         groups.setdefault((storage, wide_grad), []).append(entry)
     entries: list[int] = []
     programs = [add_rows(entries, group, CHUNK) for group in groups.values()]
@@ -151,7 +143,7 @@ def _update(
     numbers: tl.tuple,
     RULE: tl.constexpr,
     WEIGHT: tl.constexpr,
-    MASTER: tl.constexpr,
+    COPY: tl.constexpr,
     STATE: tl.constexpr,
     GRAD: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -165,12 +157,12 @@ def _update(
         else:
             factors = numbers
         job = row, begin, count, tl.load(seed), tl.load(clip) * sign, decay, factors
-        addresses = tl.load(row + _WEIGHT) | tl.load(row + _GRAD) | tl.load(row + _MASTER)
+        addresses = tl.load(row + _WEIGHT) | tl.load(row + _GRAD) | tl.load(row + _COPY)
         addresses |= tl.load(row + _FIRST) | tl.load(row + _SECOND)
         if (count % 8 == 0) & (addresses % 16 == 0):
-            _update_chunk(job, RULE, WEIGHT, MASTER, STATE, GRAD, BLOCK, True)
+            _update_chunk(job, RULE, WEIGHT, COPY, STATE, GRAD, BLOCK, True)
         else:
-            _update_chunk(job, RULE, WEIGHT, MASTER, STATE, GRAD, BLOCK, False)
+            _update_chunk(job, RULE, WEIGHT, COPY, STATE, GRAD, BLOCK, False)
 
 
 @triton.jit
@@ -178,7 +170,7 @@ def _update_chunk(
     job: tl.tuple,
     RULE: tl.constexpr,
     WEIGHT: tl.constexpr,
-    MASTER: tl.constexpr,
+    COPY: tl.constexpr,
     STATE: tl.constexpr,
     GRAD: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -189,8 +181,8 @@ def _update_chunk(
     grads = pointer(tl.load(row + _GRAD), GRAD, ALIGNED) + begin
     firsts = pointer(tl.load(row + _FIRST), STATE, ALIGNED) + begin
     seconds = pointer(tl.load(row + _SECOND), STATE, ALIGNED) + begin
-    if MASTER is not None:
-        masters = pointer(tl.load(row + _MASTER), MASTER, ALIGNED) + begin
+    if COPY is not None:
+        copies = pointer(tl.load(row + _COPY), COPY, ALIGNED) + begin
     elif tl.bfloat16 == WEIGHT:
         stream = tl.load(row + _STREAM)
         key, second_key = random_key(seed, stream, 0), random_key(seed, stream, 1)
@@ -207,10 +199,7 @@ def _update_chunk(
             first = tl.load(firsts + at, live).to(tl.float32)
         if RULE == "adam":
             second = tl.load(seconds + at, live).to(tl.float32)
-        if MASTER is None:
-            value = weight.to(tl.float32)
-        else:
-            value = read_master(weight, tl.load(masters + at, live))
+        value = weight.to(tl.float32)
 
         grad = grad.to(tl.float32) * factor
         grad = tl.where(decay != 0, grad + value * decay, grad)
@@ -223,20 +212,15 @@ def _update_chunk(
                 grad = grad + first * momentum if RULE == "nesterov" else first
             value -= grad * lr
 
-        if MASTER is None:
-            if tl.bfloat16 == WEIGHT:
-                words = random_words(key, begin + at)
-                value = round_with(value, words)
-                if tl.bfloat16 == STATE and RULE != "plain":
-                    first = round_with(first, words >> 16)
-                    if RULE == "adam":
-                        second = round_with(second, random_words(second_key, begin + at))
-        elif tl.int16 == MASTER:
-            bits = bits_of(value)
-            tl.store(masters + at, bits.to(tl.int16), live)
-            value = upper_half(bits + 0x8000)
-        else:
-            tl.store(masters + at, value, live)
+        if COPY is not None:
+            tl.store(copies + at, value.to(COPY), live)
+        elif tl.bfloat16 == WEIGHT:
+            words = random_words(key, begin + at)
+            value = round_with(value, words)
+            if tl.bfloat16 == STATE and RULE != "plain":
+                first = round_with(first, words >> 16)
+                if RULE == "adam":
+                    second = round_with(second, random_words(second_key, begin + at))
         tl.store(weights + at, value.to(WEIGHT), live)
         if RULE != "plain":
             tl.store(firsts + at, first, live)

@@ -7,6 +7,8 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from halfwise import _torch, kernels
+from halfwise.ops._floats import HALVES
 from halfwise.policy._choices import choose
 
 
@@ -63,16 +65,50 @@ def positive_number(name: str, value: object) -> float:
     return float(value)
 
 
+def scaled(output: Tensor, scale: Tensor | None) -> Tensor:
+    """Return `output * scale`, in at least float32."""
+    if scale is None:
+        return output
+    return output.to(torch.promote_types(output.dtype, torch.float32)) * scale.to(output.device)
+
+
+def unscaled(grad: Tensor, scale: Tensor) -> Tensor:
+    """Return `grad / scale`, in the gradient's own type."""
+    scale = scale.to(grad.device)
+    if grad.dtype in HALVES:
+        return (grad.float() / scale).to(grad.dtype)
+    if grad.is_cpu and not grad.requires_grad and _torch.is_ordinary(grad) and grad.is_contiguous():
+        return torch.div(grad, scale, out=kernels.empty(grad.shape, grad.dtype))
+    return grad / scale
+
+
 class Scaler:
     """The scale's current value. It lives on the device, so the host never waits to update it."""
 
-    def __init__(self, settings: LossScale) -> None:
+    __module__ = "halfwise.pickled"
+
+    def __init__(self, settings: LossScale, is_auto: bool) -> None:
         self.settings = settings
         self.is_dynamic = settings.floor < settings.ceiling
         self.is_used = self.is_dynamic or settings.initial != 1
+        self.awaits_float16 = is_auto and not self.is_used
         # Both are replaced, never changed in place: a batch keeps the value that it ran at.
         self.value = torch.tensor(settings.initial, dtype=torch.float32, device="cpu")
         self.good_steps = torch.tensor(0, device="cpu")
+        self._loaded = {"scale": None, "good_steps": 0}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scaler, (self.settings, self.awaits_float16), self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    def meet_float16(self) -> None:
+        """Start an `"auto"` scale: a program can use float16 whatever its model's policy is."""
+        if self.awaits_float16:
+            started = Scaler(LossScale(), True)
+            started.load_state_dict(self._loaded)
+            vars(self).update(vars(started))
 
     def on(self, device: torch.device) -> Tensor:
         """Return the scale on `device`, where it then stays."""
@@ -91,9 +127,12 @@ class Scaler:
         self.value = value.clamp(self.settings.floor, self.settings.ceiling)
         self.good_steps = good_steps.masked_fill(grows | overflowed, 0)
 
+    def is_lowest(self, scale: float) -> bool:
+        return scale <= self.settings.floor * (1 + 1e-6)
+
     def lower(self) -> bool:
         """Halve the scale for another try, if it is above the floor. This waits for the device."""
-        if float(self.value) <= self.settings.floor * (1 + 1e-6):
+        if self.is_lowest(float(self.value)):
             return False
         overflowed = torch.ones((), dtype=torch.bool, device=self.value.device)
         self.update(~overflowed, overflowed)
@@ -104,6 +143,7 @@ class Scaler:
         return {"scale": scale, "good_steps": int(self.good_steps)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = {key: state[key] for key in self._loaded}
         if self.is_dynamic and state["scale"] is not None:
             value = min(max(state["scale"], self.settings.floor), self.settings.ceiling)
             self.value = self.value.new_tensor(value)

@@ -3,14 +3,15 @@
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor
 
 from halfwise._errors import PrecisionError, warn
-from halfwise.training._batch import Verdict
-from halfwise.training._scale import LossScale
+from halfwise.training._loss_scale import Scaler
+from halfwise.training._owners import owners_of
+from halfwise.training._verdict import Verdict
 
 # Skips in a row that a lower scale cannot mend.
 WARN_AFTER, RAISE_AFTER = 10, 50
@@ -39,8 +40,8 @@ class Step:
 class _Pending:
     """A verdict on its way to the host."""
 
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict = verdict
+    def __init__(self, verdict: Verdict, trackers: list[Any]) -> None:
+        self.verdict, self.trackers = verdict, trackers
         self.callbacks: list[Callable[[], None]] = []
         parts = verdict.is_good, verdict.loss_is_finite, verdict.scale, verdict.grad_norm
         self._figures = torch.stack([part.to(verdict.grad_norm) for part in parts])
@@ -59,19 +60,28 @@ class _Pending:
         return self._figures.tolist()
 
 
-class Log:
+class History:
     """Counts steps, words the reasons, and objects when skipping has become hopeless."""
 
-    def __init__(self, settings: LossScale, names: Callable[[list[Tensor]], list[str]]) -> None:
+    __module__ = "halfwise.pickled"
+
+    def __init__(self, scaler: Scaler) -> None:
+        self.scaler = scaler
         self.applied = self.skipped = self.hopeless = 0
-        self.last = Step(False, settings.initial, 0.0, "no step has been taken")
-        self._settings, self._names = settings, names
+        self.last = Step(False, scaler.settings.initial, 0.0, "no step has been taken")
+        # Set while a scheduler advances, and with it any that it is made of.
+        self.is_advancing = False
         self._pending: collections.deque[_Pending] = collections.deque()
         self._is_awaited = False
 
-    def add(self, verdict: Verdict) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.wait()
+        state = {name: getattr(self, name) for name in ("applied", "skipped", "hopeless", "last")}
+        return History, (self.scaler,), state
+
+    def add(self, verdict: Verdict, trackers: list[Any]) -> None:
         """Log a step. On the CPU it is read at once; elsewhere, once it has arrived."""
-        self._pending.append(_Pending(verdict))
+        self._pending.append(_Pending(verdict, trackers))
         while self._pending and self._pending[0].has_arrived():
             self._read(self._pending.popleft())
 
@@ -102,32 +112,35 @@ class Log:
 
     def _read(self, pending: _Pending) -> None:
         is_good, loss_is_finite, scale, norm = pending.figures()
-        reason = None if is_good else self._reason(pending.verdict, bool(loss_is_finite), scale)
+        reason = None if is_good else self._reason(pending, bool(loss_is_finite), scale)
         self.last = Step(bool(is_good), scale, norm, reason)
         self.applied += bool(is_good)
         self.skipped += not is_good
-        can_lower = loss_is_finite and scale > self._settings.floor * (1 + 1e-6)
+        can_lower = loss_is_finite and not self.scaler.is_lowest(scale)
         self.hopeless = 0 if is_good else self.hopeless + (not can_lower)
+        for tracker in () if loss_is_finite else pending.trackers:
+            if rules := tracker.rules():
+                rules.checked_at = None  # A weight may have outgrown float16.
         for callback in pending.callbacks:
             callback()
         if not is_good and not can_lower:
             self._object(bool(loss_is_finite))
 
-    def _reason(self, verdict: Verdict, loss_is_finite: bool, scale: float) -> str:
-        names = self._names(verdict.culprits())
+    def _reason(self, pending: _Pending, loss_is_finite: bool, scale: float) -> str:
+        names = _names(pending.verdict.culprits(), pending.trackers)
         # Backward runs from the last layer to the first, so the last is the nearest to the cause.
         listed = ", ".join(names[-3:]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         if not loss_is_finite:
             return "the loss is not finite" + (f", nor the gradient of {listed}" if names else "")
         listed = listed or "a parameter on another rank"
-        if self._settings.floor == self._settings.ceiling == 1:
+        if not self.scaler.is_used:
             return f"the gradient of {listed} is not finite"
         return f"the gradient of {listed} overflowed at loss scale {scale:g}"
 
     def _object(self, loss_is_finite: bool) -> None:
         if self.hopeless != WARN_AFTER and self.hopeless < RAISE_AFTER:
             return
-        settings = self._settings
+        settings = self.scaler.settings
         if not loss_is_finite:
             advice = (
                 "The loss scale is not the cause: the data holds NaN or inf, or the forward pass "
@@ -153,3 +166,15 @@ class Log:
         else:
             self.hopeless = 0
             raise PrecisionError(message)
+
+
+def _names(weights: list[Any], trackers: list[Any]) -> list[str]:
+    """Return the weights' names in their models, or else their places in an optimizer."""
+    names: dict[Tensor | None, str] = {None: "a tensor with a hook"}
+    for owner in {owner for w in weights if w is not None for owner in owners_of(w)}:
+        for g, group in enumerate(owner.param_groups()):
+            names |= {w: f"param_groups[{g}]['params'][{p}]" for p, w in enumerate(group["params"])}
+    for tracker in reversed(trackers):
+        if (model := tracker.model()) is not None:
+            names |= {weight: name for name, weight in model.named_parameters()}
+    return [names.get(weight, "a parameter") for weight in weights]

@@ -1,0 +1,58 @@
+"""The private parts of PyTorch's storages: who shares one, and whether it has been written."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_C: Any = torch._C
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def tensors_on(storage: UntypedStorage) -> int:
+    """Return how many tensors use this storage. A NumPy array counts, since it holds one."""
+    return _C._storage_Use_Count(storage._cdata) - 1  # The Python object is a user too.
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange two tensors' values, types, gradients and hooks. Their identities stay."""
+    _C._swap_tensor_impl(first, second)
+
+
+def seal(tensor: Tensor) -> None:
+    """Make `is_sealed` true until anything asks for write access to the tensor's memory.
+
+    This marks the storage as copy-on-write. With the clone gone, a write copies nothing.
+    """
+    storage = tensor.untyped_storage()
+    if "resize_" not in vars(storage):
+        vars(storage)["resize_"] = _Resize(storage)
+    torch._lazy_clone(tensor.detach())
+
+
+is_sealed = _C._is_cow_tensor
+
+
+def unseal(storage: UntypedStorage) -> None:
+    """Undo `seal`."""
+    if vars(storage).pop("resize_", None):
+        storage.data_ptr()
+
+
+class _Resize:
+    """Unseals first: in PyTorch 2.11 to 2.14, a resized copy-on-write storage cannot be written."""
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self._storage = weakref.ref(storage)
+
+    def __call__(self, size: int) -> Any:
+        storage = self._storage()
+        assert storage is not None
+        unseal(storage)
+        return storage.resize_(size)

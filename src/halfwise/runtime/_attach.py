@@ -1,0 +1,92 @@
+"""Making a model carry a policy, and taking it off again."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from halfwise import _torch
+from halfwise._errors import warn
+from halfwise.policy import Policy
+from halfwise.runtime._forward import Forward, HookedCall, ModelRules, forward_of, stand_ins
+from halfwise.runtime._fusions import fuse_loss, unfuse_loss
+from halfwise.runtime._scope import unmatched
+
+
+def attach(
+    model: nn.Module, policy: Policy, rules: ModelRules | None = None
+) -> dict[nn.Module, str | None]:
+    """Make `model` and each module in it run under `policy`. Return each module's rule.
+
+    `rules` stands in for the policy's own matching, for a caller that tries many variants of it.
+    """
+    earlier = forward_of(model)
+    is_again = earlier is not None and not earlier.scope.path and earlier.rules.policy == policy
+    rules = rules or (earlier.rules if earlier and is_again else ModelRules(policy))
+    paths: dict[nn.Module, list[str]] = {}
+    for path, module in _modules(model, is_again):
+        paths.setdefault(module, []).append(path)
+    # Wrapping a model lengthens its paths. Patterns that matched before it was wrapped still do.
+    had_patterns = {
+        module: forward.rule
+        for module in (paths if policy.modules else ())
+        if (forward := forward_of(module)) and forward.rules.policy.modules == policy.modules
+    }
+    if not had_patterns:
+        for complaint in unmatched(policy, (p for ps in paths.values() for p in ps)):
+            warn(complaint)
+    chosen = {}
+    for module, names in paths.items():
+        found = [*map(rules.for_module, names)]
+        rule = "float32" if "float32" in found else found[0] or had_patterns.get(module)
+        chosen[module] = rule
+        if not isinstance(module, torch.jit.ScriptModule):
+            vars(module)[Forward.attribute] = Forward(module, rules, names[0], rule)
+            fuse_loss(module)
+            if _torch.has_forward_pre_hooks(module):
+                vars(module)[HookedCall.attribute] = HookedCall(module, rules, names[0], rule)
+    rules.checked_at = None
+    return chosen
+
+
+def detach(module: nn.Module) -> None:
+    """Take the stand-ins off one module, and put back what they replaced."""
+    for name, stand_in in stand_ins(module).items():
+        del vars(module)[name]
+        if stand_in.custom:
+            vars(module)[name] = stand_in.custom
+        elif name != stand_in.attribute:  # Another library has wrapped it, and calls this name.
+            vars(module)[name] = getattr(type(module), stand_in.attribute).__get__(module)
+    unfuse_loss(module)
+
+
+@contextlib.contextmanager
+def detached(model: nn.Module) -> Iterator[None]:
+    """Make a model run as if it had never been prepared, for as long as this lasts."""
+    found = {module: own for module in model.modules() if (own := stand_ins(module))}
+    if any(s.rules.policy.weights == "stochastic" for own in found.values() for s in own.values()):
+        raise ValueError(
+            "This prepared model holds half weights. Call halfwise.unprepare on it, or on a copy."
+        )
+    try:
+        for module in found:
+            detach(module)
+        yield
+    finally:
+        for module, own in found.items():
+            vars(module).update(own)
+            fuse_loss(module)
+
+
+def _modules(model: nn.Module, spares_parts: bool) -> Iterator[tuple[str, nn.Module]]:
+    """Yield every path to every module, perhaps passing over parts that have their own policy."""
+    skipped = None
+    for name, module in model.named_modules(remove_duplicate=False):
+        if skipped and name.startswith(skipped):
+            continue
+        forward = forward_of(module)
+        if spares_parts and module is not model and forward and not forward.scope.path:
+            skipped = f"{name}."
+        else:
+            yield name, module

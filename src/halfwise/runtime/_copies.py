@@ -1,0 +1,240 @@
+"""The half copies that half ops read in place of weights.
+
+The uses of a weight share one copy, but each has its own autograd node, so their gradients add up
+in the weight's type. A copy is reused only while nothing can have written the weight unseen.
+"""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from halfwise import _torch, _torch_storage, kernels
+from halfwise.ops._large import cast_gradient, converted
+
+# The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
+_KEPT = "_halfwise_copy"
+
+# After these, memory can be written at any time through what they returned.
+GIVE_ADDRESS = frozenset(
+    {
+        Tensor.data_ptr,
+        Tensor.untyped_storage,
+        Tensor.storage,
+        vars(Tensor)["__cuda_array_interface__"].__get__,
+    }
+)
+_ALIAS = frozenset(
+    {
+        *(getattr(Tensor.data, name) for name in ("__get__", "__set__")),
+        *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.set_, Tensor.share_memory_),
+    }
+)
+
+
+@functools.cache
+def may_write_unseen(func: Callable[..., Any]) -> bool:
+    """Tell whether a call may lead to a write that its argument's version counter misses."""
+    if func in GIVE_ADDRESS or func in _ALIAS:
+        return True
+    if isinstance(func, _torch.OPERATOR_TYPES):
+        namespace, _, name = _torch.operator_name(func).partition("::")
+        return namespace != "aten" or name.startswith("_fused_")
+    home = getattr(func, "__module__", None) or ""
+    return home.startswith("torch.distributed") or getattr(func, "__name__", "")[:7] == "_fused_"
+
+
+class _Copy:
+    """A weight's values in half, and what shows that both are still as they were."""
+
+    __slots__ = ("_fits", "_versions", "form", "tensor")
+
+    def __init__(self, weight: Tensor, tensor: Tensor, form: tuple[Any, ...]) -> None:
+        self.tensor, self.form = tensor, form
+        self._versions = _torch.version(weight), _torch.version(tensor)
+        self._fits: bool | None = None
+
+    def is_current(self, weight: Tensor) -> bool:
+        versions = _torch.version(weight), _torch.version(self.tensor)
+        is_usable = not self.tensor.is_inference() or torch.is_inference_mode_enabled()
+        return versions == self._versions and is_usable
+
+    def fits(self) -> bool:
+        if self._fits is None:
+            self._fits = _fits(self.tensor)
+        return self._fits
+
+
+class Copies:
+    """The copies that one thread has made since it entered its outermost scope."""
+
+    def __init__(self) -> None:
+        # `None` stands for a storage whose address has been given out.
+        self._made: weakref.WeakKeyDictionary[UntypedStorage, dict[Any, _Copy] | None]
+        self._made = weakref.WeakKeyDictionary()
+
+    def read(self, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
+        """Return `tensor.to(half)`, or `None` for a weight that is beyond the range of `half`.
+
+        With `keeps`, a parameter's copy outlasts the scope.
+        """
+        base = _torch_storage.viewed(tensor)
+        is_parameter = type(base) is not Tensor and isinstance(base, nn.Parameter)
+        if not (is_parameter or (base.requires_grad and base.is_leaf)):
+            return converted(tensor, half)
+        # A bias is cast in less time than it takes to share a copy.
+        keeps = keeps and is_parameter and base is tensor and tensor.dim() > 1
+        copy = result = None
+        if _is_plain(tensor):
+            storage, form = tensor.untyped_storage(), _form(tensor, half)
+            copy = _sealed_copy(tensor, storage, form) if keeps else None
+            made = None if copy else self._shelf(tensor, storage, 1 + (base is not tensor))
+            if made is not None and not ((copy := made.get(form)) and copy.is_current(tensor)):
+                if keeps:
+                    copy = made[form] = _refreshed([tensor], half)[0]
+                else:
+                    result = converted(tensor, half)
+                    copy = made[form] = _Copy(tensor, result.detach(), form)
+        if copy is None:
+            result = converted(tensor, half)
+            return result if not is_parameter or _fits(result) else None
+        if half is torch.float16 and is_parameter and not copy.fits():
+            return None
+        if result is not None:
+            return result
+        is_trained = tensor.requires_grad and torch.is_grad_enabled()
+        return _Read.apply(tensor, copy.tensor) if is_trained else copy.tensor.detach()
+
+    def refresh(self, weights: Iterable[Tensor], half: torch.dtype) -> None:
+        """Bring these weights' kept copies up to date in one launch, and not one for each."""
+        stale = [
+            (weight, made)
+            for weight in weights
+            if _is_plain(weight)
+            and _KEPT in vars(storage := weight.untyped_storage())
+            and (made := self._shelf(weight, storage, 1)) == {}
+        ]
+        for (_, made), copy in zip(stale, _refreshed([w for w, _ in stale], half), strict=True):
+            made[copy.form] = copy
+
+    def forget(self, tensors: Iterable[Tensor], for_good: bool) -> None:
+        """Drop these tensors' copies. With `for_good`, make no others in this scope."""
+        for tensor in tensors:
+            if _torch.is_ordinary(tensor):
+                storage = tensor.untyped_storage()
+                if for_good:
+                    self._made[storage] = None
+                elif made := self._made.get(storage):
+                    made.clear()
+
+    def clear(self) -> None:
+        """Drop every copy, since code is about to run that the mode does not see."""
+        for made in self._made.values():
+            if made:
+                made.clear()
+
+    def _shelf(
+        self, weight: Tensor, storage: UntypedStorage, known: int
+    ) -> dict[Any, _Copy] | None:
+        """Return a storage's copies, unless more than the `known` tensors can write to it."""
+        is_mapped = weight.is_cpu and storage.is_shared()
+        if is_mapped or _torch_storage.tensors_on(storage) > known:
+            if made := self._made.get(storage):
+                made.clear()
+            return None
+        return self._made.setdefault(storage, {})
+
+
+class _Read(torch.autograd.Function):
+    """A cast whose result already exists."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        ctx.dtype = weight.dtype
+        return copy.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        return cast_gradient(ctx, grad), None
+
+
+def kept_copy(weight: Tensor) -> Tensor | None:
+    """Return the kept copy that an update may write along with its weight. Then call `keep`."""
+    if not (weight.is_cpu and _torch.is_ordinary(weight)):
+        return None
+    storage = weight.untyped_storage()
+    return (
+        _free_copy(weight, None)
+        if _KEPT in vars(storage) and _is_sealable(weight, storage)
+        else None
+    )
+
+
+def keep(weight: Tensor, tensor: Tensor, may_seal: bool = True) -> _Copy:
+    """Note that `tensor` has a weight's present values. On the CPU, trust it until a write."""
+    storage = weight.untyped_storage()
+    copy = vars(storage)[_KEPT] = _Copy(weight, tensor, _form(weight, tensor.dtype))
+    if may_seal and _is_sealable(weight, storage):
+        _torch_storage.seal(weight)
+    return copy
+
+
+def drop_kept_copy(weight: Tensor) -> None:
+    """Free a weight's kept copy, if it has one."""
+    if _torch.is_ordinary(weight) and vars(storage := weight.untyped_storage()).pop(_KEPT, None):
+        _torch_storage.unseal(storage)
+
+
+def _sealed_copy(weight: Tensor, storage: UntypedStorage, form: Any) -> _Copy | None:
+    copy: _Copy | None = vars(storage).get(_KEPT)
+    if copy is None or not _torch_storage.is_sealed(weight):
+        return None
+    return copy if copy.form == form and copy.is_current(weight) else None
+
+
+def _refreshed(weights: list[Tensor], half: torch.dtype) -> list[_Copy]:
+    """Write the weights to their kept copies. One that a graph still holds is left to it."""
+    with torch.inference_mode(False), torch.no_grad():
+        found = [(weight, _free_copy(weight, half)) for weight in weights]
+        targets = [kernels.new_like(w, half) if copy is None else copy for w, copy in found]
+        _torch.copy_all(targets, weights)
+        # Sealing is not thread-safe, and threads that serve one model all come here at once.
+        may_seal = threading.current_thread() is threading.main_thread()
+        return [keep(w, tensor, may_seal) for w, tensor in zip(weights, targets, strict=True)]
+
+
+def _free_copy(weight: Tensor, half: torch.dtype | None) -> Tensor | None:
+    """Return the weight's kept copy, if it has the right form and no graph holds it."""
+    copy: _Copy | None = vars(weight.untyped_storage()).get(_KEPT)
+    if copy is None or copy.form != _form(weight, half or copy.tensor.dtype):
+        return None
+    return copy.tensor if _torch_storage.tensors_on(copy.tensor.untyped_storage()) == 1 else None
+
+
+def _is_sealable(weight: Tensor, storage: UntypedStorage) -> bool:
+    """Tell whether only PyTorch, in this process, can write here. NumPy would do so unasked."""
+    is_private = weight.is_cpu and storage.resizable() and not storage.is_shared()
+    return is_private and _torch_storage.tensors_on(storage) == 1
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """Tell whether writes to a weight are counted, and nothing records the ops for a replay."""
+    if not _torch.is_ordinary(weight) or weight.is_inference() or _torch.has_torchs_dispatch_mode():
+        return False
+    return not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _form(weight: Tensor, half: torch.dtype) -> tuple[Any, ...]:
+    return half, weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
+
+
+def _fits(copy: Tensor) -> bool:
+    """Tell whether a cast stayed finite. On a GPU, asking would wait: see `_large_weights`."""
+    if copy.dtype != torch.float16 or not kernels.readable(copy):
+        return True
+    return all(math.isfinite(end.item()) for end in copy.detach().aminmax())

@@ -1,0 +1,327 @@
+"""What a prepared module runs in place of its `forward`."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from halfwise import _torch, _torch_compile
+from halfwise._torch_compile import at_trace_time, never_a_frame, not_a_frame
+from halfwise.ops._floats import HALVES
+from halfwise.ops._large import converted
+from halfwise.policy import Policy
+from halfwise.policy._arguments import Args
+from halfwise.runtime import _traced
+from halfwise.runtime._containers import map_tensors, tensors_in
+from halfwise.runtime._flags import half_types
+from halfwise.runtime._fusions import fused_forward
+from halfwise.runtime._handle import Handle
+from halfwise.runtime._large_weights import holders_of_large_weights
+from halfwise.runtime._mode import current_mode, current_scope, entered, outside_policy
+from halfwise.runtime._scope import Rules, Scope
+from halfwise.runtime._trace import current_trace
+
+# Takes the tensors that a forward pass returns.
+Ending = Callable[[list[Tensor]], None]
+
+
+class Watcher(Protocol):
+    def begin(
+        self, module: nn.Module, wants_gradient: bool, has_float16: bool, is_compiled: bool
+    ) -> Ending | None:
+        """Called when code outside a model enters it, or one of its modules."""
+
+
+class ModelRules(Rules):
+    """The rules of one prepared model."""
+
+    __module__ = "halfwise.pickled"
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self.watcher: Watcher | None = None
+        self.frames: dict[type, Callable[..., Any]] = {}
+        self.root: Callable[[], nn.Module | None] = lambda: None
+        # The sum of the weights' versions when their range was last checked, if that still holds.
+        self.checked_at: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelRules, (self.policy,), {"watcher": self.watcher}
+
+    def begin(
+        self, module: nn.Module | None, wants_gradient: bool, has_float16: bool
+    ) -> Ending | None:
+        """Note that code outside the model is entering a module; `None` in a compiled graph."""
+        root = self.root()
+        is_compiled, module = module is None, root if module is None else module
+        if module is None or not _torch.is_ordinary():
+            return None
+        # Training changes every version, so there a loss that is not finite asks for the check.
+        is_due = self.checked_at is None or (module is root and not wants_gradient)
+        if is_due and root is not None and self.policy.dtype == torch.float16:
+            self.check_range(root)
+        if self.watcher is None or not (wants_gradient or module.training):
+            return None
+        return self.watcher.begin(module, wants_gradient, has_float16, is_compiled)
+
+    def check_range(self, root: nn.Module) -> None:
+        """Run in float32 each module that has a weight beyond float16's range."""
+        with outside_policy(writes_weights=False):
+            versions = sum(map(_torch.version, filter(_torch.is_ordinary, root.parameters())))
+            if versions == self.checked_at:
+                return
+            self.checked_at, large = versions, holders_of_large_weights(root)
+        for module in root.modules():
+            for stand_in in stand_ins(module).values():
+                if stand_in.rules is self:
+                    rule = "float32" if module in large else stand_in.rule
+                    stand_in.scope = stand_in.scope._replace(rule=rule)
+
+
+class Forward:
+    """Stands as a module's `forward`, and runs the real one under the model's policy.
+
+    Hooks could not do this: they miss a direct call of `forward`, and after a `KeyboardInterrupt`
+    they would leave the policy switched on.
+    """
+
+    __module__ = "halfwise.pickled"
+    attribute = "forward"
+
+    def __init__(self, module: nn.Module, rules: ModelRules, path: str, rule: str | None) -> None:
+        earlier = vars(module).get(self.attribute)
+        custom = earlier.custom if isinstance(earlier, Forward) else earlier
+        state = {"module": module, "rules": rules, "path": path, "rule": rule, "custom": custom}
+        self.__setstate__(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("module", "rules", "rule", "custom")}
+        return {**state, "path": self.scope.path}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        module, rules, path = state["module"], state["rules"], state["path"]
+        self.rules: ModelRules = rules
+        self.rule: str | None = state["rule"]
+        self.custom: Any = state["custom"]
+        self.handle = Handle(module, self.attribute)
+        self.fused = fused_forward(module, rules.policy)
+        # The code that `torch.fx` generates belongs to no module.
+        home = getattr(type(module).forward, "__module__", None) or ""
+        self.is_stock = home.startswith("torch.")
+        self.scope = Scope(rules, rules.policy.strict, rules, path, self.rule)
+        self._was_in_island = False
+        self._refreshes = not path and rules.policy.weights == "master"
+        if not path:
+            rules.root = weakref.ref(module)
+        # A copy of a `GraphModule` takes only some of its attributes.
+        vars(module).setdefault(self.attribute, self)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.handle.get()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The real `forward`. `inspect.signature` follows this name."""
+        module = self.handle.get()
+        return self.custom or self.fused or types.MethodType(type(module).forward, module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__globals__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    # `torch.compile(model)` runs this eagerly, and compiles the real `forward` under its scope.
+    @not_a_frame
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            widens = _begin(_wants_gradient(args))
+            with _traced.block():
+                output = self._traceable()(*args, **kwargs)
+            return _ended(output, widens, None) if widens else output
+        if (mode := current_mode()) and mode.scope.owner is self.rules:
+            return self._call_inside(mode, args, kwargs)
+        forward, block, widens, ending = self._enter(args)
+        if self.is_stock and _torch_compile.frame_callback() is not None:
+            forward = self._with_frame(forward)
+        try:
+            block.__enter__()
+            if self._refreshes:
+                self._refresh_copies()
+            output = forward(*args, **kwargs)
+            block.__exit__()
+        except BaseException:  # Not `with`: Ctrl-C may land as the block begins or ends.
+            block.__exit__()
+            raise
+        return _ended(output, widens, ending) if widens or ending else output
+
+    @not_a_frame
+    def _call_inside(self, mode: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        """Run a module that its own model calls. Only the scope changes, and it does so cheaply."""
+        outer, forward = mode.scope, self._callable()
+        if self.is_stock and _torch_compile.frame_callback() is not None:
+            forward = self._with_frame(forward)
+        try:
+            mode.move_to(_inner_scope(outer, self.scope))
+            return forward(*args, **kwargs)
+        finally:
+            mode.move_to(outer)
+
+    @never_a_frame
+    def _callable(self) -> Callable[..., Any]:
+        return self.__wrapped__
+
+    @never_a_frame
+    def _enter(self, args: Args) -> tuple[Callable[..., Any], entered, bool, Ending | None]:
+        outer, rules = current_scope(), self.rules
+        wants_gradient = _wants_gradient(args)
+        if not wants_gradient and (mode := current_mode()):
+            mode.copies.clear()  # A server may stay in a block while a thread loads weights.
+        ending = rules.begin(self.module, wants_gradient, _has_float16(rules))
+        if rules.policy.weights == "stochastic":
+            _torch_compile.at_each_compilation(_torch_compile.hide_wide_gradients)
+        _traced.expect_compilation(is_in_scope=outer is not None)
+        # A checkpoint that reruns in backward turns autocast off whether or not it was an island.
+        if outer is not None or not _torch.is_in_backward():
+            self._was_in_island = _is_in_island(outer)
+        block = entered(self.scope, rules.policy.dtype, self._was_in_island)
+        return self.__wrapped__, block, _enter_model(rules, outer), ending
+
+    @never_a_frame
+    def _refresh_copies(self) -> None:
+        """On a GPU, nothing tells whether a kept copy is stale, and launches are dear."""
+        if mode := current_mode():
+            with _torch.without_modes():
+                first = next(self.module.parameters(), None)
+                if first is not None and not first.is_cpu:
+                    mode.copies.refresh(self.module.parameters(), self.rules.policy.dtype)
+
+    @never_a_frame
+    def _with_frame(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Give Dynamo a frame to start from. It starts from none in PyTorch's own modules.
+
+        A layer that runs eagerly because of a graph break gets none: it is not worth a graph.
+        """
+        outer = current_scope()
+        if outer and outer.owner is self.rules and not _torch_compile.is_call_compiled():
+            return forward
+        frames, kind = self.rules.frames, type(self.module)
+        if kind not in frames:
+            frames[kind] = _torch_compile.with_own_graphs(_framed)
+        return functools.partial(frames[kind], forward)
+
+    def _traceable(self) -> Callable[..., Any]:
+        """Return `__wrapped__`, without the method object that Dynamo cannot make."""
+        module = self.module
+        return self.custom or self.fused or functools.partial(type(module).forward, module)
+
+
+class HookedCall(Forward):
+    """Stands as a module's whole call, so that its hooks run under the policy too.
+
+    The older `spectral_norm` and `weight_norm` compute a weight in a hook.
+    """
+
+    __module__ = "halfwise.pickled"
+    attribute = _torch.MODULE_CALL.co_name
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return _torch.call_with_hooks(self.module)
+
+    def _traceable(self) -> Callable[..., Any]:
+        return functools.partial(_torch.run_with_hooks, self.module)
+
+
+def forward_of(module: nn.Module) -> Forward | None:
+    """Return what `attach` put on this module, if it has."""
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, Forward) else None
+
+
+def stand_ins(module: nn.Module) -> dict[str, Forward]:
+    """Return the module's stand-ins, under whichever names other libraries have moved them to."""
+    return {name: value for name, value in vars(module).items() if isinstance(value, Forward)}
+
+
+def _framed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _wants_gradient(args: Args) -> bool:
+    # A reentrant checkpoint runs without gradients now, and with them in backward.
+    return torch.is_grad_enabled() or any(isinstance(a, Tensor) and a.requires_grad for a in args)
+
+
+def _has_float16(rules: ModelRules) -> bool:
+    """Tell whether the model, or the code that calls it, computes in float16."""
+    return rules.policy.dtype == torch.float16 or torch.float16 in half_types()
+
+
+def _is_in_island(outer: Scope | None) -> bool:
+    """Tell whether the devices that have autocast off were asked to."""
+    if outer is None:
+        return _torch.autocast_depth() > 0 and not half_types()
+    return outer.rules.policy.dtype != torch.float32
+
+
+@never_a_frame
+def _inner_scope(outer: Scope, own: Scope) -> Scope:
+    """Return the scope of a module that is called from inside its own model."""
+    if outer.rules is own.rules and outer.strict == own.strict:
+        return own
+    rule = own.rule if outer.rules is own.rules else outer.rules.for_module(own.path)
+    return outer._replace(path=own.path, rule=rule)
+
+
+def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
+    """Note a call from outside the model. Return whether its results should become float32."""
+    if outer is not None and outer.rules.policy.modules == rules.policy.modules:
+        outer.rules.is_checked = True
+    is_alone = outer is None or outer.rules.policy.dtype == torch.float32
+    return is_alone and rules.policy.dtype != torch.float32
+
+
+@at_trace_time
+def _begin(wants_gradient: bool) -> bool:
+    """Do `Forward._enter` for traced code. The model is told each time that the graph runs."""
+    trace = current_trace()
+    outer = trace.scope
+    # The patterns of a block inside the model's `forward` are matched against the path.
+    by_path = bool(outer and outer.rules is not outer.owner and outer.rules.policy.modules)
+    forward: Forward = _torch_compile.traced_object(
+        "self",
+        lambda f: (f.rules, f.scope.rule, by_path and f.scope.path),
+        "a module of the same prepared model, with the same rule",
+    )
+    rules = forward.rules
+    if outer is not None and outer.owner is rules:
+        _traced.begin(_inner_scope(outer, forward.scope), None)
+        return False
+    begin = functools.partial(rules.begin, None, wants_gradient, _has_float16(rules))
+    trace.on_entry[rules, wants_gradient] = begin
+    if rules.policy.weights == "stochastic":
+        _torch_compile.at_each_compilation(_torch_compile.hide_wide_gradients)
+        _torch_compile.hide_wide_gradients()
+    if outer is None:
+        trace.guard_autocast_depth()
+    _traced.begin(forward.scope, rules.policy.dtype, _is_in_island(outer))
+    return _enter_model(rules, outer)
+
+
+@never_a_frame
+def _ended(output: Any, widens: bool, ending: Ending | None) -> Any:
+    if widens:
+        output = map_tensors(_at_least_float32, output)
+    if ending is not None:
+        ending(tensors_in(output))
+    return output
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return converted(tensor, torch.float32) if tensor.dtype in HALVES else tensor

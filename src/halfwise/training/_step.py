@@ -1,0 +1,140 @@
+"""What a prepared optimizer knows from one step to the next, and its verdict on a batch."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from halfwise._errors import PrecisionError, user_line
+from halfwise._torch_distributed import is_running
+from halfwise.policy import Policy
+from halfwise.training._agreement import agree, mesh_groups
+from halfwise.training._graph import Graph
+from halfwise.training._history import History
+from halfwise.training._loss_scale import Scaler
+from halfwise.training._owners import claim
+from halfwise.training._passes import Tracker
+from halfwise.training._verdict import Batch, Norms, Verdict
+
+_STORED = ("policy", "max_grad_norm", "history", "trackers", "count")
+
+
+class Stepper:
+    """The state behind a prepared optimizer. The optimizer holds it, and not the reverse."""
+
+    __module__ = "halfwise.pickled"
+
+    def __init__(self, optimizer: optim.Optimizer, policy: Policy, scaler: Scaler) -> None:
+        # `count` is of the steps applied, and is on the device. It seeds stochastic rounding.
+        values: Any = policy, None, History(scaler), [], torch.tensor(0, device="cpu")
+        self.__setstate__({"optimizer": optimizer, **dict(zip(_STORED, values, strict=True))})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer(), **{name: getattr(self, name) for name in _STORED}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.optimizer: Callable[[], Any] = weakref.ref(state["optimizer"])
+        self.policy: Policy = state["policy"]
+        self.max_grad_norm: float | None = state["max_grad_norm"]
+        self.history: History = state["history"]
+        self.trackers: list[Tracker] = state["trackers"]
+        self.count: Tensor = state["count"]
+        self.batch: Batch | None = None
+        self.was_zeroed = self.is_stepping = False
+        self.may_have_new_scheduler = True
+        self.last_backward = -1
+        # Called with each leaf before its gradient is written, while a closure may be repeated.
+        self.keep_gradient: Callable[[Tensor], None] | None = None
+        # Called before the next step, once each.
+        self.chores: dict[Any, Callable[[], object]] = {}
+
+    @property
+    def scaler(self) -> Scaler:
+        return self.history.scaler
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        return getattr(self.optimizer(), "param_groups", [])
+
+    def weights(self) -> list[Tensor]:
+        return [weight for group in self.param_groups() for weight in group["params"]]
+
+    def claim_weights(self) -> None:
+        """Groups can be added, and a weight loses its note when its contents are swapped."""
+        claim(self.weights(), self)
+
+    def holds_gradients(self, backward_number: int) -> bool:
+        """Tell whether the open batch goes on, since nothing has zeroed its gradients."""
+        if self.last_backward == backward_number != -1:
+            return True
+        grads = (weight.grad for weight in self.weights() if weight.grad is not None)
+        if self.batch is not None and self.batch.has_unscaled_float16:  # This is worth a wait.
+            return any(grad.to_dense().any() for grad in grads)
+        return next(grads, None) is not None
+
+    def leave_batch(self) -> None:
+        batch, self.batch = self.batch, None
+        if batch is not None:
+            with torch.no_grad():
+                batch.abandon(self.scaler)
+
+    def scale_for(self, graph: Graph, device: torch.device) -> Tensor | None:
+        """Return the loss scale for a backward pass, if there is to be one."""
+        if graph.has_float16 or any(tracker.has_float16 for tracker in self.trackers):
+            self.scaler.meet_float16()
+        value = self.scaler.on(device)  # Even unused, it is logged from the device.
+        return value if self.scaler.is_used else None
+
+    def groups(self) -> list[Any]:
+        """Return the process groups whose ranks must agree on this step."""
+        if not is_running():
+            return []
+        found = [*(self.batch.groups if self.batch else ()), *mesh_groups(self.weights())]
+        return [group for group in dict.fromkeys(found) if group.size() > 1]
+
+    def known_groups(self) -> list[Any]:
+        """Return the groups of the wrappers that its models have run in, and of its shards."""
+        wrappers = [ddp for tracker in self.trackers for ddp in tracker.ranks.types]
+        found = [*(ddp.process_group for ddp in wrappers), *mesh_groups(self.weights())]
+        return list(dict.fromkeys(found))
+
+    def judge(self) -> Verdict | None:
+        """Return the verdict on the batch, the same on every rank; `None` with no gradients."""
+        norms = Norms.of(self.weights())
+        if norms is None and not (self.batch and self.batch.has_strays):
+            return None
+        batch = self.batch = self.batch or self._batch_without_backward()
+        if batch.has_unscaled_float16 and (self.scaler.is_used or self.scaler.awaits_float16):
+            raise PrecisionError(
+                f"The step at {user_line()} has gradients that came through float16 with no loss "
+                "scale, so the small ones are lost. Nothing was changed. Call "
+                "optimizer.backward(loss) in place of loss.backward(), and optimizer.grad in place "
+                "of torch.autograd.grad. If you scale the loss yourself, pass loss_scale=None."
+            )
+        verdict = batch.judge(norms, self.scaler)
+        groups = self.groups()
+        return agree(verdict, batch.scalers, groups) if groups else verdict
+
+    def finish(self, verdict: Verdict | None) -> None:
+        """End the batch."""
+        batch, self.batch, self.was_zeroed = self.batch, None, False
+        if verdict is None or batch is None:
+            self.history.add_idle(self.scaler.value)
+            return
+        batch.close(verdict)
+        # A distributed checkpoint steps at a rate of 0, only to make the optimizer's state.
+        if batch.trackers or batch.scalers or any(g.get("lr", 1) for g in self.param_groups()):
+            self.count = self.count.to(verdict.is_good.device) + verdict.is_good
+            self.history.add(verdict, [*self.trackers, *batch.trackers])
+
+    def _batch_without_backward(self) -> Batch:
+        """Return a batch for gradients that were put in `.grad` by hand."""
+        batch = Batch()
+        for tracker in self.trackers:
+            for forward in tracker.take_loose():
+                batch.trackers[tracker] = None
+                batch.changes += forward.changes
+                batch.groups |= dict.fromkeys(forward.ranks.groups() if forward.ranks else ())
+                batch.has_unscaled_float16 |= forward.has_float16 and forward.was_differentiated
+        return batch

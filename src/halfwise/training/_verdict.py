@@ -1,0 +1,136 @@
+"""Judging a batch: whether the gradients that wait for a step are fit to apply."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise import _torch, kernels
+from halfwise._torch_distributed import local
+from halfwise.training._buffers import Change, known, undo
+from halfwise.training._loss_scale import Scaler
+
+
+@dataclasses.dataclass(frozen=True)
+class Norms:
+    """The norms of some weights' gradients; if sharded, of this rank's part."""
+
+    weights: Sequence[Any]  # `None` stands for an intermediate tensor.
+    values: Tensor
+
+    @classmethod
+    def of(cls, weights: Iterable[Tensor]) -> "Norms | None":
+        """Return the norms of those that have a gradient."""
+        found = [(weight, grad) for weight in weights if (grad := weight.grad) is not None]
+        return cls.of_gradients(*zip(*found, strict=True)) if found else None
+
+    @classmethod
+    def of_gradients(cls, weights: Sequence[Any], grads: Sequence[Tensor]) -> "Norms":
+        dense = [
+            g if g.layout == torch.strided else _torch.sparse_values(g) for g in map(local, grads)
+        ]
+        return cls(weights, kernels.grad_norms(dense))
+
+    def are_finite(self) -> Tensor:
+        return self.values.isfinite().all()
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """One optimizer's view of a batch. The figures are zero-dimensional, on the device."""
+
+    is_good: Tensor
+    loss_is_finite: Tensor
+    scale: Tensor
+    grad_norm: Tensor
+    evidence: list[Norms]
+
+    def culprits(self) -> list[Any]:
+        """Return the weights whose gradients went wrong first. This waits for the device."""
+        for norms in self.evidence:
+            finite = norms.values.isfinite().tolist()
+            if not all(finite):
+                return [weight for weight, ok in zip(norms.weights, finite, strict=True) if not ok]
+        return []
+
+
+class Batch:
+    """The backward passes since the last step. Optimizers that share it step or skip together."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        # What its forward passes did, to which models, and on which ranks.
+        self.changes: list[Change] = []
+        self.trackers: dict[Any, None] = {}
+        self.groups: dict[Any, None] = {}
+        self.scalers: dict[Scaler, None] = {}
+        self.moves_scale = True
+        self.has_unscaled_float16 = False
+        # Whether it trains weights that no prepared optimizer holds.
+        self.has_strays = False
+        # Whether DDP has averaged every gradient so far.
+        self.is_averaged = False
+        self._scale: Tensor | None = None
+        self._loss_is_finite: Tensor | None = None
+        self._evidence: dict[tuple[int, ...], Norms] = {}
+
+    def add(self, scaler: Scaler, loss_is_finite: Tensor) -> None:
+        """Take note of a backward pass."""
+        self.scalers[scaler], self._scale = None, scaler.value
+        before = self._loss_is_finite
+        self._loss_is_finite = loss_is_finite if before is None else loss_is_finite & before
+
+    def add_evidence(self, norms: Norms | None) -> None:
+        """Keep these norms, because `clip_grad_value_` would turn an overflow into a finite lie."""
+        if norms is not None:
+            key = tuple(map(id, norms.weights))
+            if earlier := self._evidence.get(key):
+                norms = Norms(norms.weights, earlier.values.to(norms.values) + norms.values)
+            self._evidence[key] = norms
+
+    def judge(self, norms: Norms | None, scaler: Scaler) -> Verdict:
+        """Return the verdict for an optimizer whose gradients now have these norms."""
+        norms = norms or Norms([], scaler.value.new_zeros(0))
+        device = norms.values.device
+        evidence = [*self._evidence.values(), norms]
+        values = [
+            each.values.to(norms.values) if each is not norms else each.values for each in evidence
+        ]
+        is_good = (torch.cat(values) if self._evidence else norms.values).isfinite().all()
+        seen = self._loss_is_finite
+        loss_is_finite = torch.ones_like(is_good) if seen is None else seen.to(device)
+        return Verdict(
+            is_good & loss_is_finite,
+            loss_is_finite,
+            scaler.on(device) if self._scale is None else self._scale,
+            torch.linalg.vector_norm(norms.values),
+            evidence,
+        )
+
+    def restart(self, changes_before: int) -> None:
+        """Forget a try that will be repeated, and what it did to running statistics."""
+        self._evidence = {}
+        undo(self.changes[changes_before:])
+        del self.changes[changes_before:]
+
+    def close(self, verdict: Verdict) -> None:
+        """Adjust the loss scales and undo a bad batch. The verdict binds the other optimizers."""
+        changes, self.changes = self.changes, []
+        undo(changes, known(verdict.is_good))
+        for tracker in self.trackers:
+            tracker.large_buffers.clear()
+        if not self.is_closed:
+            self.is_closed = True
+            self.add_evidence(verdict.evidence[-1])
+            for scaler in self.scalers if self.moves_scale else ():
+                scaler.update(verdict.is_good, verdict.loss_is_finite & ~verdict.is_good)
+
+    def abandon(self, scaler: Scaler) -> None:
+        """Lower the scale if the batch overflowed: a loop that drops it would drop the next too."""
+        if scaler.is_dynamic and scaler in self.scalers and self.moves_scale and not self.is_closed:
+            self.moves_scale, verdict = False, self.judge(None, scaler)
+            scaler.update(
+                torch.zeros_like(verdict.is_good), verdict.loss_is_finite & ~verdict.is_good
+            )
