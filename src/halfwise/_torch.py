@@ -313,6 +313,11 @@ def has_forward_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks) or "_call_impl" in vars(module)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Tell whether a hook is given the module's result."""
+    return bool(module._forward_hooks)
+
+
 def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
     """Return what calling the module runs: its hooks and its `forward`."""
     return types.MethodType(type(module)._call_impl, module)
@@ -324,6 +329,11 @@ run_with_hooks = nn.Module._call_impl
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the dict in which a module keeps its own buffers."""
     return module._buffers
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Return the dict in which a module keeps its own parameters."""
+    return module._parameters
 
 
 # A scheduler wraps an optimizer's `step`, unless that has this attribute.

@@ -103,6 +103,18 @@ def test_one_optimizers_skip_does_not_stop_another_or_its_scheduler():
     assert [scheduler.state_dict()["last_epoch"] for _, _, scheduler in runs] == [0, 1]
 
 
+def test_a_scheduler_that_accelerate_never_saw_stands_still():
+    accelerator, model = prepare_accelerator(Accelerator(cpu=True), "float16"), network()
+    model, optimizer = accelerator.prepare(model, torch.optim.Adagrad(model.parameters()))
+    scheduler = ExponentialLR(optimizer, 0.9)
+    for x, y in batches(3, bad=[1]):
+        optimizer.zero_grad()
+        accelerator.backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+        scheduler.step()
+    assert scheduler.last_epoch == 2
+
+
 def test_autocast_is_the_policy():
     accelerator, x = prepare_accelerator(Accelerator(cpu=True), "float16"), torch.ones(2, 2)
     with accelerator.autocast():

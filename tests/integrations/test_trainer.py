@@ -162,7 +162,7 @@ def test_saved_models_load_without_halfwise():
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 def test_an_optimizer_that_steps_in_backward_gets_no_overflow(half):
-    from transformers.trainer_pt_utils import LayerWiseDummyOptimizer, LayerWiseDummyScheduler
+    from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
     model = language_model()
     each = {weight: torch.optim.AdamW([weight], 1e-2) for weight in model.parameters()}
@@ -174,7 +174,7 @@ def test_an_optimizer_that_steps_in_backward_gets_no_overflow(half):
     for weight in each:
         weight.register_post_accumulate_grad_hook(step)
     dummy = LayerWiseDummyOptimizer(optimizer_dict=each)
-    given = {"optimizers": (dummy, LayerWiseDummyScheduler(optimizer_dict=each, lr=1e-2))}
+    given = {"optimizers": (dummy, torch.optim.lr_scheduler.ConstantLR(dummy))}
     options = {"given": given, "gradient_accumulation_steps": 1, "max_steps": 8}
     trainer_for(half, model, LossScale(initial=2.0**20), **options).train()
     steps = {int(optimizer.state[weight]["step"]) for weight, optimizer in each.items()}

@@ -1,6 +1,7 @@
 """A half-finished move from `torch.amp` is right, or an error before any harm."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -237,6 +238,32 @@ def test_a_second_scheduler_is_held_too_and_an_epoch_that_ends_in_a_skip_counts(
                 step(model, optimizer, gain=gain)
             scheduler.step()
         assert scheduler.last_epoch == 1
+
+
+def test_a_patched_scheduler_and_a_wrapper_of_the_users_keep_working():
+    class OptimizerWithSchedule:
+        def step(self):
+            self.optimizer.step()
+            scheduler.step()
+
+    model, optimizer = prepared(network(), "bfloat16")
+    scheduler, calls, both = lr_scheduler.StepLR(optimizer, 1), [], OptimizerWithSchedule()
+    scheduler.step, both.optimizer = lambda: calls.append(None), optimizer
+    for gain in 1, torch.nan, 1:
+        optimizer.zero_grad()
+        optimizer.backward(model(batch()[0]).mean() * gain)
+        both.step()
+    assert len(calls) == optimizer.state_dict()["halfwise"]["steps"] == 2
+    assert "closure" in inspect.signature(optimizer.step).parameters
+
+
+def test_an_unrelated_plain_derivative_does_not_stop_a_step_by_hand(device):
+    model, optimizer = prepared(nn.Linear(8, 2), "float16")
+    x = batch()[0].requires_grad_()
+    torch.autograd.grad(model(x).sum(), x)
+    (model.weight.grad,) = optimizer.grad(model(x).mean(), [model.weight])
+    optimizer.step()
+    assert optimizer.last_step.applied
 
 
 def test_a_schedulers_state_is_the_stock_one():

@@ -53,6 +53,16 @@ def test_a_hook_that_clamps_hides_no_overflow_and_clamps_the_truth(register, dev
     assert model[0].weight.grad.tolist() == twin[0].weight.grad.tolist() == [[2], [0.5]]
 
 
+def test_a_hook_on_a_captured_activation_sees_the_true_gradient(device):
+    model, optimizer = prepared(nn.Sequential(nn.Linear(1, 1), nn.Identity()), "float16")
+    kept, seen = [], []
+    model[0].register_forward_hook(lambda _, __, output: kept.append(output))
+    loss = model(torch.ones(1)).sum() / 8
+    kept[0].register_hook(lambda grad: seen.append(grad.item()))
+    optimizer.backward(loss)
+    assert seen == [0.125]
+
+
 def test_a_hook_on_a_result_sees_the_true_gradient_of_its_latest_value(device):
     model, optimizer = prepared(nn.Linear(1, 1), "float16")
     with hw.autocast("float16"):

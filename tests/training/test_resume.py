@@ -97,6 +97,14 @@ def test_a_state_that_does_not_fit_changes_nothing(change, cause):
     assert model.weight.tolist() == [1, 1]
 
 
+def test_the_optimizer_that_was_given_saves_and_loads_the_scale_too(policy):
+    run, resumed = start(policy, optim.AdamW, seed=0), start(policy, optim.AdamW, seed=1)
+    train(run, range(4))
+    resumed[1]._optimizer.load_state_dict(run[1]._optimizer.state_dict())
+    assert resumed[1].state_dict()["halfwise"] == run[1].state_dict()["halfwise"]
+    assert resumed[1].state_dict()["halfwise"]["steps"] == 3
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("is_flat", [False, True])
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])

@@ -142,6 +142,45 @@ def test_parts_that_are_called_alone_or_frozen_are_undone(device):
     assert_same((buffers(model), buffers(teacher)), before)
 
 
+class Sideways(nn.Sequential):
+    def forward(self, x):
+        self.feature = self[0](x)
+        return self.feature.float().sum(1, keepdim=True).squeeze(1)
+
+
+LOSSES = {
+    "an edited view": lambda model, x: model(x).div_(2),
+    "a side tensor": lambda model, x: (model(x), model.feature)[1],
+    "a detached target": lambda model, x: model(x) - model(x + 1).detach(),
+    "a target without gradients": lambda model, x: model(x) - torch.no_grad()(model)(x + 1),
+}
+
+
+@pytest.mark.parametrize("way", LOSSES)
+def test_a_pass_is_undone_however_the_loss_uses_it(way, policy, device):
+    model, optimizer = prepared(Sideways(network()), policy)
+    before = buffers(model)
+    optimizer.backward(LOSSES[way](model, batch()[0]).sum() * torch.nan)
+    optimizer.step()
+    assert_same(buffers(model), before)
+
+
+@pytest.mark.parametrize("way", LOSSES)
+def test_a_plain_float16_backward_is_refused_however_the_loss_uses_the_pass(way, device):
+    model, optimizer = prepared(Sideways(nn.Linear(8, 2)), "float16")
+    LOSSES[way](model, batch()[0]).sum().backward()
+    with pytest.raises(hw.PrecisionError, match="no loss scale"):
+        optimizer.step()
+
+
+def test_a_statistic_in_a_frozen_parameter_is_undone(device):
+    layer = Statistic("in place")
+    del layer.mean
+    layer.mean = nn.Parameter(torch.zeros(2), requires_grad=False)
+    step(*prepared(nn.Sequential(network(), layer), "bfloat16"), gain=torch.nan)
+    assert not layer.mean.any()
+
+
 def test_a_pass_without_gradients_does_not_ruin_a_statistic(device):
     model = hw.prepare(nn.Sequential(nn.Linear(8, 1), Statistic("in place")), policy="float16")
     with torch.no_grad():

@@ -81,7 +81,9 @@ def reduce_hook(state: Reducer, bucket) -> Future[Tensor]:  # type: ignore[no-un
             future.set_result(buffer.div_(ranks))
         else:
             state._exchanging = Reduction(buffer, state.dtype, True, state.group), future
+    # With a static graph, the first pass sends its buckets after the last node, and waits at once.
+    is_last = bucket.is_last() or _torch.running_node() is None
     # DDP can be told to leave out unused buckets, and the last may be one of them.
-    if bucket.is_last() or not _torch.after_backward(state._drain):
+    if is_last or not _torch.after_backward(state._drain):
         state._drain()
     return future

@@ -192,6 +192,7 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def __init__(self, optimizer: PreparedOptimizer, device_placement: bool) -> None:
         super().__init__(optimizer, device_placement=device_placement)
         self._is_accelerate_prepared = True
+        optimizer._stepper.wrappers.add(self)
         self._skips_before = optimizer._stepper.history.skipped
 
     @property

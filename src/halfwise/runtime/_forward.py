@@ -20,6 +20,7 @@ from halfwise.runtime import _traced
 from halfwise.runtime._containers import map_tensors, tensors_in
 from halfwise.runtime._flags import half_types
 from halfwise.runtime._fusions import fused_forward
+from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._handle import Handle
 from halfwise.runtime._large_weights import holders_of_large_weights
 from halfwise.runtime._mode import current_mode, current_scope, entered, outside_policy
@@ -168,9 +169,20 @@ class Forward:
             forward = self._with_frame(forward)
         try:
             mode.move_to(_inner_scope(outer, self.scope))
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
+            if self.rules.policy.dtype is torch.float16:
+                self._expect_gradient_hooks(output)
+            return output
         finally:
             mode.move_to(outer)
+
+    @never_a_frame
+    def _expect_gradient_hooks(self, output: Any) -> None:
+        """A result that a forward hook keeps may be given a hook later, outside the policy."""
+        if _torch.has_forward_hooks(self.module):
+            with _torch.without_modes():
+                for tensor in tensors_in(output):
+                    unscale_for_hooks(tensor)
 
     @never_a_frame
     def _callable(self) -> Callable[..., Any]:

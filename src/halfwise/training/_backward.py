@@ -60,7 +60,7 @@ class Backward(Graph):
         if not self.has_seen(node):  # A custom function is running a backward pass of its own.
             self.visit([node], takes=lambda leaf: isinstance(leaf, nn.Parameter))
             self.arm()
-        for each in (*tracker.take_loose(), forward):
+        for each in (*tracker.take_loose(self), forward):
             self.take(each, tracker)
 
     def take(self, forward: Any, tracker: Any) -> None:
@@ -68,8 +68,9 @@ class Backward(Graph):
         if forward in self._passes:
             return
         self._passes.add(forward)
+        forward.is_taken = True
         self.has_float16 |= forward.has_float16
-        if id(module := forward.module()) not in self._recordings:
+        if forward.wants_gradient and id(module := forward.module()) not in self._recordings:
             _refuse_unowned_halves(module, tracker)
             self._recordings[id(module)] = forward.recording
             with outside_policy(), torch.no_grad():
@@ -137,7 +138,7 @@ class PreparedBackward(Backward):
             if self.scale is not None or stepper.policy.weights == "stochastic":
                 self.expect(self._weights_nearby())
             for tracker in stepper.trackers:
-                for forward in tracker.take_loose():
+                for forward in tracker.take_loose(self):
                     self.take(forward, tracker)
             with running(self):
                 scaled(loss, self.scale).backward(**kwargs)

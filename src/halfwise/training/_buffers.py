@@ -66,14 +66,14 @@ class Recording:
         self._others: list[weakref.ref[nn.Module]] = []
         # Buffers by type, device, size and use, and then by id.
         self._groups: dict[_Kind, dict[int, Tensor]] = {}
-        for module in filter(_torch.buffers_of, modules):
+        for module in modules:
+            if not (buffers := _statistics_of(module)):
+                continue
             is_norm = isinstance(module, _torch.NormBase)
             if not is_norm:
                 self._others.append(weakref.ref(module))
-            for buffer in (
-                _torch.buffers_of(module).values() if module.training or not is_norm else ()
-            ):
-                if type(buffer) is not Tensor:
+            for buffer in buffers if module.training or not is_norm else ():
+                if type(buffer) not in (Tensor, nn.Parameter):
                     if is_norm and isinstance(buffer, nn.UninitializedBuffer):
                         self._unborn.append(module)
                     if type(buffer := local(buffer)) is not Tensor:
@@ -219,6 +219,20 @@ class _Bindings:
                     place[name] = before[name]
 
 
+def _statistics_of(module: nn.Module) -> list[Any]:
+    """Return its buffers. A layer of the user's may keep a statistic in a frozen parameter too."""
+    found: list[Any] = [*_torch.buffers_of(module).values()]
+    if module.training and not type(module).__module__.startswith("torch."):
+        for weight in _torch.parameters_of(module).values():
+            if (
+                type(weight) is nn.Parameter
+                and not weight.requires_grad
+                and weight.numel() < _LARGE
+            ):
+                found.append(weight)
+    return found
+
+
 def _bound(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     numbers = {k: v for k, v in vars(module).items() if type(v) in (int, float, type(None))}
     return dict(_torch.buffers_of(module)), numbers
@@ -232,7 +246,7 @@ def _kind(buffer: Tensor, is_norm: bool, is_training: bool) -> _Kind | None:
     """Large buffers of bytes, booleans and short integers are packed weights or masks."""
     if buffer.layout is not torch.strided or buffer.is_nested or 0 in buffer.stride():
         return None
-    dtype, is_large = buffer.dtype, buffer.numel() >= _LARGE
+    dtype, is_large = buffer.dtype, buffer.numel() >= _LARGE and not is_norm
     is_kept = dtype in _WIDE or (dtype in _NARROW and not is_large)
     return _Kind(dtype, buffer.device, is_large, is_norm, is_training) if is_kept else None
 

@@ -21,7 +21,7 @@ def true_gradients(stepper: Any, outputs: Any, inputs: Any, kwargs: dict[str, An
     """Return the gradients. If they overflow, try again at a lower scale, for this call alone."""
     outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
     inputs = inputs if isinstance(inputs, Tensor | dict) else list(inputs)
-    scaler = stepper.scaler
+    scaler, stepper.gave_gradients = stepper.scaler, True
     graph = Graph(stepper.policy, scaler.awaits_float16)
     with contextlib.closing(graph), running(graph):
         graph.visit(nodes_of(outputs))

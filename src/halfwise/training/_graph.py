@@ -85,6 +85,9 @@ class Graph:
     def has_seen(self, node: Node) -> bool:
         return node in self._uses
 
+    def node_numbers(self) -> set[int]:
+        return set(map(_torch.node_number, self._uses))
+
     def arm(self) -> None:
         """Get ready for the gradients of all that has been visited since the last call."""
         while self._new:

@@ -1,6 +1,6 @@
 """The optimizer that `prepare` returns, and the `step` of those that it was given."""
 
-import weakref
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -42,14 +42,14 @@ class PreparedOptimizer(optim.Optimizer):
         _torch.share_optimizer_hooks(self._optimizer, self)
         _torch.leave_unscaling_to_scaler(self._optimizer)
         guard = _guarded(self._optimizer, self._stepper)
-        guard.wrappers.add(self)
+        self._stepper.wrappers.add(self)
         vars(self)["step"] = _WrapperStep(self, guard.stepper)
         # A wrapper's other methods, such as SAM's second step, call the optimizer inside it.
         for inner in vars(self._optimizer).values():
             if isinstance(inner, optim.Optimizer) and stepper_of(inner) is None:
                 _guarded(inner, self._stepper)
         self._stepper.claim_weights()
-        _state.reserve_keys(self._optimizer)
+        _state.keep_in_state(self._optimizer, self._stepper)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -142,6 +142,9 @@ class _Step:
         if name == _torch.SCHEDULERS_MARK:  # Each new scheduler asks, and then leaves this alone.
             self.stepper.may_have_new_scheduler = True
             return True
+        if name == "__signature__":
+            optimizer = self.optimizer.get()
+            return inspect.signature(type(optimizer).step.__get__(optimizer))
         if name in ("__name__", "__qualname__", "__func__", "__self__"):
             optimizer = self.optimizer.get()
             return getattr(type(optimizer).step.__get__(optimizer), name)
@@ -158,7 +161,6 @@ class _GuardedStep(_Step):
 
     def __init__(self, optimizer: optim.Optimizer, stepper: Stepper) -> None:
         super().__init__(optimizer, stepper)
-        self.wrappers: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
         self._patched = _torch.patched_step(optimizer)
 
     @uncompiled
@@ -171,7 +173,7 @@ class _GuardedStep(_Step):
 
     def run(self, caller: optim.Optimizer, closure: Any, args: Any, kwargs: Any) -> Any:
         stepper, optimizer = self.stepper, self.optimizer.get()
-        faces = [optimizer, *self.wrappers]
+        faces = [optimizer, *stepper.wrappers]
         for each in faces:
             _torch.mark_stepped(each)
         if stepper.may_have_new_scheduler and "initial_lr" in optimizer.param_groups[0]:

@@ -1,6 +1,8 @@
 """A model's forward passes, each of which joins the batch whose backward pass reaches it."""
 
 import collections
+import functools
+import threading
 import weakref
 from typing import Any
 
@@ -9,10 +11,11 @@ from torch import Tensor, nn
 
 from halfwise import _torch
 from halfwise.runtime._forward import Ending, ModelRules, forward_of
-from halfwise.runtime._gradient_hooks import unscale_for_hooks
+from halfwise.runtime._gradient_hooks import running_backward, unscale_for_hooks
 from halfwise.runtime._mode import outside_policy
 from halfwise.training._backward import on_gradient
 from halfwise.training._buffers import Change, Recording
+from halfwise.training._graph import Graph, nodes_of
 from halfwise.training._ranks import Ranks
 
 
@@ -27,6 +30,10 @@ class Tracker:
         self.has_float16 = False
         # Passes that no gradient can reach. They go to the model's next batch.
         self.loose: collections.deque[Pass] = collections.deque(maxlen=256)
+        # The latest others. A loss on a side tensor, or on an edited view, bypasses their hooks.
+        self.recent: collections.deque[Pass] = collections.deque(maxlen=8)
+        self.saw_plain_backward = False
+        self._probe: Any = None
         self.large_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.plain_backward: Any = lambda: None
 
@@ -46,10 +53,41 @@ class Tracker:
         with outside_policy(writes_weights=False), torch.no_grad():
             return Pass(self, module, wants_gradient, has_float16, is_compiled).end
 
-    def take_loose(self) -> list["Pass"]:
+    def take_loose(self, graph: Graph | None = None) -> list["Pass"]:
+        """Return the passes that belong to a graph's batch, or with none, all that are waiting."""
         passes = list(self.loose)
         self.loose.clear()
+        waiting = [each for each in list(self.recent) if not each.is_taken]
+        if graph is None or not waiting:
+            return passes + waiting
+        numbers, is_inside = graph.node_numbers(), False
+        for each in waiting:
+            is_own = each.thread == threading.get_ident() and not numbers.isdisjoint(each.numbers)
+            is_inside |= is_own
+            # One that came in between, and that no other batch can reach, made a target.
+            if is_own or (is_inside and each.hook() is None):
+                passes.append(each)
         return passes
+
+    def forget(self) -> None:
+        """Start afresh after a step."""
+        self.saw_plain_backward = False
+        live = [each for each in list(self.recent) if not each.is_taken and each.hook()]
+        self.recent = collections.deque(live, self.recent.maxlen)
+
+    def probe(self, module: nn.Module | None) -> None:
+        """Notice a plain backward pass that bypasses the result, by the first weight."""
+        weight = next((w for w in module.parameters() if w.requires_grad), None) if module else None
+        if weight is not None and _torch.is_ordinary(weight) and not weight.is_inference():
+            if self._probe:
+                self._probe.remove()
+            note = functools.partial(_note_backward, weakref.ref(self))
+            self._probe = nodes_of([weight])[0].register_prehook(note)
+
+
+def _note_backward(reference: "weakref.ref[Tracker]", _: object) -> None:
+    if running_backward() is None and (tracker := reference()):
+        tracker.saw_plain_backward = True
 
 
 class Pass:
@@ -64,8 +102,12 @@ class Pass:
         is_compiled: bool,
     ) -> None:
         self.tracker, self.module = weakref.ref(tracker), weakref.ref(module)
-        self.has_float16, self.was_differentiated = has_float16, False
-        self._wants_gradient, self._is_compiled = wants_gradient, is_compiled
+        self.has_float16 = has_float16 and wants_gradient
+        self.was_differentiated = self.is_taken = False
+        # The autograd nodes that it makes, which each thread numbers for itself.
+        self.thread, self.numbers = threading.get_ident(), range(_torch.next_node_number(), 0)
+        self.hook: Any = lambda: None  # It lives as long as the graph of the result.
+        self.wants_gradient, self._is_compiled = wants_gradient, is_compiled
         model = tracker.model() or module
         self.ranks = tracker.ranks.inspect(model, has_float16) if wants_gradient else None
         self.changes: list[Change] = [*self.ranks.changes] if self.ranks else []
@@ -75,18 +117,25 @@ class Pass:
         with outside_policy(writes_weights=False):
             with torch.no_grad():
                 self.changes += self.recording.finish(self._is_compiled)
-            if not self._wants_gradient or (tracker := self.tracker()) is None:
+            if (tracker := self.tracker()) is None:
                 return
+            if not self.wants_gradient:
+                if any(not each.is_taken for each in list(tracker.recent)):
+                    tracker.recent.append(self)
+                return
+            self.numbers = range(self.numbers.start, _torch.next_node_number())
             if self.ranks:
                 self.ranks.after_forward()
-            nodes = {output.grad_fn for output in outputs} - {None}
+            nodes, hook = {output.grad_fn for output in outputs} - {None}, self._on_gradient
+            self.hook = weakref.ref(hook)
             for node in nodes:
-                node.register_prehook(self._on_gradient)  # type: ignore[union-attr]
+                node.register_prehook(hook)  # type: ignore[union-attr]
             if self.has_float16:
+                tracker.probe(self.module())
                 for output in outputs:
                     unscale_for_hooks(output)
-            if not nodes and (self.changes or self.ranks):
-                tracker.loose.append(self)
+            if self.changes or self.ranks:
+                (tracker.recent if nodes else tracker.loose).append(self)
 
     def _on_gradient(self, _: object) -> None:
         if (tracker := self.tracker()) is not None:

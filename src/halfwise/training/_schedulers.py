@@ -4,7 +4,7 @@ import functools
 import gc
 from typing import Any, final
 
-from torch import nn, optim
+from torch import optim
 from torch.optim.lr_scheduler import LRScheduler
 
 from halfwise._migrations._schedulers import unwrap_scheduler
@@ -39,18 +39,23 @@ class HeldMethod:
 
     __module__ = "halfwise.pickled"
 
-    def __init__(self, scheduler: Any, name: str, history: History, seen: Any = None) -> None:
+    def __init__(
+        self, scheduler: Any, name: str, history: History, seen: Any = None, patched: Any = None
+    ) -> None:
         self._scheduler, self._name, self.history = Handle(scheduler, name), name, history
         # The steps that had been applied and skipped at the last call.
         self._seen = seen or (history.applied, history.skipped)
+        self.patched = patched
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.history.wait()
-        return HeldMethod, (self._scheduler.get(), self._name, self.history, self._seen)
+        scheduler = self._scheduler.get()
+        return HeldMethod, (scheduler, self._name, self.history, self._seen, self.patched)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scheduler = self._scheduler.get()
-        call = functools.partial(getattr(type(scheduler), self._name), scheduler, *args, **kwargs)
+        method = self.patched or functools.partial(getattr(type(scheduler), self._name), scheduler)
+        call = functools.partial(method, *args, **kwargs)
         if self.history.is_advancing:  # It is part of a scheduler that has been let through.
             return call()
         if self._name in _ADVANCING:
@@ -76,7 +81,7 @@ class HeldMethod:
 def is_scheduler(value: object) -> bool:
     """Tell whether this is a scheduler, of PyTorch's or of another library."""
     kind = type(value)
-    if issubclass(kind, optim.Optimizer | nn.Module) or not hasattr(kind, "step"):
+    if hasattr(kind, "zero_grad") or not hasattr(kind, "step"):  # It is or wraps an optimizer.
         return False
     is_named = any("schedul" in base.__name__.lower() for base in kind.__mro__)
     return (is_named or issubclass(kind, LRScheduler)) and "optimizer" in getattr(
@@ -91,7 +96,8 @@ def hold(scheduler: Any, history: History) -> None:
         earlier = vars(scheduler).get(name)
         is_held = isinstance(earlier, HeldMethod) and earlier.history is history
         if hasattr(type(scheduler), name) and not is_held:
-            vars(scheduler)[name] = HeldMethod(scheduler, name, history)
+            patched = earlier.patched if isinstance(earlier, HeldMethod) else earlier
+            vars(scheduler)[name] = HeldMethod(scheduler, name, history, patched=patched)
 
 
 def schedulers_of(*optimizers: optim.Optimizer) -> list[Any]:
@@ -100,5 +106,10 @@ def schedulers_of(*optimizers: optim.Optimizer) -> list[Any]:
     attributes = [
         h for h in holders if type(h) is dict and any(h.get("optimizer") is o for o in optimizers)
     ]
-    schedulers = filter(is_scheduler, gc.get_referrers(*attributes) + holders)
+    # Anything else that is named so may step the optimizer too, and must not be held unasked.
+    schedulers = [
+        each
+        for each in filter(is_scheduler, gc.get_referrers(*attributes) + holders)
+        if isinstance(each, LRScheduler) or hasattr(each, "step_update")
+    ]
     return [each for each in schedulers if any(each.optimizer is o for o in optimizers)]

@@ -1,5 +1,6 @@
 """The format of a prepared optimizer's `state_dict`: the stock one, and a `"halfwise"` entry."""
 
+import functools
 from typing import Any
 
 import torch
@@ -17,32 +18,26 @@ _FIELDS = ("version", "scale", "good_steps", "steps", "hopeless_steps")
 _IN_GROUP = {f"{_KEY}_{field}": field for field in _FIELDS}
 
 
-def reserve_keys(optimizer: optim.Optimizer) -> None:
-    """A flattened checkpoint restores only the keys that the optimizer's groups already have."""
-    for group in optimizer.param_groups[:1]:
-        group.update(dict.fromkeys(_IN_GROUP))
+def keep_in_state(optimizer: optim.Optimizer, stepper: Stepper) -> None:
+    """Have the optimizer's own `state_dict` and `load_state_dict` carry our figures too."""
+    optimizer.register_state_dict_post_hook(functools.partial(_add_figures, stepper))
+    optimizer.register_load_state_dict_post_hook(functools.partial(_take_figures, stepper))
+    _reserve_keys(optimizer)
 
 
 def save(stepper: Stepper) -> dict[str, Any]:
     """Return plain containers, numbers and tensors, which load with `weights_only=True`."""
-    stepper.history.wait()
-    ours = {"version": VERSION, **stepper.scaler.state_dict()}
-    ours.update(steps=int(stepper.count), hopeless_steps=stepper.history.hopeless)
-    state = {**stepper.optimizer().state_dict(), _KEY: ours}
-    if groups := state.get("param_groups"):
-        figures = {key: ours[field] for key, field in _IN_GROUP.items()}
-        state["param_groups"] = [{**groups[0], **figures}, *groups[1:]]
-    return state
+    optimizer = stepper.optimizer()
+    # An optimizer that overrides `state_dict` may run no hooks.
+    return {**_add_figures(stepper, optimizer, optimizer.state_dict()), _KEY: _figures(stepper)}
 
 
 def load(stepper: Stepper, state: dict[str, Any]) -> None:
     """Load what `save` returned, or the state of the same optimizer from before `prepare`."""
-    stepper.history.wait()
     optimizer, state = stepper.optimizer(), dict(state)
     ours = state.pop(_KEY, None)
     if groups := state.get("param_groups"):
-        if ours is None and groups[0].get(f"{_KEY}_version") is not None:
-            ours = {field: groups[0][key] for key, field in _IN_GROUP.items() if key in groups[0]}
+        ours = _figures_in(groups[0]) if ours is None else ours
         state["param_groups"] = [{k: g[k] for k in g if k not in _IN_GROUP} for g in groups]
     if ours is not None:
         _check(ours)
@@ -53,11 +48,47 @@ def load(stepper: Stepper, state: dict[str, Any]) -> None:
     with widened.swapped(), masters as state:
         optimizer.load_state_dict(state)
     widened.commit(seed=None)
-    reserve_keys(optimizer)
+    _restore(stepper, ours)
+
+
+def _figures(stepper: Stepper) -> dict[str, Any]:
+    stepper.history.wait()
+    counts = {"steps": int(stepper.count), "hopeless_steps": stepper.history.hopeless}
+    return {"version": VERSION, **stepper.scaler.state_dict(), **counts}
+
+
+def _figures_in(group: dict[str, Any]) -> dict[str, Any] | None:
+    ours = {field: group[key] for key, field in _IN_GROUP.items() if key in group}
+    return None if ours.get("version") is None else ours
+
+
+def _add_figures(stepper: Stepper, _: object, state: dict[str, Any]) -> dict[str, Any]:
+    if not (groups := state.get("param_groups")):
+        return state
+    ours = _figures(stepper)
+    first = {**groups[0], **{key: ours[field] for key, field in _IN_GROUP.items()}}
+    return {**state, "param_groups": [first, *groups[1:]]}
+
+
+def _take_figures(stepper: Stepper, optimizer: optim.Optimizer) -> None:
+    if (ours := _figures_in(optimizer.param_groups[0])) is not None:
+        _check(ours)
+    _restore(stepper, ours)
+
+
+def _restore(stepper: Stepper, ours: dict[str, Any] | None) -> None:
+    stepper.history.wait()
+    _reserve_keys(stepper.optimizer())
     if ours is not None:
         stepper.scaler.load_state_dict(ours)
         stepper.count = torch.tensor(ours["steps"], device="cpu")
         stepper.history.hopeless = ours["hopeless_steps"]
+
+
+def _reserve_keys(optimizer: optim.Optimizer) -> None:
+    """A flattened checkpoint restores only the keys that the optimizer's groups already have."""
+    for group in optimizer.param_groups[:1]:
+        group.update(dict.fromkeys(_IN_GROUP))
 
 
 def _check(ours: Any) -> None:

@@ -42,7 +42,9 @@ class Stepper:
         self.trackers: list[Tracker] = state["trackers"]
         self.count: Tensor = state["count"]
         self.batch: Batch | None = None
-        self.was_zeroed = self.is_stepping = False
+        self.was_zeroed = self.is_stepping = self.gave_gradients = False
+        # What schedulers may have been made on, besides the optimizer.
+        self.wrappers: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
         self.may_have_new_scheduler = True
         self.last_backward = -1
         # Called with each leaf before its gradient is written, while a closure may be repeated.
@@ -75,6 +77,8 @@ class Stepper:
 
     def leave_batch(self) -> None:
         batch, self.batch = self.batch, None
+        for tracker in self.trackers:
+            tracker.saw_plain_backward = False
         if batch is not None:
             with torch.no_grad():
                 batch.abandon(self.scaler)
@@ -119,6 +123,9 @@ class Stepper:
     def finish(self, verdict: Verdict | None) -> None:
         """End the batch."""
         batch, self.batch, self.was_zeroed = self.batch, None, False
+        self.gave_gradients = False
+        for tracker in self.trackers:
+            tracker.forget()
         if verdict is None or batch is None:
             self.history.add_idle(self.scaler.value)
             return
@@ -132,9 +139,12 @@ class Stepper:
         """Return a batch for gradients that were put in `.grad` by hand."""
         batch = Batch()
         for tracker in self.trackers:
+            batch.has_unscaled_float16 |= tracker.saw_plain_backward
             for forward in tracker.take_loose():
+                forward.is_taken = True
                 batch.trackers[tracker] = None
                 batch.changes += forward.changes
                 batch.groups |= dict.fromkeys(forward.ranks.groups() if forward.ranks else ())
-                batch.has_unscaled_float16 |= forward.has_float16 and forward.was_differentiated
+                if forward.was_differentiated and not self.gave_gradients:
+                    batch.has_unscaled_float16 |= forward.has_float16
         return batch
