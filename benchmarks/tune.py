@@ -17,7 +17,7 @@ from torch import nn
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
 import halfwise as hw
-from halfwise.policy._rules import module_rule
+from halfwise.policy._module_patterns import ModulePatterns
 
 NAME = "google/flan-t5-small"
 UNSEEN = [
@@ -72,7 +72,7 @@ def half_shares(policy: hw.Policy) -> tuple[float, float]:
     named = sum(
         weight.numel()
         for name, weight in original.named_parameters()
-        if module_rule(policy.modules, name.rpartition(".")[0]) == "float32"
+        if ModulePatterns(policy.modules).rule(name.rpartition(".")[0]) == "float32"
     )
     return half / total, 1 - named / total
 
