@@ -7,7 +7,7 @@ from typing import Any
 import halfwise
 from halfwise._files import refuse_overwrite
 from halfwise.cli._terminal import InputError, print_wrapped
-from halfwise.conversion import _examples
+from halfwise.conversion import _example_files, _examples
 
 _NAMES_IN_A_TERMINAL = 4
 
@@ -27,7 +27,7 @@ def run(
         )
         chosen = halfwise.Policy("float16") if policy is None else halfwise.Policy.load(policy)
         chosen = chosen.replace(dtype=dtype, weights="float32") if dtype else chosen
-        calls = [example for name in examples for example in _examples.read(Path(name))]
+        calls = [example for name in examples for example in _example_files.read(Path(name))]
         result = halfwise.convert(model, calls, policy=chosen, **options)
         result.save(output)
     except OSError as error:

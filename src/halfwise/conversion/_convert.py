@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from halfwise._errors import PrecisionError, type_name, warn
-from halfwise.conversion import _examples
+from halfwise.conversion import _example_files, _examples
 from halfwise.conversion._distance import distance, has_nan
 from halfwise.conversion._graph import Graph
 from halfwise.conversion._plan import Options, Plan, Planner
@@ -96,7 +96,8 @@ def _open(model: Any, examples: Any, options: Options, dynamic_shapes: Any) -> S
         )
     if dynamic_shapes is not None and not isinstance(model, nn.Module):
         raise ValueError("dynamic_shapes is for a module: an exported model's sizes are settled.")
-    listed = _examples.listed(examples)
+    is_file = isinstance(examples, str | os.PathLike)
+    listed = _example_files.read(Path(examples)) if is_file else _examples.listed(examples)
     if not is_onnx:
         from halfwise.conversion._export import ExportSource
 

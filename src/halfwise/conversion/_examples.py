@@ -1,8 +1,5 @@
-"""Examples: their forms, their files, and matching them to a model's inputs."""
+"""Examples: their forms, and matching them to a model's inputs."""
 
-import os
-import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from halfwise._errors import first_line, suggest
+from halfwise._errors import suggest
 
 Example = tuple[Any, ...] | dict[str, Any]
-
-MAX_BYTES = 4 << 30
-MAX_ARRAYS = 100_000
 
 
 class Input(NamedTuple):
@@ -49,8 +43,6 @@ def checked_file(path: Path, what: str, suffixes: Sequence[str]) -> str:
 
 def listed(examples: Any) -> list[Example]:
     """Return the examples as a list of tuples and dicts."""
-    if isinstance(examples, str | os.PathLike):
-        return read(Path(examples))
     if examples is None:
         return []
     if isinstance(examples, Mapping):
@@ -99,52 +91,3 @@ def check(value: Any, wanted: Input, place: str) -> None:
         raise ValueError(
             f"{place} has the wrong {fault}: it gives {got}; the model takes {wanted}."
         )
-
-
-def read(path: Path) -> list[Example]:
-    """Return the examples in a file: one, or several with names like `0/x` and `1/x`."""
-    suffix = checked_file(path, "examples", (".npz", ".safetensors"))
-    try:
-        arrays = _npz(path) if suffix == ".npz" else _safetensors(path)
-    except Exception as error:  # Each parser has errors of its own for damaged data.
-        raise ValueError(f"{path} cannot be read as {suffix}: {first_line(error)}") from None
-    if not arrays:
-        raise ValueError(f"{path} holds no arrays.")
-    numbered = [re.fullmatch(r"(\d{1,9})/(.+)", name, re.S) for name in arrays]
-    if not all(numbered):
-        return [_positional(arrays)]
-    groups: dict[int, dict[str, Any]] = {}
-    for match, array in zip(filter(None, numbered), arrays.values(), strict=True):
-        groups.setdefault(int(match[1]), {})[match[2]] = array
-    return [groups[number] for number in sorted(groups)]
-
-
-def _positional(arrays: dict[str, Any]) -> Example:
-    """`numpy.savez` gives these names to arrays that have none."""
-    names = [f"arr_{index}" for index in range(len(arrays))]
-    return tuple(arrays[name] for name in names) if set(names) == set(arrays) else arrays
-
-
-def _npz(path: Path) -> dict[str, Any]:
-    with zipfile.ZipFile(path) as archive:
-        entries = archive.infolist()
-        _check_size(sum(entry.file_size for entry in entries), len(entries))
-        arrays = {}
-        for entry in entries:
-            with archive.open(entry) as file:
-                array = np.lib.format.read_array(file, allow_pickle=False)
-            native = array.astype(array.dtype.newbyteorder("="), copy=False)
-            arrays[entry.filename.removesuffix(".npy")] = native
-    return arrays
-
-
-def _safetensors(path: Path) -> dict[str, Any]:
-    from safetensors.torch import load
-
-    _check_size(path.stat().st_size, 0)
-    return dict(load(path.read_bytes()))
-
-
-def _check_size(size: int, count: int) -> None:
-    if size > MAX_BYTES or count > MAX_ARRAYS:
-        raise ValueError(f"examples may take {MAX_BYTES >> 30} GiB, in {MAX_ARRAYS:,} arrays.")

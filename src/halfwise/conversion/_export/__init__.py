@@ -13,10 +13,9 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
 from halfwise import _torch_export, _torch_kernels
 from halfwise._errors import first_line, type_name
-from halfwise._files import refuse_overwrite, replacing
 from halfwise.conversion import _traits
 from halfwise.conversion._examples import Example
-from halfwise.conversion._export import _archive, _calls, _programs
+from halfwise.conversion._export import _archive, _calls, _programs, _saving
 from halfwise.conversion._export._capture import capture
 from halfwise.conversion._export._describe import describe, identity
 from halfwise.conversion._export._edit import ExportEditor
@@ -38,7 +37,7 @@ class ExportSource:
         self.notes: list[str] = []
         self.example_count, self._dtype = len(examples), options.policy.dtype
         self._files = [model] if isinstance(model, Path) else []
-        model = _archive.load(model) if isinstance(model, Path) else model
+        model, self._extras = _archive.load(model) if isinstance(model, Path) else (model, {})
         self.converted_to = _mark_of(model)
         if isinstance(model, nn.Module):
             model, examples = capture(model, examples, dynamic_shapes, self.notes)
@@ -133,7 +132,7 @@ class ExportSource:
         program = _torch_export.rebuilt(old, module, signature, parts, example)
         return Built(
             functools.partial(_callable, program),
-            functools.partial(_save, program, self._files),
+            functools.partial(_saving.save, program, self._extras, self._files),
             _bytes(self._state),
             _bytes(state),
             editor.casts,
@@ -205,11 +204,3 @@ def _callable(program: ExportedProgram) -> nn.Module:
         vars(module).pop(name, None)
     module.register_forward_pre_hook(_calls.Signature(program), prepend=True, with_kwargs=True)
     return module.eval()
-
-
-def _save(program: ExportedProgram, originals: list[Path], path: Path) -> None:
-    refuse_overwrite(path, originals)
-    if path.suffix.lower() == ".onnx":
-        raise ValueError(f"{path}: this is a PyTorch program, so name the file .pt2.")
-    with replacing(path, "model") as file, warnings.catch_warnings(action="ignore"):
-        torch.export.save(_torch_export.savable(program), file)

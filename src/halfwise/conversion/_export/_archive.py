@@ -17,8 +17,8 @@ from halfwise.conversion._logs import muted
 _OWN_LOAD = "If you trust it, pass torch.export.load(path) to halfwise.convert."
 
 
-def load(path: Path) -> ExportedProgram:
-    """Return the program in a file. A fault in it is a `ValueError`."""
+def load(path: Path) -> tuple[ExportedProgram, dict[str, bytes]]:
+    """Return the program in a file, and its extra files. A fault in it is a `ValueError`."""
     # The loader logs a traceback before it raises.
     with path.open("rb") as file, muted("torch.export"), warnings.catch_warnings(action="ignore"):
         try:
@@ -26,7 +26,7 @@ def load(path: Path) -> ExportedProgram:
             _check_sums(path)
             _check(entries)
             file.seek(0)
-            return torch.export.load(file)
+            return torch.export.load(file), {}
         except Exception as error:  # A damaged archive can trip any step of the loader.
             start = "" if type(error) is ValueError else "PyTorch cannot load it: "
             raise ValueError(f"Cannot convert {path}: {start}{first_line(error)}") from error
