@@ -40,11 +40,13 @@ def tangle(count: int) -> onnx.ModelProto:
 
 def scaling() -> bool:
     print("| nodes | seconds | for each node |\n|---|---|---|")
-    hw.convert(tangle(100))
+    # Without examples, a node is half only if the policy asks.
+    policy = hw.Policy("float16", ops={"MatMul": "half", "Add": "follow", "Relu": "follow"})
+    hw.convert(tangle(100), policy=policy)
     each = []
     for count in 1_000, 10_000, 100_000:
         model, start = tangle(count), time.perf_counter()
-        hw.convert(model, progress=False)
+        hw.convert(model, policy=policy, progress=False)
         each.append((time.perf_counter() - start) / count)
         print(f"| {count:,} | {each[-1] * count:.2f} | {each[-1] * 1e6:.0f} µs |", flush=True)
     return each[-1] <= MOST_GROWTH * each[0]

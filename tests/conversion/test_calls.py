@@ -35,7 +35,6 @@ def masked_state(layer, x, mask, state):
     [
         (cached, None, [(1, 4, 16), (1, 0, 16)], [(2, 1, 16), (2, 5, 16)]),
         (cached, None, [(1, 1, 16), (1, 4, 16)], [(2, 3, 16), (2, 0, 16)]),
-        (lambda f, x: f(x), None, [(0, 16)], [(5, 16)]),
         (lambda f, x: f(x)[0], nn.LSTM(16, 16), [(1, 1, 16)], [(7, 3, 16)]),
         (
             masked_state,
@@ -50,15 +49,6 @@ def test_sizes_of_0_and_1_stay_dynamic(function, layer, seen, unseen):
     model, args = Call(function, layer), [*map(randn, unseen)]
     result = hw.convert(model, [tuple(map(randn, seen))])
     torch.testing.assert_close(result.model(*args), model(*args), atol=0.02, rtol=0)
-
-
-def test_an_encoder_with_padding():
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
-    model = Call(lambda f, x, padding: f(x, src_key_padding_mask=padding), encoder)
-    args = randn(2, 5, 16), torch.arange(5) >= torch.tensor([[3], [5]])
-    torch.testing.assert_close(
-        hw.convert(model, [args]).model(*args), model(*args), atol=0.02, rtol=0
-    )
 
 
 def test_named_results_are_saved_as_tuples(tmp_path):

@@ -327,8 +327,7 @@ def test_an_exported_program_needs_no_examples():
         before = str(program)
         result = hw.convert(program)
         assert str(program) == before
-        assert result.error is None
-        assert "nothing was validated" in str(result)
+        assert result.half_share == 1
         assert 0 < error(result, model, x) < 3e-3
 
 

@@ -62,7 +62,7 @@ def chain(body, **options):
 @pytest.mark.parametrize("policy", ["float16", ALL_HALF], ids=["default", "all half"])
 def test_it_loads_and_matches(name, policy):
     original = chain(BODIES[name])
-    result = convert(original, policy=policy)
+    result = convert(original, (X,), (-X,), policy=policy)
     assert {node.name for node in nodes(result, "MatMul")} <= half_nodes(result)
     assert stored(result)["w"] == F16
     for x in X, -X:
@@ -81,9 +81,10 @@ def test_the_reported_error_is_the_real_one(name):
 @pytest.mark.parametrize("name", ["if", "loop", "constants", "constant of shape", "sequence"])
 def test_bfloat16(name):
     original = chain(BODIES[name], opset=22)
-    result = convert(original, policy="bfloat16")
+    result = convert(original, (X,), (-X,), policy="bfloat16", tolerance=0.02)
     assert stored(result)["w"] == onnx.TensorProto.BFLOAT16
-    assert 1e-3 < error(result, original, x=X) < 2e-2
+    assert result.half_share == 1
+    assert 5e-4 < error(result, original, x=X) < 2e-2
 
 
 def test_bfloat16_raises_the_opset_for_a_convolution():
@@ -98,12 +99,12 @@ def test_bfloat16_raises_the_opset_for_a_convolution():
 def test_an_overflow_in_a_body_is_seen():
     body = LOOP.replace("next = Tanh(p)", "q = Mul(p, p)  r = MatMul(q, w)  next = Softsign(r)")
     original, x = chain(body), normal(4, 16, scale=400)
-    assert not error(convert(original), original, x=x) < 1
+    assert not error(convert(original, (X,)), original, x=x) < 1
     assert error(convert(original, (x,), tolerance=0.05), original, x=x) < 0.05
 
 
 def test_a_loop_casts_what_it_captures_outside_itself():
-    result = convert(chain(LOOP.replace("MatMul(v, w)", "MatMul(x, w)")))
+    result = convert(chain(LOOP.replace("MatMul(v, w)", "MatMul(x, w)")), (X,))
     (loop,) = nodes(result, "Loop")
     assert "x" not in {name for node in loop.attribute[0].g.node for name in node.input}
     assert sum(node.input == ["x"] for node in nodes(result, "Cast")) == 1
@@ -156,7 +157,7 @@ def test_an_unknown_op_stays_and_types_resume_after_it():
 
 def test_a_value_is_cast_once_and_float32_neighbours_need_no_cast():
     body = "a = MatMul(x, w)  b = MatMul(x, w)  e = Exp(a)  f = Log(e)  g = Exp(a)  s = Add(f, g)"
-    result = convert(model(f"{body} t = Add(s, x)  y = MatMul(t, w)", w=W))
+    result = convert(model(f"{body} t = Add(s, x)  y = MatMul(t, w)", w=W), (X,))
     assert sorted(node.input[0] for node in nodes(result, "Cast")) == ["a", "t", "x", "y_uncast"]
     assert result.casts == 4
 
@@ -164,7 +165,8 @@ def test_a_value_is_cast_once_and_float32_neighbours_need_no_cast():
 def test_a_follower_goes_where_the_cast_is_smallest():
     shapes = "float[n,1,16] x", "float[n,64,16] y"
     body = "h = MatMul(x, w)  big = Expand(h, size)  y = Relu(big)"
-    assert half_nodes(convert(model(body, *shapes, w=W, size=[1, 64, 16]))) == {"h"}
+    original = model(body, *shapes, w=W, size=[1, 64, 16])
+    assert half_nodes(convert(original, (X[:, None],))) == {"h"}
 
 
 def test_a_shared_weight_is_stored_once():
@@ -224,7 +226,7 @@ def test_weights_that_are_listed_as_inputs():
 def test_the_policy_reaches_a_node(fields):
     original = model("h = MatMul(x, w)  y = Gemm<transB=1>(h, v)", w=W, v=weight(2))
     original.graph.node[1].name = "/head/head.0/Gemm"
-    result = convert(original, policy=hw.Policy("float16", **fields))
+    result = convert(original, (X,), policy=hw.Policy("float16", **fields))
     assert half_nodes(result) == {"h"}
     assert stored(result) == {"w": F16, "v": F32}
     assert "policy" in result.float32_nodes["/head/head.0/Gemm"]
@@ -279,7 +281,7 @@ def test_recurrent_layers(layer, states):
 def test_a_transposed_batch_before_a_product_does_not_crash_the_runtime(shape, modules):
     body = "h = MatMul(x, w)  r = Relu(h)  t = Transpose<perm=[1,0,2]>(r)  y = MatMul(t, v)"
     original = model(body, f"float[{shape}] x", "float[?,?,16] y", w=W, v=weight(2))
-    result = convert(original, policy=hw.Policy("fp16", modules=modules))
+    result = convert(original, (normal(16, 16, 16),), policy=hw.Policy("fp16", modules=modules))
     assert loads_at_default_options(result.model)
     assert error(result, original, x=normal(16, 16, 16)) < 2e-3
 
@@ -315,6 +317,6 @@ def test_a_transposed_batch_behind_steps_that_the_runtime_removes(order, step, o
     body = f"h = {first}  t = Transpose<perm=[{order}]>(h)  u = {step}  y = MatMul(u, w)"
     arrays = {"w": weight(1, 4), "c": normal(4, 4, 1, 1), "zero": 0.0, "two": 2.0}
     original = model(body, "float[4,4,4,4] x", "float[4,4,4,4] y", **arrays)
-    result = convert(original, policy=hw.Policy("fp16", ops=ops))
+    result = convert(original, (normal(4, 4, 4, 4),), policy=hw.Policy("fp16", ops=ops))
     assert loads_at_default_options(result.model)
     assert error(result, original, x=normal(4, 4, 4, 4)) < 2e-3

@@ -1,7 +1,6 @@
 """Graphs that load after a naive conversion, but give wrong numbers."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx_models import (
     F16,
@@ -46,7 +45,7 @@ def test_a_constant_that_half_cannot_hold(body, policy):
     original = model(
         f"h = MatMul(x, w) {body}", w=W, big=1e6, small=1e-9, mixed=[1e-9] + [1.0] * 15
     )
-    result = convert(original, policy=policy)
+    result = convert(original, (X,), policy=policy)
     assert half_nodes(result) <= {"h", "s"}
     assert error(result, original, x=X) < 2e-3
 
@@ -58,14 +57,15 @@ def test_the_naive_converter_clamps_a_constant():
 @pytest.mark.parametrize("scale", [1e6, 1e-7])
 def test_a_weight_is_never_clamped_or_flushed(scale):
     original = model("h = MatMul(x, w)  y = MatMul(h, v)", w=W, v=weight(2) * scale)
-    result = convert(original)
+    result = convert(original, (X,))
     assert stored(result) == {"w": F16, "v": F32}
     assert error(result, original, x=X) < 2e-3
     assert "stay in float32: v" in str(result)
 
 
-@each_policy
-@pytest.mark.parametrize("examples", [[], [(X,)]], ids=["rules", "small examples"])
+@pytest.mark.parametrize(
+    ("policy", "examples"), [("float16", [(X,)]), (ALL_HALF, [(X,)]), (ALL_HALF, [])]
+)
 @pytest.mark.parametrize("square", ["Mul(h, h)", "Pow(h, two)"])
 def test_a_hand_written_rms_norm_of_large_values(policy, examples, square):
     body = f"""
@@ -95,7 +95,7 @@ def test_a_value_that_feeds_rounding_is_unchanged(body, policy):
     original, x = model(text, outputs=outputs, w=W, v=weight(2), k=7.0), normal(500, 16)
     wanted = run(original, {"x": x})[0]
     assert not np.array_equal(run(in_real_half(naively_converted(original)), {"x": x})[0], wanted)
-    result = convert(original, policy=policy)
+    result = convert(original, (X,), policy=policy)
     assert np.array_equal(run(in_real_half(result.model), {"x": x})[0], wanted)
     assert "z" in half_nodes(result)
 
@@ -105,19 +105,7 @@ def test_reading_only_a_shape_does_not_hold_a_value_back():
         h = MatMul(x, w)  s = Shape(h)  f = Cast<to=1>(s)  c = Ceil(f)  i = Cast<to=7>(c)
         y = Reshape(h, i)
     """
-    assert "h" in half_nodes(convert(model(body, w=W)))
-
-
-def test_large_weights_that_feed_rounding_are_packed_more_finely_than_half():
-    body = "h = MatMul(x, w)  g = MatMul(h, w)  y = Ceil(g)"
-    shapes = "float[n,1200] x", "float[n,1200] y, float[n,1200] g"
-    original, x = model(body, *shapes, w=weight(size=1200)), normal(4, 1200)
-    result = convert(original, (x,), tolerance=0.1)
-    assert stored(result) == {"w": onnx.TensorProto.INT16}
-    assert result.size_after < 0.51 * result.size_before
-    got, wanted = (run(m, {"x": x}, optimise=True)[1] for m in (result.model, original))
-    assert np.linalg.norm(got - wanted) / np.linalg.norm(wanted) < 6e-5  # Half gives 3e-4.
-    assert "16-bit integers" in str(result)
+    assert "h" in half_nodes(convert(model(body, w=W), (X,)))
 
 
 @each_policy
@@ -139,7 +127,7 @@ def test_a_mask_that_the_caller_supplies():
     body = "h = MatMul(x, w)  a = Add(h, mask)  p = Softmax(a)  y = MatMul(p, w)"
     original = model(body, "float[n,16] x, float[n,1] mask", w=W)
     mask = np.array([[0], [0], [0], [-1e30]], np.float32)
-    assert error(convert(original), original, x=X, mask=mask) < 2e-3
+    assert error(convert(original, (X, 0 * mask)), original, x=X, mask=mask) < 2e-3
 
 
 def test_attention_saturates_its_mask():
@@ -147,7 +135,7 @@ def test_attention_saturates_its_mask():
     original = model("y = Attention(x, x, x, mask)", inputs, "float[1,2,4,8] y", opset=23)
     mask = np.triu(np.full((4, 4), -1e30, np.float32), 1)
     mask[2, 0] = -np.inf
-    result = convert(original)
+    result = convert(original, (normal(1, 2, 4, 8), np.zeros_like(mask)))
     assert "y" in half_nodes(result)
     assert error(result, original, x=normal(1, 2, 4, 8), mask=mask) < 2e-3
     assert "clamped" in str(result)
@@ -161,7 +149,7 @@ def test_rotary_angles_keep_their_digits():
     original = model(body, "float[n,16] x, int64[n,1] positions", w=W, rates=rates)
     feed = {"x": X, "positions": np.array([[1], [2049], [4099], [30001]])}
     assert goes_wrong_naively(original, **feed)
-    assert error(convert(original), original, **feed) < 2e-3
+    assert error(convert(original, (X, feed["positions"] % 5)), original, **feed) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -204,7 +192,7 @@ def with_a_cancellation(layers=12, at=7):
 
 def test_only_what_matters_is_promoted():
     original = with_a_cancellation()
-    assert error(convert(original), original, x=X) > 0.05
+    assert error(convert(original, (X,), tolerance=1), original, x=X) > 0.05
     result = convert(original, (X,))
     promoted = {name for name, why in result.float32_nodes.items() if "tolerance" in why}
     assert promoted <= {"up", "down"}
@@ -235,9 +223,3 @@ def test_random_models_are_compared_on_the_same_draws():
     result = convert(original, (X,), (X,))
     assert result.error < 1e-3
     assert not any(a.name == "seed" for node in result.model.graph.node for a in node.attribute)
-
-
-def test_without_examples_nothing_is_claimed():
-    result = convert(model("y = MatMul(x, w)", w=W))
-    assert result.error is None
-    assert "nothing was validated" in str(result)

@@ -69,7 +69,8 @@ def test_a_random_graph_is_well_typed_and_has_the_cheapest_casts(graph):
     outputs = ", ".join(f"float[{lengths[n]}] v{n}" for n in ends)
     original = model(" ".join(lines), "float[200] v0", outputs)
     rules = {n: rule for n, (_, _, rule) in enumerate(steps, 1) if rule}
-    policy = hw.Policy("float16", modules={f"v{n}": rule for n, rule in rules.items()})
+    modules = {f"v{n}": rule for n, rule in rules.items()}
+    policy = hw.Policy("float16", ops={"*": "follow"}, modules=modules)
     result = convert(original, policy=policy, progress=False)
 
     def cost(half):

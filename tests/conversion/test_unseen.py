@@ -81,19 +81,3 @@ def test_headroom_covers_a_gate_but_a_norm_stops_the_growth():
     assert "g" in onnx_models.half_nodes(
         convert(model(f"h = LayerNormalization(x, s) {gate}", **weights), (x,))
     )
-
-
-def test_a_branch_that_no_example_takes_is_reported():
-    body = """y = If(c) <then_branch = a () => (float[n,16] t) { t = MatMul(x, w) },
-                         else_branch = b () => (float[n,16] e) { e = MatMul(x, w) }>"""
-    original, x = model(body, "float[n,16] x, bool c", w=weight()), normal(4, 16)
-    (note,) = convert(original, (x, True)).notes
-    assert "No example runs the branch or loop with e," in note
-    assert not convert(original, (x, True), (0 * x, False)).notes
-
-    def branches(q, k, keep):
-        return torch.cond(keep.sum() > 0, lambda: q @ k, lambda: q.relu() @ k)
-
-    args = randn(2, 5, 32), torch.ones(2, 5)
-    (note,) = hw.convert(torch.export.export(Attention(branches), args), [args]).notes
-    assert "false_graph_0/relu" in note

@@ -3,20 +3,14 @@
 Examples do not replace this: they may hold no padding, and no value near a rounding boundary.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-
 import torch
 
 from halfwise._errors import type_name
 from halfwise.conversion import _traits
-from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node, Role, Value, readers
+from halfwise.conversion._graph import INPUT, Graph, Node, Role, Value, downstream, upstream
 from halfwise.conversion._numbers import inspect
-from halfwise.conversion._rules import Force, Rule
+from halfwise.conversion._rules import Force, Pins, Rule, pinned
 from halfwise.conversion._traits import is_product, moves
-
-Pins = Iterator[tuple[Node, Rule]]
-
-FEEDS_ROUNDING = "feeds rounding, an integer or a shape"
 
 # A single tiny element of a constant is lost in what these add it to.
 _ABSORBS = {"add", "sub", "batch_norm", "instance_norm", "layer_norm", "group_norm", "rms_norm"}
@@ -28,7 +22,6 @@ def pins(
     graph: Graph, rules: dict[Node, Rule], dtype: torch.dtype, headroom: float, measured: bool
 ) -> Pins:
     """Yield the nodes that should stay in float32, the weightiest reasons first."""
-    yield from _rounding(graph)
     yield from _constants(graph, dtype, headroom, measured)
     yield from _angles(graph)
     yield from _masks(graph)
@@ -38,58 +31,8 @@ def pins(
         yield from _wide_ranges(graph, rules)
 
 
-def _pinned(nodes: Iterable[Node], reason: str, force: Force, exact: bool = False) -> Pins:
-    rule = Rule("float32", force, reason, exact)
-    return ((node, rule) for node in nodes if node.op not in (INPUT, OUTPUT))
-
-
-def upstream(values: Iterable[Value], passes: Callable[[Node], bool]) -> list[Node]:
-    """Return the nodes that compute the values, as far back as they satisfy `passes`."""
-    found: dict[Node, None] = {}
-    stack = list(values)
-    while stack:
-        node = stack.pop().writer
-        if node is not None and node not in found and passes(node):
-            found[node] = None
-            stack += node.sources()
-    return list(found)
-
-
-def _downstream(values: Iterable[Value], passes: Callable[[Node, set[Value]], bool]) -> list[Node]:
-    """Return the readers of the values, and of the float results of those that satisfy `passes`."""
-    found: dict[Node, None] = {}
-    reached = set(stack := list(values))
-    while stack:
-        for node in readers(stack.pop()):
-            found[node] = None
-            fresh = [v for v in node.outputs if v.kind in _FLOATS and v not in reached]
-            if fresh and passes(node, reached):
-                reached.update(fresh)
-                stack += fresh
-    return list(found)
-
-
 def _variables(node: Node) -> list[Value]:
     return [v for v in node.sources() if v.kind in _FLOATS and v.contents is None]
-
-
-def _rounding(graph: Graph) -> Pins:
-    """The smallest error can move such a value by a whole step."""
-
-    def starts(node: Node) -> list[Value]:
-        to_integer = node.op == "to" and any(value.kind == "integer" for value in node.outputs)
-        if node.op in _traits.ROUNDS or to_integer:
-            return [value for value in node.sources() if value.kind in _FLOATS]
-        if node.op in ("interpolate", "one_hot"):  # Scales or a depth give the shape.
-            return [p.value for p in node.ports if p.role is Role.FIXED and p.value.kind in _FLOATS]
-        if node.op in _traits.SHAPES:
-            return [value for value in node.sources() if value.kind in (*_FLOATS, "bool")]
-        return []
-
-    ends = {node: values for node in graph.nodes if (values := starts(node))}
-    cone = upstream((value for values in ends.values() for value in values), lambda _: True)
-    cone += [node for node in ends if node.op not in ("interpolate", "one_hot")]
-    return _pinned(cone, FEEDS_ROUNDING, Force.WILDCARD, exact=True)
 
 
 def _constants(graph: Graph, dtype: torch.dtype, headroom: float, measured: bool) -> Pins:
@@ -107,15 +50,15 @@ def _constants(graph: Graph, dtype: torch.dtype, headroom: float, measured: bool
             is_bias = port is not None and port.role is Role.ADDEND
             vanishes = (contents.underflows and not is_bias) or (contents.has_tiny and not absorbs)
             if contents.overflows or vanishes:
-                yield from _pinned([node], unfit, Force.NAMED)
+                yield from pinned([node], unfit, Force.NAMED)
             if vanishes and moves(node.op):
                 lost += node.outputs
             is_divisor = node.op == "div" and (port is None or port is not node.ports[0])
             shows = not (is_divisor or node.op in _traits.LIMITS or node.op in _traits.BOUNDED)
             if contents.largest > limit and shows and not is_product(node.op):
-                yield from _pinned([node], f"reads a constant near {name}'s limit", Force.WILDCARD)
+                yield from pinned([node], f"reads a constant near {name}'s limit", Force.WILDCARD)
                 large += [value for value in node.outputs if value.kind in _FLOATS]
-    yield from _pinned(_downstream(lost, lambda node, _: moves(node.op)), unfit, Force.NAMED)
+    yield from pinned(downstream(lost, lambda node, _: moves(node.op)), unfit, Force.NAMED)
 
     adders: set[Node] = set()
 
@@ -128,8 +71,8 @@ def _constants(graph: Graph, dtype: torch.dtype, headroom: float, measured: bool
             return False
         return node.op not in _traits.BOUNDED
 
-    reached = (n for n in _downstream(large, spreads) if spreads(n, set()) or not is_product(n.op))
-    yield from _pinned(reached, "carries a mask, or another very large constant", Force.WILDCARD)
+    reached = (n for n in downstream(large, spreads) if spreads(n, set()) or not is_product(n.op))
+    yield from pinned(reached, "carries a mask, or another very large constant", Force.WILDCARD)
 
 
 def _angles(graph: Graph) -> Pins:
@@ -137,7 +80,7 @@ def _angles(graph: Graph) -> Pins:
     waves = [node for node in graph.nodes if node.op in _traits.WAVES]
     angles = (value for node in waves for value in node.sources())
     cone = upstream(angles, lambda node: not is_product(node.op) or node.depth == 1)
-    return _pinned([*waves, *cone], "computes or reads an angle", Force.DEFAULT, exact=True)
+    return pinned([*waves, *cone], "computes or reads an angle", Force.DEFAULT, exact=True)
 
 
 def _masks(graph: Graph) -> Pins:
@@ -145,7 +88,7 @@ def _masks(graph: Graph) -> Pins:
     reason = "reads what may be an attention mask"
     masks = (port.value for port in graph.ports if port.role is Role.MASK)
     builders = upstream(masks, lambda node: moves(node.op) or node.op in ("add", "sub", "mul"))
-    yield from _pinned(builders, reason, Force.WILDCARD)
+    yield from pinned(builders, reason, Force.WILDCARD)
 
     def keeps_masks(node: Node) -> bool:
         is_scaling = node.op in ("mul", "div") and len(_variables(node)) == 1
@@ -167,7 +110,7 @@ def _masks(graph: Graph) -> Pins:
             masked.update(node.outputs if node.op not in ("softmax", "log_softmax") else ())
     added = (p.value for node in kept for p in node.ports if p.role is not Role.FACTOR)
     builders = upstream(added, lambda node: not unbounded.isdisjoint(node.outputs))
-    yield from _pinned([*kept, *builders], reason, Force.WILDCARD)
+    yield from pinned([*kept, *builders], reason, Force.WILDCARD)
 
 
 def _unbounded(graph: Graph) -> set[Value]:
@@ -200,7 +143,7 @@ def _counts(graph: Graph) -> Pins:
             continue
         elif not counts.issuperset(_variables(node)):
             if node.op in ("mul", "div"):
-                yield from _pinned([node], "computes with integers", Force.DEFAULT)
+                yield from pinned([node], "computes with integers", Force.DEFAULT)
         elif node.op in ("add", "sub", "mul", "div", "prod", *_traits.LIMITS) or (
             moves(node.op) and node.op != "full" and sources[0] in counts
         ):
@@ -221,7 +164,7 @@ def _integers(graph: Graph) -> Pins:
             is_counted = node.op in _traits.SHAPES or (node.op == "to" and "integer" in kinds)
         if is_counted or ("integer" in kinds and node.op in ("add", "sub", "mul", "div")):
             counted.update(node.outputs if is_counted or not variables else ())
-            yield from _pinned([node], "computes with integers", Force.DEFAULT)
+            yield from pinned([node], "computes with integers", Force.DEFAULT)
 
 
 def _wide_ranges(graph: Graph, rules: dict[Node, Rule]) -> Pins:
@@ -237,7 +180,7 @@ def _wide_ranges(graph: Graph, rules: dict[Node, Rule]) -> Pins:
         return not ends and reached.issuperset(_variables(node))
 
     def chain(starts: list[Node]) -> list[Node]:
-        after = _downstream((value for node in starts for value in node.outputs), stays_wide)
+        after = downstream((value for node in starts for value in node.outputs), stays_wide)
         return [*starts, *(node for node in after if not is_product(node.op))]
 
     summed = (value for node in graph.nodes if node.op in _traits.SUMS for value in node.sources())
@@ -246,10 +189,10 @@ def _wide_ranges(graph: Graph, rules: dict[Node, Rule]) -> Pins:
     divisors = [p.value for p in graph.ports if p.node.op in ("div", "rsqrt", "reciprocal", "pow")]
     below = set(upstream(divisors, lambda node: not is_product(node.op)))
     variances = [node for node in near if is_square(node) and node in below]
-    yield from _pinned(chain(variances), "is part of a variance", Force.WILDCARD)
+    yield from pinned(chain(variances), "is part of a variance", Force.WILDCARD)
     growing = [
         node
         for node in graph.nodes
         if (node.op in _traits.GROWS or is_square(node)) and rules[node].rule != "half"
     ]
-    yield from _pinned(chain(growing), "reads a power, a sum or an exponential", Force.DEFAULT)
+    yield from pinned(chain(growing), "reads a power, a sum or an exponential", Force.DEFAULT)

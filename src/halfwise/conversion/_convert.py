@@ -1,8 +1,6 @@
 """`convert`: from a model to a plan, to a checked result."""
 
 import contextlib
-import functools
-import itertools
 import math
 import os
 import sys
@@ -13,18 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfwise._errors import PrecisionError, type_name, warn
 from halfwise.conversion import _example_files, _examples
-from halfwise.conversion._distance import distance, has_nan
-from halfwise.conversion._graph import Graph
-from halfwise.conversion._plan import Options, Plan, Planner
+from halfwise.conversion._plan import Options
 from halfwise.conversion._progress import Progress
-from halfwise.conversion._promote import Search, Trial
-from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._result import Conversion
+from halfwise.conversion._settle import settle
 from halfwise.conversion._source import Source
 from halfwise.conversion._tolerance import checked_number
-from halfwise.conversion._traits import work
 from halfwise.policy._policy import PolicyLike, as_policy
 
 _ONNX_PACKAGES = ("onnx", "onnx_ir", "onnxruntime")
@@ -40,6 +33,7 @@ def convert(
     half_io: bool = False,
     headroom: float = 8.0,
     dynamic_shapes: Any = None,
+    time_limit: float | None = None,
     progress: bool = True,
 ) -> Conversion:
     """Turn a float32 model into one with explicit casts and half weights, for inference.
@@ -48,8 +42,8 @@ def convert(
         model: an `nn.Module`, an `ExportedProgram`, an `onnx.ModelProto`, or the path of a `.pt2`
             or `.onnx` file. It is left untouched.
         examples: a list, each item a tuple of arguments or a dict by input name; or the path of an
-            `.npz` or `.safetensors` file. A module needs at least one. Without any, the rules alone
-            decide, and nothing is validated.
+            `.npz` or `.safetensors` file. A module needs at least one. Without any, a program's
+            stored sample is used. What no example measures computes in float32.
         policy: its `dtype`, `ops` and `modules` apply.
         tolerance: the most relative L2 error that any output may have on any example.
         half_weights: `False` keeps every weight in float32, and casts it as the model runs.
@@ -57,6 +51,8 @@ def convert(
         headroom: how many times larger than on the examples a value may get without overflow.
         dynamic_shapes: for a module, passed to `torch.export.export`. By default every size that
             can vary does.
+        time_limit: the seconds that the model may take on one example. By default it grows with
+            the model's size.
         progress: show the steps of a run that takes over 3 seconds, on standard error.
 
     Returns:
@@ -64,21 +60,23 @@ def convert(
 
     Raises:
         PrecisionError: the tolerance cannot be met.
-        ValueError: a file, an example or an option is wrong.
+        ValueError: a file, an example or an option is wrong, or the examples validate nothing.
     """
     tolerance = checked_number("tolerance", tolerance, "above 0", lambda value: value > 0)
     for name, flag in {"half_weights": half_weights, "half_io": half_io}.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     headroom = checked_number("headroom", headroom, "1 or more", lambda x: 1 <= x < math.inf)
-    options = Options(as_policy(policy), headroom, half_weights, half_io)
+    if time_limit is not None:
+        time_limit = checked_number("time_limit", time_limit, "above 0", lambda value: value > 0)
+    options = Options(as_policy(policy), headroom, half_weights, half_io, time_limit)
     with (
         Progress(progress) as show,
         contextlib.closing(_open(model, examples, options, dynamic_shapes)) as source,
     ):
-        plan, error = _settle(source, options, tolerance, show)
+        settled = settle(source, options, tolerance, show)
         show("building the converted model")
-        return Conversion(source, options, plan, source.build(plan), error, tolerance)
+        return Conversion(source, options, settled, source.build(settled.plan), tolerance)
 
 
 def _open(model: Any, examples: Any, options: Options, dynamic_shapes: Any) -> Source:
@@ -112,71 +110,3 @@ def _open(model: Any, examples: Any, options: Options, dynamic_shapes: Any) -> S
             name=error.name,
         ) from None
     return OnnxSource(model, listed, options)
-
-
-def _settle(
-    source: Source, options: Options, tolerance: float, show: Progress
-) -> tuple[Plan, float | None]:
-    """Return the plan, and its error on the examples."""
-    dtype = type_name(options.policy.dtype)
-    if source.converted_to not in (None, dtype) and dtype != "float32":
-        raise PrecisionError(
-            f"This model was already converted, to {source.converted_to}. "
-            f"For {dtype}, convert the float32 original."
-        )
-    if source.converted_to or dtype == "float32":
-        why = "The model was already converted" if source.converted_to else "The type is float32"
-        source.notes.append(f"{why}, so it is unchanged.")
-        return Plan(), 0.0 if source.example_count else None
-    if not source.example_count:
-        show("planning")
-        return Planner(source.graph, options, None).plan(), None
-
-    show("measuring ranges")
-    wanted, ranges = source.measure()
-    if has_nan(wanted):
-        warn("The float32 model gives NaN on the examples. Those places cannot be validated.")
-    source.notes += _never_run(source.graph, ranges)
-    planner, runs = Planner(source.graph, options, ranges), itertools.count(1)
-
-    def measure(plan: Plan, quick: bool) -> float:
-        show(f"looking for what to promote: run {next(runs)}")
-        return distance(source.run(plan, quick), wanted)
-
-    def validated(plan: Plan) -> Trial:
-        show("validating")
-        return Trial(plan, distance(source.run(plan, quick=False), wanted))
-
-    trial = first = validated(planner.plan())
-    for quick in True, False:  # Again only if the real kernels do worse than a quick run.
-        if trial.error > tolerance:
-            search = Search(
-                planner, first, functools.partial(measure, quick=quick), _budget(source)
-            )
-            trial = search.run(tolerance)
-            trial = validated(trial.plan) if quick else trial
-    return trial
-
-
-def _never_run(graph: Graph, ranges: Ranges) -> list[str]:
-    """Return a note on the nodes that no example reached, if there are any."""
-    names = [
-        node.name
-        for node in graph.nodes
-        if node.is_real and any(v.tied and v.castable and v not in ranges for v in node.outputs)
-    ]
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    note = (
-        f"No example runs the branch or loop with {', '.join(names[:3])}{more}, so it is converted "
-        "by the rules alone and not validated. Add an example that does."
-    )
-    return [note] if names else []
-
-
-def _budget(source: Source) -> int:
-    """Return how many runs take about a minute. It is estimated, so that results repeat."""
-    graph = source.graph
-    elements = sum(value.size for value in graph.values if value.kind == "float32")
-    each = 4e-11 * sum(map(work, graph.nodes)) + 3e-9 * elements
-    seconds = 0.02 + 3e-4 * len(graph.nodes) + each * source.example_count
-    return min(max(round(60 / seconds), 32), 400)

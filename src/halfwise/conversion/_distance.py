@@ -1,10 +1,13 @@
 """How far one run's outputs are from another's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+
+# Two float32 forms of a model may differ by this much, from the order of their sums.
+MOST_DRIFT = 1e-3
 
 
 def distance(got: Any, wanted: Any) -> float:
@@ -38,10 +41,23 @@ def distance(got: Any, wanted: Any) -> float:
 
 
 def has_nan(outputs: Any) -> bool:
-    if isinstance(outputs, list | tuple):
-        return any(map(has_nan, outputs))
-    array = np.asarray(outputs)
-    return array.dtype.kind in "fc" and bool(np.isnan(array).any())
+    return any(a.dtype.kind in "fc" and np.isnan(a).any() for a in _arrays(outputs))
+
+
+def is_blank(outputs: Any) -> bool:
+    """Tell whether outputs hold no finite float to compare; or, if none is a float, nothing."""
+    arrays = list(_arrays(outputs))
+    if floats := [array for array in arrays if array.dtype.kind in "fc"]:
+        return not any(np.isfinite(array).any() for array in floats)
+    return not any(array.size for array in arrays)
+
+
+def _arrays(outputs: Any) -> Iterator[Any]:
+    if isinstance(outputs, list | tuple | dict):
+        for item in outputs.values() if isinstance(outputs, dict) else outputs:
+            yield from _arrays(item)
+    elif outputs is not None:
+        yield np.asarray(outputs)
 
 
 def _less(a: Any, b: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from halfwise._errors import suggest
 
 Example = tuple[Any, ...] | dict[str, Any]
+Feed = dict[str, Any]  # an example that was checked, with a value for each of the graph's inputs
 
 
 class Input(NamedTuple):

@@ -6,7 +6,7 @@ model's inputs and outputs, there is a node too, so the planner needs no notion 
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -82,6 +82,7 @@ class Node:
     literals: Sequence[float] = ()  # numbers that it holds as arguments
     depth: int | None = None  # how many terms a product sums, if that is fixed
     judge: Callable[[OpRule], str | None] | None = None  # the rule that a condition gives it
+    inner: Value | None = None  # stands for what a fused node computes on the way
     ports: list[Port] = field(default_factory=list, repr=False)
     outputs: list[Value] = field(default_factory=list, repr=False)
 
@@ -109,7 +110,6 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
-    can_pack: bool = False  # the format can store a weight as scaled integers
 
     def add(self, node: Node) -> Node:
         self.nodes.append(node)
@@ -130,6 +130,32 @@ class Graph:
 def readers(value: Value) -> list[Node]:
     """Return the nodes that read a value's numbers."""
     return [port.node for port in value.ports if port.role is not Role.SHAPE]
+
+
+def upstream(values: Iterable[Value], passes: Callable[[Node], bool]) -> list[Node]:
+    """Return the nodes that compute the values, as far back as they satisfy `passes`."""
+    found: dict[Node, None] = {}
+    stack = list(values)
+    while stack:
+        node = stack.pop().writer
+        if node is not None and node not in found and passes(node):
+            found[node] = None
+            stack += node.sources()
+    return list(found)
+
+
+def downstream(values: Iterable[Value], passes: Callable[[Node, set[Value]], bool]) -> list[Node]:
+    """Return the readers of the values, and of the float results of those that satisfy `passes`."""
+    found: dict[Node, None] = {}
+    reached = set(stack := list(values))
+    while stack:
+        for node in readers(stack.pop()):
+            found[node] = None
+            floats = (value for value in node.outputs if value.kind not in ("integer", "bool"))
+            if (fresh := [v for v in floats if v not in reached]) and passes(node, reached):
+                reached.update(fresh)
+                stack += fresh
+    return list(found)
 
 
 def static_values(graph: Graph) -> set[Value]:

@@ -17,6 +17,7 @@ class Contents(NamedTuple):
     overflows: bool
     underflows: bool  # as a whole, it loses more than two roundings' worth
     has_tiny: bool  # some element is off by over 1%
+    has_infinity: bool
 
     @property
     def fits(self) -> bool:
@@ -28,10 +29,11 @@ def inspect(chunks: Iterable[Any], dtype: torch.dtype) -> Contents:
     info = torch.finfo(dtype)
     step = info.tiny * info.eps  # between subnormal numbers
     largest = squares = lost = 0.0
-    has_tiny = False
+    has_tiny = has_infinity = False
     for chunk in chunks:
         sizes = np.abs(np.asarray(chunk, np.float64)).ravel()
         if not math.isfinite(peak := float(sizes.max(initial=0.0))):
+            has_infinity = has_infinity or bool(np.isinf(sizes).any())
             sizes = sizes[np.isfinite(sizes)]
             peak = float(sizes.max(initial=0.0))
         largest = max(largest, peak)
@@ -40,4 +42,5 @@ def inspect(chunks: Iterable[Any], dtype: torch.dtype) -> Contents:
         errors = np.abs(small - np.rint(small / step) * step)
         lost += float(np.square(errors).sum())
         has_tiny = has_tiny or bool((errors > 0.01 * small).any())
-    return Contents(largest, largest > info.max, lost > squares * info.eps**2, has_tiny)
+    underflows = lost > squares * info.eps**2
+    return Contents(largest, largest > info.max, underflows, has_tiny, has_infinity)

@@ -1,10 +1,9 @@
 """The planner: a type for every node, and a storage for every constant."""
 
-import enum
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from halfwise.conversion import _care, _cut, _ranges
+from halfwise.conversion import _care, _choices, _cut, _ranges, _unmeasured
 from halfwise.conversion._graph import (
     INPUT,
     OUTPUT,
@@ -16,6 +15,7 @@ from halfwise.conversion._graph import (
     Value,
     readers,
     static_values,
+    upstream,
 )
 from halfwise.conversion._rules import Force, Rule, rules_of
 from halfwise.conversion._traits import is_product
@@ -27,13 +27,6 @@ PROMOTED = "promoted to meet the tolerance"
 
 # A cast costs a launch, as well as its elements.
 CAST_OVERHEAD = 256
-# Weights that feed rounding stay in float32 up to this share of all weights, or this many elements.
-_EXACT_SHARE, _EXACT_ELEMENTS = 0.12, 1 << 20
-
-
-class Storage(enum.Enum):
-    HALF = enum.auto()
-    PACKED = enum.auto()  # int16, with a float32 scale for each row
 
 
 @dataclass(frozen=True)
@@ -42,6 +35,7 @@ class Options:
     headroom: float = 8.0
     half_weights: bool = True
     half_io: bool = False
+    time_limit: float | None = None
 
 
 @dataclass
@@ -49,13 +43,13 @@ class Plan:
     """Whatever is not named here stays in float32."""
 
     half: set[Node] = field(default_factory=set)
-    storage: dict[Value, Storage] = field(default_factory=dict)
+    stored: set[Value] = field(default_factory=set)  # the constants that are stored in half
     shifts: dict[Node, _ranges.Shifts] = field(default_factory=dict)
     reasons: dict[Node, str] = field(default_factory=dict)
 
     def is_half(self, value: Value) -> bool:
         """Tell whether a value is written or stored in half."""
-        return (value.tied and value.writer in self.half) or self.storage.get(value) is Storage.HALF
+        return (value.tied and value.writer in self.half) or value in self.stored
 
     def reads_half(self, port: Port) -> bool:
         return port.node in self.half and (port.role in TIED_ROLES or port.role is Role.MASK)
@@ -65,7 +59,7 @@ class Plan:
         kept = set(units)
         return Plan(
             self.half & kept,
-            {value: storage for value, storage in self.storage.items() if value in kept},
+            self.stored & kept,
             {node: shifts for node, shifts in self.shifts.items() if node in kept},
         )
 
@@ -80,7 +74,12 @@ class Planner:
         self._shifts: dict[Node, _ranges.Shifts] = {}
         self._static = static_values(graph)
         measured = ranges is not None
-        for node, pin in list(_care.pins(graph, self.rules, dtype, headroom, measured)):
+        self.notes: list[str] = []
+        for node, pin in [
+            *_choices.pins(graph, self.rules, self.notes),
+            *_care.pins(graph, self.rules, dtype, headroom, measured),
+            *_unmeasured.pins(graph, ranges, self.notes),
+        ]:
             self._pin(node, pin)
         room = _ranges.headrooms(graph, headroom) if ranges else {}
         for node in graph.nodes if ranges else ():
@@ -93,8 +92,8 @@ class Planner:
         exact = [node for node, rule in self.rules.items() if rule.exact]
         for node in self._preparers(exact):
             self._pin(node, Rule("float32", Force.WILDCARD, "prepares an exact weight", exact=True))
-        self._choices = [node for node in graph.nodes if node.tied_values()]
-        self._storage = self._weight_storage() if options.half_weights else {}
+        self._typed = [node for node in graph.nodes if node.tied_values()]
+        self._stored = {v for v in graph.values if options.half_weights and self._may_round(v)}
         self._leaders = self._groups()
 
     def is_binding(self, unit: Unit) -> bool:
@@ -105,12 +104,12 @@ class Planner:
         raised = set(promoted)
         for weight in [unit for unit in promoted if isinstance(unit, Value)]:
             raised.update(node for node in readers(weight) if not self.is_binding(node))
-        plan = Plan(storage={v: s for v, s in self._storage.items() if v not in raised})
+        plan = Plan(stored=self._stored - raised)
         sides = self._sides(raised, plan.reasons)
         plan.shifts = {n: shifts for n, shifts in self._shifts.items() if sides[n] == _cut.HALF}
         count = max(sides.values(), default=0) + _cut.FIRST_FREE
         half = _cut.half_side(count, *self._nets(plan, sides))
-        for node in self._choices:
+        for node in self._typed:
             if sides[node] in half:
                 plan.half.add(node)
             else:
@@ -120,7 +119,7 @@ class Planner:
             if value.contents is not None and value.kind == "float32" and not value.is_weight:
                 ports = [port for port in value.ports if port.role is not Role.SHAPE]
                 if ports and all(_is_direct(plan, p) and p.node in plan.half for p in ports):
-                    plan.storage[value] = Storage.HALF
+                    plan.stored.add(value)
         return plan
 
     def _pin(self, node: Node, pin: Rule) -> None:
@@ -134,35 +133,25 @@ class Planner:
     def _preparers(self, nodes: list[Node]) -> list[Node]:
         """Return the nodes that reshape or combine weights for these."""
         sources = (value for node in nodes for value in node.sources())
-        return _care.upstream(sources, lambda node: not self._static.isdisjoint(node.outputs))
+        return upstream(sources, lambda node: not self._static.isdisjoint(node.outputs))
 
-    def _weight_storage(self) -> dict[Value, Storage]:
-        weights = [value for value in self.graph.values if value.is_weight]
-        storage, delicate = {}, []
-        for weight in weights:
-            ports = [port for port in weight.ports if port.role is not Role.SHAPE]
-            exact = {self.rules[p.node].reason for p in ports if self.rules[p.node].exact}
-            assert weight.contents is not None
-            if not weight.contents.fits or any(
-                port.role not in TIED_ROLES or port.node.op == OUTPUT for port in ports
-            ):
-                continue
-            if weight.contents.has_tiny and any(p.node.op in _DIVIDES for p in ports):
-                continue
-            if not exact:
-                storage[weight] = Storage.HALF
-            elif exact == {_care.FEEDS_ROUNDING} and self.graph.can_pack:
-                delicate += [weight] if all(p.role is Role.FACTOR for p in ports) else []
-        room = max(_EXACT_SHARE * sum(weight.size for weight in weights), _EXACT_ELEMENTS)
-        for weight in sorted(delicate, key=lambda weight: weight.size):
-            if (room := room - weight.size) < 0:
-                storage[weight] = Storage.PACKED
-        return storage
+    def _may_round(self, value: Value) -> bool:
+        """Tell whether a value is a weight that may be stored in half."""
+        if not value.is_weight or value.contents is None or not value.contents.fits:
+            return False
+        return not any(
+            port.role not in TIED_ROLES
+            or port.node.op == OUTPUT
+            or self.rules[port.node].exact
+            or (value.contents.has_tiny and port.node.op in _DIVIDES)
+            for port in value.ports
+            if port.role is not Role.SHAPE
+        )
 
     def _groups(self) -> dict[Node, Node]:
         """Give one leader to nodes that share a value which cannot be cast, such as a sequence."""
         leaders: dict[Node, Node] = {}
-        for first in self._choices:
+        for first in self._typed:
             stack = [] if first in leaders else [first]
             while stack:
                 node = stack.pop()
@@ -198,7 +187,7 @@ class Planner:
         def written(value: Value) -> int:
             if value.writer and value.tied and value.writer not in plan.shifts:
                 return sides[value.writer]
-            return _cut.HALF if plan.storage.get(value) is Storage.HALF else _cut.WIDE
+            return _cut.HALF if value in plan.stored else _cut.WIDE
 
         def is_flexible(value: Value) -> bool:
             return value.contents is not None and not value.is_weight
@@ -210,7 +199,7 @@ class Planner:
                 read = {sides[p.node] if _is_direct(plan, p) else _cut.WIDE for p in ports}
                 nets.append((CAST_OVERHEAD + value.size, {written(value), *read}))
         preferred = {_cut.HALF}
-        for node in self._choices:
+        for node in self._typed:
             values = [p.value for p in node.ports if p.role in TIED_ROLES]
             given = {written(value) for value in values if not is_flexible(value)}
             if sides[node] != _cut.WIDE and given and given <= preferred:

@@ -34,7 +34,7 @@ class Search:
         self._planner, self._first, self._measure, self._budget = planner, first, measure, budget
         graph, plan = planner.graph, first.plan
         self._nodes = [node for node in graph.nodes if node in plan.half]
-        self._weights = [value for value in plan.storage if value.is_weight]
+        self._weights = [v for v in graph.values if v.is_weight and v in plan.stored]
         self._work = {node: work(node) for node in graph.nodes}
         self._total_work = sum(self._work.values()) or 1
         self._total_size = sum(value.size for value in graph.values if value.tied) or 1
@@ -116,7 +116,7 @@ class Search:
         order: list[Unit] = []
         for unit in units:
             values = unit.sources() if isinstance(unit, Node) and self._work[unit] else []
-            order += [unit, *(v for v in values if v.is_weight and v in self._first.plan.storage)]
+            order += [unit, *(v for v in values if v.is_weight and v in self._first.plan.stored)]
         return list(dict.fromkeys(order))
 
     def _cost(self, units: Sequence[Unit]) -> float:
@@ -134,9 +134,7 @@ class Search:
         products = [node for node in self._nodes if self._work[node]]
         if not products and not self._weights:
             return bool(plan.half) or not self._nodes
-        return any(n in plan.half for n in products) or any(
-            w in plan.storage for w in self._weights
-        )
+        return any(n in plan.half for n in products) or any(w in plan.stored for w in self._weights)
 
     def _failure(self, tolerance: float, best: float, groups: list[_Group], fix: str) -> Exception:
         def name(unit: Unit) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from halfwise._errors import type_name
 from halfwise.conversion._graph import INPUT, Graph, Node, Port, Role, Value
-from halfwise.conversion._traits import BOUNDED, WAVES
+from halfwise.conversion._traits import BOUNDED, WAVES, is_product
 
 Ranges = Mapping[Value, float]  # the largest finite magnitude that each value took
 Headrooms = Mapping[Value, float]
@@ -43,7 +43,11 @@ def headrooms(graph: Graph, headroom: float) -> Headrooms:
             power = max([*read, sum(factors)] if factors else read)
         floats = [value for value in node.outputs if value.kind not in ("integer", "bool")]
         powers.update(dict.fromkeys(floats, min(max(power, -2), 2)))
-    return {value: min(headroom, 1e100) ** max(powers[value], 1) for value in graph.values}
+        if node.inner:  # Scores and squares are products of two values that may both grow.
+            pair = read[:2] if is_product(node.op) else read[:1] * 2
+            powers[node.inner] = min(sum(pair), 2)
+    values = [*graph.values, *(node.inner for node in graph.nodes if node.inner)]
+    return {value: min(headroom, 1e100) ** max(powers[value], 1) for value in values}
 
 
 def trouble(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -> str | None:
@@ -57,7 +61,17 @@ def trouble(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -> 
         return f"its values come within {min(tight):g}x of overflowing {name}"
     if any(0 < size < info.tiny for size in sizes):
         return f"its values underflow {name}"
-    return None
+    return _trouble_inside(node, ranges, dtype, room)
+
+
+def _trouble_inside(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -> str | None:
+    if node.inner is None:
+        return None
+    info, size = torch.finfo(dtype), ranges.get(node.inner, 0.0)
+    if size * room[node.inner] > info.max:
+        return f"values inside it may overflow {type_name(dtype)}"
+    is_lost = 0 < size < info.tiny and not is_product(node.op)
+    return f"values inside it underflow {type_name(dtype)}" if is_lost else None
 
 
 def rescaling(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -> Shifts | None:
@@ -73,6 +87,8 @@ def rescaling(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -
     factors = [p for p in node.ports if p.role is Role.FACTOR and p.value.contents is None]
     addends = [port for port in node.ports if port.role is Role.ADDEND]
     if not factors or any(port.role is Role.TIED for port in node.ports):
+        return None
+    if _trouble_inside(node, ranges, dtype, room):
         return None
     shifts = {port: excess(port.value) for port in factors}
     needed = max(map(excess, [*node.outputs, *(port.value for port in addends)]))

@@ -10,8 +10,10 @@ from types import MappingProxyType
 from typing import Any, final
 
 from halfwise._errors import printable, type_name
+from halfwise.conversion import _unmeasured
 from halfwise.conversion._graph import Role
-from halfwise.conversion._plan import Options, Plan, Storage
+from halfwise.conversion._plan import Options, Plan
+from halfwise.conversion._settle import Settled
 from halfwise.conversion._source import Built, Source
 from halfwise.conversion._traits import is_product, work
 
@@ -47,17 +49,11 @@ class Conversion:
     notes: Sequence[str]
 
     def __init__(
-        self,
-        source: Source,
-        options: Options,
-        plan: Plan,
-        built: Built,
-        error: float | None,
-        tolerance: float,
+        self, source: Source, options: Options, settled: Settled, built: Built, tolerance: float
     ) -> None:
         self._built, self._tolerance, self._dtype = built, tolerance, options.policy.dtype
-        self._examples = source.example_count
-        self.error, self.casts = error, built.casts
+        plan, self.error, self._variants = settled
+        self._examples, self.casts = len(source.examples), built.casts
         self.size_before, self.size_after = built.size_before, built.size_after
         nodes = [node for node in source.graph.nodes if node.is_real]
         products = {n: max(work(n), 1) for n in nodes if is_product(n.op) and n.tied_values()}
@@ -113,6 +109,8 @@ class Conversion:
         else:
             examples = f"{self._examples:,} example{'s' * (self._examples != 1)}"
             yield "Error", f"{self.error:.2e} on {examples} (tolerance {self._tolerance:g})"
+        for index, variant in enumerate(self._variants):
+            yield "" if index else "Also met on", variant
         sizes = f"{_bytes(self.size_before)} -> {_bytes(self.size_after)}"
         yield (
             "Size",
@@ -124,6 +122,8 @@ class Conversion:
         yield "Casts", f"{self.casts:,}"
         for index, text in enumerate(self._built.inputs):
             yield "" if index else "Inputs", text
+        if self._built.fixed:
+            yield "Fixed", ", ".join(self._built.fixed)
         for note in self.notes:
             yield "Note", note
 
@@ -131,16 +131,15 @@ class Conversion:
 def _notes(source: Source, options: Options, plan: Plan) -> Iterator[str]:
     if source.converted_to or options.policy.dtype.itemsize > 2:
         return
-    if not plan.half and not plan.storage:
+    if not plan.half and not plan.stored:
         yield "Nothing was converted."
-    weights = [value for value in source.graph.values if value.is_weight]
-    if packed := [value for value in weights if plan.storage.get(value) is Storage.PACKED]:
+    if not source.examples and _unmeasured.REASON in plan.reasons.values():
         yield (
-            f"{len(packed)} large weights that feed rounding are stored as scaled 16-bit integers, "
-            "which are finer than half. A value very near a boundary can still round the other "
-            "way; to rule that out, give their nodes the rule 'float32'."
+            "With no examples nothing shows what would overflow, so it computes in float32. "
+            "Give a few real inputs (--examples) for half arithmetic."
         )
-    if options.half_weights and (wide := [v for v in weights if v not in plan.storage]):
+    weights = [value for value in source.graph.values if value.is_weight]
+    if options.half_weights and (wide := [v for v in weights if v not in plan.stored]):
         names = ", ".join(value.name for value in sorted(wide, key=lambda v: -v.size)[:3])
         more = f" and {len(wide) - 3:,} more" if len(wide) > 3 else ""
         size = _bytes(4 * sum(value.size for value in wide))

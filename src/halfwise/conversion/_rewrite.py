@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 
 from halfwise.conversion._graph import Graph, Node, Port, Role, Value
-from halfwise.conversion._plan import Plan, Storage
+from halfwise.conversion._plan import Plan
 
 
 class Editor(Protocol):
@@ -13,8 +13,8 @@ class Editor(Protocol):
 
     dtype: torch.dtype
 
-    def store(self, value: Value, storage: Storage) -> None:
-        """Change how a constant is stored."""
+    def store(self, value: Value) -> None:
+        """Store a constant in half."""
 
     def lower(self, node: Node) -> None:
         """Make the node's tied outputs half."""
@@ -34,8 +34,9 @@ class Editor(Protocol):
 
 def rewrite(graph: Graph, plan: Plan, editor: Editor) -> None:
     """Apply the plan. Each form of a value is made once, however many read it."""
-    for value, storage in plan.storage.items():
-        editor.store(value, storage)
+    for value in graph.values:
+        if value in plan.stored:
+            editor.store(value)
     for node in graph.nodes:
         if node in plan.half:
             editor.lower(node)

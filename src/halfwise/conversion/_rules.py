@@ -1,6 +1,7 @@
 """The rule that a policy gives each node."""
 
 import enum
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from halfwise._errors import warn
@@ -25,6 +26,15 @@ class Rule(NamedTuple):
     force: Force
     reason: str = ""
     exact: bool = False  # the weights that it reads are not rounded either
+
+
+Pins = Iterator[tuple[Node, Rule]]
+
+
+def pinned(nodes: Iterable[Node], reason: str, force: Force, exact: bool = False) -> Pins:
+    """Ask for float32 for some nodes."""
+    rule = Rule("float32", force, reason, exact)
+    return ((node, rule) for node in nodes if node.op not in (INPUT, OUTPUT))
 
 
 def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from halfwise.conversion._examples import Feed, Input
 from halfwise.conversion._graph import Graph
 from halfwise.conversion._plan import Plan
 from halfwise.conversion._ranges import Ranges
@@ -21,6 +22,7 @@ class Built(NamedTuple):
     size_after: int
     casts: int
     inputs: Sequence[str]  # the name, type and shape of each
+    fixed: Sequence[str] = ()  # the arguments that can no longer vary
 
 
 class Source(Protocol):
@@ -29,12 +31,19 @@ class Source(Protocol):
     graph: Graph
     notes: list[str]
     converted_to: str | None  # the type, if this model is itself a conversion
-    example_count: int
+    examples: dict[str, Feed]  # by what a message calls each: "example 1"
+    inputs: list[Input]
 
-    def measure(self) -> tuple[list[Any], Ranges]:
-        """Return the original's outputs for each example, and its ranges. Update the shapes."""
+    def stored_sample(self) -> dict[str, Feed]:
+        """Return the example that the model holds, if it holds one."""
 
-    def run(self, plan: Plan, quick: bool) -> list[Any]:
+    def reference(self, examples: dict[str, Feed]) -> list[Any]:
+        """Return the untouched model's outputs for each example, or raise `ValueError`."""
+
+    def measure(self, examples: dict[str, Feed]) -> tuple[list[Any], Ranges]:
+        """Return the same, and the ranges. Update the shapes."""
+
+    def run(self, plan: Plan, examples: dict[str, Feed], quick: bool) -> list[Any]:
         """Return the outputs under a plan. A quick run may sum in another order."""
 
     def build(self, plan: Plan) -> Built: ...

@@ -1,8 +1,11 @@
 """The `torch.export` front end."""
 
+import contextlib
 import copy
 import functools
+import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +16,11 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
 from halfwise import _torch_export, _torch_kernels
 from halfwise._errors import first_line, type_name
-from halfwise.conversion import _traits
-from halfwise.conversion._examples import Example
-from halfwise.conversion._export import _archive, _calls, _programs, _saving
-from halfwise.conversion._export._capture import capture
+from halfwise._torch_export import HigherOrderOperator
+from halfwise.conversion import _traits, _variants
+from halfwise.conversion._examples import Example, Feed
+from halfwise.conversion._export import _archive, _calls, _original, _programs, _saving
+from halfwise.conversion._export._capture import capture, defaults
 from halfwise.conversion._export._describe import describe, identity
 from halfwise.conversion._export._edit import ExportEditor
 from halfwise.conversion._graph import Value
@@ -24,6 +28,7 @@ from halfwise.conversion._plan import Options, Plan
 from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._rewrite import rewrite
 from halfwise.conversion._source import MARK, Built
+from halfwise.conversion._time_limit import TookTooLong, seconds_allowed
 
 
 class ExportSource:
@@ -35,25 +40,44 @@ class ExportSource:
         dynamic_shapes: Any,
     ) -> None:
         self.notes: list[str] = []
-        self.example_count, self._dtype = len(examples), options.policy.dtype
+        self._dtype, self._time_limit = options.policy.dtype, options.time_limit
         self._files = [model] if isinstance(model, Path) else []
         model, self._extras = _archive.load(model) if isinstance(model, Path) else (model, {})
         self.converted_to = _mark_of(model)
+        self._model = model
         if isinstance(model, nn.Module):
-            model, examples = capture(model, examples, dynamic_shapes, self.notes)
-        self._program = program = _programs.functional(model)
-        self._module = _programs.tidied(program.graph_module)
+            exported, examples = capture(model, examples, dynamic_shapes, self.notes)
+        else:
+            exported = model
+        self._program = program = _programs.functional(exported)
+        self._fixed = _calls.fixed(program)
+        self._fixed += defaults(model, program) if isinstance(model, nn.Module) else []
+        names = {node.name for node in _calls.user_inputs(program, program.graph)}
+        self._module = _programs.tidied(program.graph_module, names)
         self._state = {**program.state_dict, **program.constants}
         self.graph = describe(self._module, program.graph_signature, self._state, self._dtype)
         self._signature = _calls.Signature(program)
-        inputs = _calls.user_inputs(program, self._module.graph)
-        self._examples = [
-            self._signature.flat(_calls.tensors(example), inputs, f"Example {number}")
-            for number, example in enumerate(examples, 1)
-        ]
+        self._inputs = _calls.user_inputs(program, self._module.graph)
+        self.inputs = [described for described in map(_calls.described, self._inputs) if described]
+        self.examples = {
+            f"example {n}": self._signature.feed(_calls.tensors(e), self._inputs, f"Example {n}")
+            for n, e in enumerate(examples, 1)
+        }
         self._halves: dict[Any, Tensor] = {}
 
-    def measure(self) -> tuple[list[Any], Ranges]:
+    def stored_sample(self) -> dict[str, Feed]:
+        if self._program.example_inputs is None:
+            return {}
+        flat = _calls.tensors(_torch_export.flatten(self._program.example_inputs)[0])
+        args, kwargs = self._signature.call(flat)
+        sample = self._signature.feed((*args, *kwargs.values()), self._inputs, "It")
+        return {"the stored sample": sample}
+
+    def reference(self, examples: dict[str, Feed]) -> list[Any]:
+        module = _programs.copied(self._module, {})
+        return [self._untouched(module, name, feed) for name, feed in examples.items()]
+
+    def measure(self, examples: dict[str, Feed]) -> tuple[list[Any], Ranges]:
         ranges: dict[Value, float] = {}
 
         def record(value: Value, tensor: Tensor) -> None:
@@ -73,17 +97,10 @@ class ExportSource:
                 )
                 with node.graph.inserting_after(last):
                     node.graph.call_function(_named(functools.partial(record, value)), (node,))
-        module, outputs = editor.finish(), []
-        for number, example in enumerate(self._examples, 1):
-            try:
-                outputs.append(self._run(module, example))
-            except (RuntimeError, IndexError, AssertionError) as error:
-                raise ValueError(
-                    f"The model fails on example {number}: {first_line(error)}"
-                ) from error
-        return outputs, ranges
+        module = editor.finish()
+        return [self._untouched(module, name, feed) for name, feed in examples.items()], ranges
 
-    def run(self, plan: Plan, quick: bool) -> list[Any]:
+    def run(self, plan: Plan, examples: dict[str, Feed], quick: bool) -> list[Any]:
         """Slow half products are widened. Unless it is quick, one example runs unchanged."""
         editor = self._edited(plan)
         for node in () if _torch_kernels.cpu_multiplies(self._dtype) else plan.half:
@@ -93,12 +110,9 @@ class ExportSource:
                     call.target = _named(functools.partial(_widened, call.target, self._dtype))
         fast = editor.finish()
         real = fast if quick else self._edited(plan).finish()
-        sizes = [sum(t.numel() for t in e if isinstance(t, Tensor)) for e in self._examples]
-        smallest = None if quick else sizes.index(min(sizes))
+        smallest = None if quick else _variants.smallest(examples)
         try:
-            return [
-                self._run(real if i == smallest else fast, e) for i, e in enumerate(self._examples)
-            ]
+            return [self._run(real if n == smallest else fast, e) for n, e in examples.items()]
         except (RuntimeError, IndexError):  # The original ran: rounding has moved a shape or index.
             return []
 
@@ -137,10 +151,31 @@ class ExportSource:
             _bytes(state),
             editor.casts,
             [str(described) for described in map(_calls.described, inputs) if described],
+            self._fixed,
         )
 
     def close(self) -> None:
         self._halves.clear()
+
+    @functools.cached_property
+    def _guarded(self) -> nn.Module:
+        """The program as it was exported, which knows the sizes and arguments that it takes."""
+        with _original.quiet():
+            program = self._model if isinstance(self._model, ExportedProgram) else self._program
+            return program.module()
+
+    def _untouched(self, module: fx.GraphModule, name: str, feed: Feed) -> list[Any]:
+        """Return the user's model's outputs, after the changes of state that `module` gives."""
+        failure, call = f"The model fails on {name}", self._signature.call([*feed.values()])
+        try:
+            own = self._run(module, feed)  # This goes first, since it has a time limit.
+        except (RuntimeError, IndexError, AssertionError) as error:
+            raise ValueError(f"{failure}: {first_line(error)}") from error
+        wanted = _original.outputs(self._guarded, _calls.tensors(call), failure)
+        if isinstance(self._model, nn.Module):
+            with _original.evaluating(self._model):
+                wanted = _original.outputs(self._model, call, failure)
+        return [*own[: len(own) - len(wanted)], *wanted]
 
     def _edited(self, plan: Plan) -> ExportEditor:
         rewrite(self.graph, plan, editor := ExportEditor(self._module, self._dtype))
@@ -157,18 +192,37 @@ class ExportSource:
     def _input(self, value: Any, node: fx.Node) -> Any:
         return value.to(node.meta["val"].dtype) if isinstance(value, Tensor) else value
 
-    def _run(self, module: fx.GraphModule, example: list[Any]) -> list[Any]:
-        signature, given = self._program.graph_signature, iter(example)
+    def _run(self, module: fx.GraphModule, feed: Feed) -> list[Any]:
+        signature, given = self._program.graph_signature, iter(feed.values())
         flat = [
             self._input(next(given), node)
             if spec.kind is InputKind.USER_INPUT
             else self._typed(self._state.get(spec.target or ""), node)
             for spec, node in zip(signature.input_specs, module.graph.nodes, strict=False)
         ]
-        with _programs.repeatable():
+        size = _bytes(self._state) + _bytes(feed)
+        with _programs.repeatable(), _timed(module, seconds_allowed(self._time_limit, True, size)):
             results = zip(signature.output_specs, module.forward(*flat), strict=True)
         kept = OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION
         return _programs.leaves([result for spec, result in results if spec.kind in kept])
+
+
+@contextlib.contextmanager
+def _timed(module: fx.GraphModule, seconds: float) -> Iterator[None]:
+    """Stop a loop that runs for too long. Nothing else in a program can go on without end."""
+    end = time.monotonic() + seconds
+
+    def check(*_: object) -> None:
+        if time.monotonic() > end:
+            raise TookTooLong(seconds)
+
+    with contextlib.ExitStack() as hooks:
+        for inner in _programs.modules(module):
+            for node in inner.graph.nodes:
+                if isinstance(node.target, HigherOrderOperator) and "while" in node.target.name():
+                    condition = getattr(inner, node.args[0].target)
+                    hooks.callback(condition.register_forward_pre_hook(check).remove)
+        yield
 
 
 def _named(function: Any) -> Any:

@@ -1,5 +1,6 @@
 """Matching examples and calls to an exported program's inputs."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind
 
 from halfwise import _torch_export
 from halfwise._errors import type_name
 from halfwise.conversion import _examples
-from halfwise.conversion._examples import Example, Input
+from halfwise.conversion._examples import Example, Feed, Input
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,6 +31,12 @@ def described(node: fx.Node) -> Input | None:
         return None
     shape = [int(text) if (text := str(size)).isdigit() else None for size in value.shape]
     return Input(node.name, type_name(value.dtype), shape)
+
+
+def fixed(program: ExportedProgram) -> list[str]:
+    """Return the arguments that are not tensors, with the values that export gave them."""
+    given = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+    return [f"{a.name}={reprlib.repr(a.value)}" for a in given if isinstance(a, ConstantArgument)]
 
 
 def tensors(example: Any) -> Any:
@@ -60,8 +67,15 @@ class Signature:
     def call(self, flat: Sequence[Any]) -> Call:
         return _torch_export.unflatten(flat, self._spec)
 
-    def flat(self, example: Example, inputs: list[fx.Node], place: str) -> list[Any]:
-        """Return an example's values for each placeholder, or raise."""
+    def paths(self) -> list[str]:
+        """Return how a guard names each placeholder, as in `['x'][0]`."""
+        args, kwargs = self.call(range(self._spec.num_leaves))
+        return _torch_export.leaf_paths(
+            dict(zip(self._names, [*args, *kwargs.values()], strict=True))
+        )
+
+    def feed(self, example: Example, inputs: list[fx.Node], place: str) -> Feed:
+        """Return an example's value for each placeholder, or raise."""
         leaves = [node.name for node in inputs if described(node)]
         if isinstance(example, dict) and set(example) == set(leaves):  # A file has no nesting.
             flat = [example.get(node.name, node.meta.get("val")) for node in inputs]
@@ -75,7 +89,7 @@ class Signature:
                     raise ValueError(f"{place} gives {value!r} for {node.name}, not a tensor.")
                 _examples.check(value, wanted, place)
                 flat[index] = value.to(node.meta["val"].device)
-        return flat
+        return {node.name: value for node, value in zip(inputs, flat, strict=True)}
 
     def __call__(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """As a hook, this lets a caller pass any argument by position or by name."""

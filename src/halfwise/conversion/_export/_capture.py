@@ -2,11 +2,9 @@
 
 import contextlib
 import inspect
-import io
-import logging
 import re
+import reprlib
 import traceback
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,24 +12,28 @@ import torch
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch_export
 from halfwise._errors import LIBRARIES, first_line
-from halfwise.conversion._distance import distance
-from halfwise.conversion._examples import Example
+from halfwise.conversion import _variants
+from halfwise.conversion._distance import MOST_DRIFT, distance
+from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _calls
 from halfwise.conversion._export._calls import Call
-from halfwise.conversion._export._programs import functional, leaves, repeatable
+from halfwise.conversion._export._encoders import zeros_at_padding
+from halfwise.conversion._export._original import evaluating, outputs, quiet
+from halfwise.conversion._export._programs import functional
 from halfwise.conversion._export._sizes import grown, tensors_in
-from halfwise.runtime._attach import detached
 
-# The exported graph runs the module's own kernels, so only the order of sums may differ.
-_MOST_DRIFT = 1e-3
 _PACKED = (
     "It takes no packed sequences. Give the layer the padded tensor, or convert the model's "
     "ONNX export, from torch.onnx.export(..., dynamo=False)."
 )
+_FAST_PATH = (
+    "PyTorch's inference path for attention treats float masks and fully masked rows in its own "
+    "way. To convert what was trained, call torch.backends.mha.set_fastpath_enabled(False)."
+)
+_SIZE_ONE = "It refuses a size of 1, as in {}: the original takes another path there."
 
 _UNKNOWN_TYPE = re.compile(r"(?:(?:Found|Unsupported input type) <class|unhashable type:) '(.+?)'")
 
@@ -47,15 +49,23 @@ def capture(
         )
     if isinstance(module, torch.jit.ScriptModule):
         raise ValueError("torch.export cannot export TorchScript. Convert the module it came from.")
-    with detached(module), _evaluating(module, notes):
+    if not isinstance(module, fx.GraphModule) and any(part.training for part in module.modules()):
+        notes.append("The model was in training mode. It is converted as in eval mode.")
+    with evaluating(module):
         calls = _alike(module, examples)
-        wanted = _results(module, calls, "The model fails on example")
+        named = {f"example {number}": call for number, call in enumerate(calls, 1)}
+        wanted = {n: outputs(module, call, f"The model fails on {n}") for n, call in named.items()}
         fault: Exception | None = None
         for call, shapes in _attempts(module, calls, dynamic_shapes):
             try:
-                with _quiet(), _torch_export.whole_recurrent_layers():
+                with quiet(), _torch_export.whole_recurrent_layers(), zeros_at_padding(module):
                     program = functional(torch.export.export(module, *call, dynamic_shapes=shapes))
-                _compare(program, calls, wanted)
+                with quiet():
+                    exported = program.module()
+                for name, example in named.items():
+                    got = outputs(exported, example, f"The exported program refuses {name}")
+                    _agree(got, wanted[name], name, module)
+                notes += _other_sizes(module, program, exported, call)
             except Exception as error:  # Tracing runs the user's code.
                 fault = error if fault is None or shapes is not None else fault
                 continue
@@ -63,6 +73,15 @@ def capture(
                 notes.append(f"Every size is fixed: export failed otherwise. {_cause(fault)}")
             return program, [kwargs or args for args, kwargs in calls]
     raise ValueError(f"torch.export cannot export the model. {_cause(fault)}") from fault
+
+
+def defaults(module: nn.Module, program: ExportedProgram) -> list[str]:
+    """Return the arguments of `forward` that the examples left out."""
+    signature, given = inspect.signature(module.forward), _calls.Signature(program)
+    args, kwargs = given.call(range(program.call_spec.in_spec.num_leaves))
+    bound = signature.bind(*args, **kwargs).arguments
+    optional = [p for p in signature.parameters.values() if p.default is not p.empty]
+    return [f"{p.name}={reprlib.repr(p.default)}" for p in optional if p.name not in bound]
 
 
 def _cause(error: Exception | None) -> str:
@@ -86,20 +105,6 @@ def _cause(error: Exception | None) -> str:
     return "".join([*own[-1:], cause])
 
 
-@contextlib.contextmanager
-def _evaluating(model: nn.Module, notes: list[str]) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    if training and not isinstance(model, fx.GraphModule):
-        notes.append("The model was in training mode. It is converted as in eval mode.")
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
 def _alike(module: nn.Module, examples: list[Example]) -> list[Call]:
     """Return the examples as calls: all by position, or else all by name."""
     signature, calls = inspect.signature(module.forward), []
@@ -117,37 +122,48 @@ def _alike(module: nn.Module, examples: list[Example]) -> list[Call]:
     return calls
 
 
-class _NoFastPath(TorchFunctionMode):
-    """Under any mode, transformer layers take the path that is exported.
-
-    Their inference-only path gives other numbers at padded places.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **kwargs or {})
+def _agree(got: list[Any], wanted: list[Any], name: str, module: nn.Module) -> None:
+    if distance(got, wanted) > MOST_DRIFT:
+        is_fused = any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
+        hint = f" {_FAST_PATH}" if is_fused and torch.backends.mha.get_fastpath_enabled() else ""
+        raise ValueError(f"The exported program differs from the model on {name}.{hint}")
 
 
-def _results(module: nn.Module, calls: list[Call], failure: str) -> list[Any]:
-    """Run the module on copies of its buffers and of the inputs, which it may change."""
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    results = []
-    for number, call in enumerate(calls, 1):
+def _other_sizes(
+    module: nn.Module, program: ExportedProgram, exported: nn.Module, call: Call
+) -> list[str]:
+    """Compare on a size of 1 and on a larger one, for each dynamic dimension. Return notes."""
+    signature, inputs = _calls.Signature(program), _calls.user_inputs(program, program.graph)
+    example = signature.feed(call[1] or call[0], inputs, "The example")
+    axes = _variants.unvaried([example], filter(None, map(_calls.described, inputs)))
+    refusals: list[str] = []
+
+    def results(feed: Feed) -> tuple[list[Any], list[Any]] | None:
+        changed = signature.call([*feed.values()])
         try:
-            with repeatable(), _NoFastPath():
-                results.append(
-                    leaves(torch.func.functional_call(module, buffers, *_calls.tensors(call)))
-                )
-        except Exception as error:
-            raise ValueError(f"{failure} {number}: {first_line(error)}") from error
-    return results
+            wanted = outputs(module, changed, "")
+        except ValueError:
+            return None
+        try:
+            return outputs(exported, changed, _variants.shapes(feed, example)), wanted
+        except ValueError as error:
+            refusals.append(f"Unlike the original, it refuses some sizes, such as {error}")
+            return None
 
+    def takes(feed: Feed) -> bool:
+        if pair := results(feed):
+            _agree(*pair, _variants.shapes(feed, example), module)
+        return bool(pair)
 
-def _compare(program: ExportedProgram, calls: list[Call], wanted: list[Any]) -> None:
-    with _quiet():
-        got = _results(program.module(), calls, "The exported program refuses example")
-    for number, drift in enumerate(map(distance, got, wanted), 1):
-        if drift > _MOST_DRIFT:
-            raise ValueError(f"The exported program differs from the model on example {number}.")
+    _variants.second_sizes(example, axes, takes)
+    # Export takes it that no dynamic size is 1, and does not check that when the program runs.
+    for group in _variants.alike(example, axes, by_place=True):
+        single = _variants.resized(example, dict.fromkeys(group, 1))
+        if (pair := results(single)) and distance(*pair) > MOST_DRIFT:
+            places = [(signature.paths()[[*example].index(name)], dim) for name, dim in group]
+            _torch_export.refuse_size_one(program, places)
+            refusals.insert(0, _SIZE_ONE.format(_variants.shapes(single, example)))
+    return refusals[:1]
 
 
 def _attempts(module: nn.Module, calls: list[Call], asked: Any) -> Iterator[tuple[Call, Any]]:
@@ -158,7 +174,7 @@ def _attempts(module: nn.Module, calls: list[Call], asked: Any) -> Iterator[tupl
 
     def runs(call: Call) -> bool:
         with contextlib.suppress(ValueError):
-            return bool(_results(module, [call], ""))
+            return bool(outputs(module, call, ""))
         return False
 
     call = min(calls, key=ones)
@@ -171,15 +187,3 @@ def _attempts(module: nn.Module, calls: list[Call], asked: Any) -> Iterator[tupl
             shapes[tensor] = {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if size > 1}
         yield larger, shapes
     yield call, None
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Export warns about its own workings, and prints a partial graph when it fails."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)

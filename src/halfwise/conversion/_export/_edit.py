@@ -11,7 +11,6 @@ from halfwise import _torch_export
 from halfwise.conversion._export._describe import Use
 from halfwise.conversion._export._programs import aten, copied, modules, set_argument
 from halfwise.conversion._graph import TIED_ROLES, Node, Port, Value
-from halfwise.conversion._plan import Storage
 
 
 class ExportEditor:
@@ -23,7 +22,7 @@ class ExportEditor:
         self.module = copied(original, self.places)
         self._own_casts: list[fx.Node] = []
 
-    def store(self, value: Value, storage: Storage) -> None:
+    def store(self, value: Value) -> None:
         for node in value.key:
             self._retype(self.places[node])
 

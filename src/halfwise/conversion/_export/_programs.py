@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,17 @@ from halfwise.policy._names import canonical
 aten = torch.ops.aten
 _RENAMED = {"_to_copy": "to", "type_as": "to"}
 _RENAMED |= dict.fromkeys(["numpy_T", "mT", "mH", "matrix_H"], "transpose")
+# Nothing changes in place, so a reshape that has to copy is as good as a view.
+_REPLACED = {
+    aten.detach_.default: aten.detach.default,
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+_READ_MEMORY = {
+    *(aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default),
+    *(aten.view.dtype, aten.view_as_complex.default),
+}
 
 
 def modules(root: nn.Module) -> list[fx.GraphModule]:
@@ -79,9 +90,16 @@ def copied(module: fx.GraphModule, places: dict[fx.Node, fx.Node]) -> fx.GraphMo
     return result
 
 
-def tidied(original: fx.GraphModule) -> fx.GraphModule:
-    """Return a copy in which no node asserts, or borrows, another's type, and no cast is idle."""
+def tidied(original: fx.GraphModule, inputs: Collection[str]) -> fx.GraphModule:
+    """Return a copy in which no node asserts, or borrows, another's type, and no cast is idle.
+
+    It also takes inputs with any strides. Export keeps only the steps that its example's needed.
+    """
     result = copied(original, {})
+    if any(
+        node.target in _READ_MEMORY for module in modules(result) for node in module.graph.nodes
+    ):
+        _make_contiguous([node for node in result.graph.nodes if node.name in inputs])
     for module in modules(result):
         for node in list(module.graph.nodes):
             if node.target is _torch_export.ASSERT_METADATA:
@@ -92,10 +110,24 @@ def tidied(original: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
+def _make_contiguous(inputs: list[fx.Node]) -> None:
+    for node in inputs:
+        if isinstance(value := node.meta.get("val"), Tensor) and value.is_contiguous():
+            with node.graph.inserting_after(node.graph.find_nodes(op="placeholder")[-1]):
+                dense = node.graph.call_function(aten.contiguous.default, (node,))
+            dense.meta["val"] = value
+            for user in [user for user in node.users if user is not dense and user.op != "output"]:
+                user.replace_input_with(node, dense)
+
+
 def _tidy(node: fx.Node, value: Tensor) -> None:
     op = op_name(node.target)
-    if node.target is aten.detach_.default:
-        node.target = aten.detach.default
+    if node.target in _REPLACED:
+        node.target, node.args, node.kwargs = (
+            _REPLACED[node.target],
+            (*arguments(node).values(),),
+            {},
+        )
     if takes_only_shape(op):
         set_argument(node, "dtype", value.dtype)
     if op != "to":

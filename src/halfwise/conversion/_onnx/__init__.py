@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import torch
 
 from halfwise._errors import first_line, type_name, warn
-from halfwise.conversion import _examples
-from halfwise.conversion._examples import Example, Input
+from halfwise.conversion._distance import MOST_DRIFT, distance
+from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._graph import Graph
-from halfwise.conversion._onnx import _serde, _write
+from halfwise.conversion._onnx import _feeds, _ops, _serde, _write
 from halfwise.conversion._onnx._blobs import Blob
 from halfwise.conversion._onnx._describe import HALVES, describe
 from halfwise.conversion._onnx._edit import OnnxEditor, TwinEditor
@@ -52,8 +51,8 @@ class OnnxSource:
         self, model: onnx.ModelProto | Path, examples: list[Example], options: Options
     ) -> None:
         self.notes: list[str] = []
-        self.graph, self.example_count = Graph(), len(examples)
-        self._options, self._dtype, self._runtime = options, options.policy.dtype, Runtime()
+        self.graph, self._runtime = Graph(), Runtime(options.time_limit)
+        self._options, self._dtype = options, options.policy.dtype
         try:
             self._original = read(model)
             skeleton, self._blobs = self._original.skeleton, self._original.blobs
@@ -71,35 +70,42 @@ class OnnxSource:
             is_ours = type(error) is ValueError
             cause = f"{'' if is_ours else 'it is not valid ONNX: '}{first_line(_root(error))}"
             raise ValueError(f"Cannot convert {name}: {cause}") from error
-        inputs = [] if self.converted_to else enumerate(examples, 1)
-        self._feeds = [_feed(self._tidy.graph, e, f"Example {n}") for n, e in inputs]
+        graph = self._tidy.graph
+        self.inputs = [_feeds.described(value) for value in graph.input]
+        self.examples = {
+            f"example {n}": {} if self.converted_to else _feeds.feed(graph, e, f"Example {n}")
+            for n, e in enumerate(examples, 1)
+        }
 
-    def measure(self) -> tuple[list[Any], Ranges]:
+    def stored_sample(self) -> dict[str, Feed]:
+        return {}
+
+    def reference(self, examples: dict[str, Feed]) -> list[Any]:
+        model = onnx.ModelProto.FromString(self._tidy.SerializeToString())
+        return self._untouched(examples, self._run_float32(model, examples))
+
+    def measure(self, examples: dict[str, Feed]) -> tuple[list[Any], Ranges]:
         values = {v.key: v for v in self.graph.values if v.kind == "float32" and v.castable}
+        values |= {node.inner.key: node.inner for node in self.graph.nodes if node.inner}
         model = _serde.from_proto(self._tidy)
         count = len(model.graph.outputs)
         measured, shaped = add_probes(model, {k for k, v in values.items() if v.contents is None})
-        try:
-            runs = self._runtime.run(_serde.to_proto(model), self._blobs, self._feeds)
-        except RuntimeFault as fault:
-            raise ValueError(
-                f"ONNX Runtime cannot run the float32 model on the examples: {fault}"
-            ) from None
+        runs = self._run_float32(_serde.to_proto(model), examples)
         peaks = np.max([run[count] for run in runs], axis=0).tolist()
         largest = max(runs, key=lambda run: sum(np.prod(shape) for shape in run[count + 1 :]))
         for name, shape in zip(shaped, largest[count + 1 :], strict=True):
             values[name].shape = tuple(shape.tolist())
         pairs = zip(measured, peaks, strict=True)
-        ranges = {values[name]: max(peak, 0.0) for name, peak in pairs if name and peak != UNSEEN}
-        return [run[:count] for run in runs], ranges
+        ranges = {values[key]: peak for key, peak in pairs if key and peak != UNSEEN}
+        return self._untouched(examples, [run[:count] for run in runs]), ranges
 
-    def run(self, plan: Plan, quick: bool) -> list[Any]:
+    def run(self, plan: Plan, examples: dict[str, Feed], quick: bool) -> list[Any]:
         model = _serde.from_proto(self._tidy)
         rewrite(self.graph, plan, editor := TwinEditor(model, self._blobs, self._dtype, False))
         try:
-            return self._runtime.run(_serde.to_proto(model), editor.blobs, self._feeds)
+            return self._run(_serde.to_proto(model), editor.blobs, examples)
         except RuntimeFault as fault:
-            if not plan.half and not plan.storage:
+            if not plan.half and not plan.stored:
                 raise ValueError(f"ONNX Runtime no longer runs the model: {fault}") from None
             return []  # The original ran, so rounding has changed a shape or an index.
 
@@ -107,7 +113,7 @@ class OnnxSource:
     def build(self, plan: Plan) -> Built:
         skeleton = onnx.ModelProto.FromString(self._original.skeleton.SerializeToString())
         blobs, casts = self._blobs, 0
-        if plan.half or plan.storage:
+        if plan.half or plan.stored:
             model = _serde.from_proto(self._tidy)
             editor = OnnxEditor(model, blobs, self._dtype, self._options.half_weights)
             rewrite(self.graph, plan, editor)
@@ -124,11 +130,50 @@ class OnnxSource:
             self._original.size,
             _write.size(skeleton, blobs),
             casts,
-            [str(_input(value)) for value in skeleton.graph.input],
+            [str(_feeds.described(value)) for value in skeleton.graph.input],
         )
 
     def close(self) -> None:
         self._runtime.close()
+
+    def _run(
+        self, model: onnx.ModelProto, blobs: list[Blob], examples: dict[str, Feed]
+    ) -> list[Any]:
+        model = _feeds.widen(model)
+        feeds = [_feeds.renamed(feed, model) for feed in examples.values()]
+        return self._runtime.run(model, blobs, feeds)
+
+    def _run_float32(self, model: onnx.ModelProto, examples: dict[str, Feed]) -> list[Any]:
+        try:
+            return self._run(model, self._blobs, examples)
+        except RuntimeFault as fault:
+            message = f"ONNX Runtime cannot run the float32 model on the examples: {fault}"
+            if names := [repr(i.name) for i in self.inputs if i.dtype == "bfloat16"]:
+                message += (
+                    f" Its CPU provider has no arithmetic for bfloat16, the type of the input "
+                    f"{', '.join(names)}. Convert a float32 export."
+                )
+            raise ValueError(message) from None
+
+    def _untouched(self, examples: dict[str, Feed], tidy: list[Any]) -> list[Any]:
+        """Return the original's own outputs, if tidying rewrote its nodes, and else `tidy`."""
+        skeleton = self._original.skeleton
+        if not skeleton.functions and _opset(skeleton) == _opset(self._tidy):
+            return tidy
+        # Rewritten nodes draw other random numbers.
+        is_random = any(node.label in _ops.RANDOM for node in self.graph.nodes)
+        if is_random or _write.size(skeleton, self._blobs) > _MOST_LOADED_BYTES:
+            return tidy
+        try:
+            results = self._run(_write.whole(skeleton, self._blobs), [], examples)
+        except RuntimeFault:  # The runtime has dropped the oldest opsets.
+            return tidy
+        if distance(tidy, results) > MOST_DRIFT:
+            raise ValueError(
+                "Raising the model's opset, or inlining its functions, changes its results. "
+                "Export it again, with opset 22 or later."
+            )
+        return results
 
     def _check(self, skeleton: onnx.ModelProto, blobs: list[Blob]) -> None:
         if fault := _checker_fault(skeleton):
@@ -137,12 +182,16 @@ class OnnxSource:
             self.notes.append(f"Like the original, it fails ONNX's full checker: {inherited}")
         if self._dtype == torch.bfloat16:
             self.notes.append("ONNX Runtime's CPU provider cannot run most bfloat16 nodes.")
-        elif self._feeds and _write.size(skeleton, blobs) <= _MOST_LOADED_BYTES:
+        elif self.examples and _write.size(skeleton, blobs) <= _MOST_LOADED_BYTES:
             try:
                 self._runtime.load(_write.whole(skeleton, blobs))
             except RuntimeFault as fault:
                 self.notes.append(f"ONNX Runtime's CPU provider cannot load the result: {fault}")
                 warn(self.notes[-1])
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    return next((opset.version for opset in model.opset_import if not opset.domain), 0)
 
 
 def _checker_fault(model: onnx.ModelProto) -> str | None:
@@ -156,45 +205,3 @@ def _checker_fault(model: onnx.ModelProto) -> str | None:
 def _root(error: BaseException) -> BaseException:
     """onnx-ir wraps a fault once for each level that it passes."""
     return _root(error.__cause__) if error.__cause__ else error
-
-
-def _input(value: onnx.ValueInfoProto) -> Input:
-    if not value.type.HasField("tensor_type"):
-        return Input(value.name, str(value.type.WhichOneof("value")).removesuffix("_type"), None)
-    tensor = value.type.tensor_type
-    shape = [
-        size.dim_value
-        if size.HasField("dim_value") and size.dim_value >= 0
-        else size.dim_param or None
-        for size in tensor.shape.dim
-    ]
-    dtype = ir.DataType(tensor.elem_type).numpy().name if tensor.elem_type else "unknown"
-    return Input(value.name, dtype, shape if tensor.HasField("shape") else None)
-
-
-def _feed(graph: onnx.GraphProto, example: Example, place: str) -> dict[str, Any]:
-    defaults = {tensor.name for tensor in graph.initializer}
-    given = example if isinstance(example, dict) else ()
-    inputs = [v for v in graph.input if v.name not in defaults or v.name in given]
-    feed = {}
-    values = _examples.by_name(example, [value.name for value in inputs], place)
-    for wanted, value in zip(inputs, values, strict=True):
-        if wanted.type.HasField("tensor_type"):
-            described = _input(wanted)
-            if isinstance(value, torch.Tensor):
-                _examples.check(value, described, place)
-            elif not isinstance(value, np.ndarray | np.generic):  # Python's numbers have no width.
-                kind = np.asarray(value).dtype
-                is_alike = kind.kind == np.dtype(described.dtype).kind or kind.kind in "iU"
-                value = np.asarray(value, described.dtype if is_alike else None)
-            value = _array(value)
-            _examples.check(value, described, place)
-        elif value is not None and not wanted.type.HasField("map_type"):
-            value = [*map(_array, value)] if isinstance(value, list | tuple) else _array(value)
-        feed[wanted.name] = value
-    return feed
-
-
-def _array(value: Any) -> Any:
-    array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
-    return array.astype(object) if array.dtype.kind == "U" else array

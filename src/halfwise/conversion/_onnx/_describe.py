@@ -13,13 +13,14 @@ from halfwise.conversion._graph import (
     GUESSED_DIMENSION,
     INPUT,
     OUTPUT,
+    TIED_ROLES,
     Graph,
     Node,
     Role,
     Value,
 )
 from halfwise.conversion._numbers import inspect
-from halfwise.conversion._onnx import _blobs, _ops, _walk
+from halfwise.conversion._onnx import _blobs, _fused, _ops, _walk
 from halfwise.conversion._onnx._tidy import Type
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 from halfwise.conversion._traits import sums_nothing
@@ -43,13 +44,13 @@ def describe(
     return _Describer(model, types, blobs, dtype).graph
 
 
-def arrays(tensor: Any, blobs: list[_blobs.Blob], unit: int = 1) -> Iterator[Any]:
-    """Yield a tensor's elements in flat chunks, each a multiple of `unit`."""
+def arrays(tensor: Any, blobs: list[_blobs.Blob]) -> Iterator[Any]:
+    """Yield a tensor's elements in flat chunks."""
     if (index := _blobs.index_of(tensor)) is None:
         yield tensor.numpy().ravel()
     else:
         kind = tensor.dtype.numpy()
-        yield from (np.frombuffer(c, kind) for c in blobs[index].chunks(unit * kind.itemsize))
+        yield from (np.frombuffer(c, kind) for c in blobs[index].chunks(kind.itemsize))
 
 
 @functools.cache
@@ -67,7 +68,7 @@ class _Describer:
     def __init__(
         self, model: ir.Model, types: dict[str, Type], blobs: list[_blobs.Blob], dtype: torch.dtype
     ) -> None:
-        self.graph = Graph(can_pack=True)
+        self.graph = Graph()
         self._types, self._blobs, self._dtype = dict(types), blobs, dtype
         self._half = HALVES.get(dtype, FLOAT)
         self._opset = model.opset_imports[""]
@@ -153,6 +154,9 @@ class _Describer:
                 self.graph.read(
                     node, self._value(value), Role.FIXED, Use(source.name, name, position)
                 )
+        is_float = any(port.role in TIED_ROLES for port in node.ports[:1])
+        if is_float and _fused.inner_of(source, self._opset):
+            node.inner = Value(f"the inside of {source.name}", _ops.Inside(node.key), "float32")
         variables = {value for value, _ in tied}
         for value in source.outputs:
             is_tied = value in variables and value not in fixed and not node.blocked
@@ -164,6 +168,7 @@ class _Describer:
         label = f"{source.domain}::{op_type}" if source.domain else op_type
         node = Node(str(source.name), label, "", source.name, paths=_ops.paths(source))
         if source.domain or _walk.schema(op_type, self._opset) is None:
+            node.op = "bucketize" if op_type.startswith(_ops.CHOOSERS) else ""
             return node
         shapes = [self._type(value).shape for value in source.inputs[:2]]
         rank = next((len(shape) - 2 for shape in shapes if shape and 3 <= len(shape) <= 5), 2)
@@ -198,7 +203,10 @@ class _Describer:
             return None
         if node.op_type in _ops.RANDOM:
             return "draws random numbers"
-        if not torch_names(node.op_type) or node.op_type == "CastLike":
+        if node.op_type == "Einsum" and len(node.inputs) > 2 and self._dtype == torch.float16:
+            return "its partial products cannot be measured"
+        # ONNX's definition of the second adds a float32 constant, whatever the type.
+        if not torch_names(node.op_type) or is_op(node, "CastLike", "MeanVarianceNormalization"):
             return "the op has no rule for half"
         for value, allowed in tied:
             if (

@@ -1,6 +1,5 @@
 """The editing steps for ONNX: for the converted model, and for its twin."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from halfwise.conversion._onnx._describe import HALVES, Use, arrays
 from halfwise.conversion._onnx._shield import shield_transposes
 from halfwise.conversion._onnx._tidy import bypass
 from halfwise.conversion._onnx._walk import FLOAT, is_op, set_attribute
-from halfwise.conversion._plan import Storage
 
 # The twin reads a larger weight ready rounded, from disk: a cast would hold two more copies of it.
 _MOST_ROUNDED_ELEMENTS = 1 << 25
@@ -33,18 +31,11 @@ class OnnxEditor:
         self._values = {value.name: value for graph in graphs for value in _walk.own_values(graph)}
         self._nodes = {node.name: node for graph in graphs for node in graph}
         self._owners = {b: node for node in self._nodes.values() for _, b in _walk.bodies(node)}
-        self._scales: dict[ir.Value, Any] = {}
         self._halves: set[ir.Value] = set()
 
-    def store(self, value: Value, storage: Storage) -> None:
-        target = self._values[value.key]
-        tensor = _walk.constant_of(target)
-        assert tensor is not None
-        if storage is Storage.PACKED:
-            self._replace(target, self._packed(target, tensor))
-        else:
-            self._halves.add(target)
-            self._replace(target, self._stored(tensor, self._half, lambda array, _: array))
+    def store(self, value: Value) -> None:
+        self._halves.add(target := self._values[value.key])
+        self._round(target, self._half)
 
     def lower(self, node: Node) -> None:
         for value in node.outputs:
@@ -64,11 +55,7 @@ class OnnxEditor:
             source.attributes["type"].value.type.dtype = self._half
 
     def handle(self, port: Port) -> ir.Value:
-        value = self._values[port.value.key]
-        if value not in self._scales:
-            return value
-        scales = self._constant(self._scales[value], value, port)
-        return self._add("unpacked", "Mul", [self._cast(value, FLOAT, port), scales], port)
+        return self._values[port.value.key]
 
     def cast(self, handle: ir.Value, half: bool, port: Port) -> ir.Value:
         tensor = _walk.constant_of(handle)
@@ -128,7 +115,8 @@ class OnnxEditor:
     def _pass_name(self, old: ir.Value, new: ir.Value) -> None:
         if not old.is_graph_input():
             name, old.name = old.name, self._names.fresh(f"{old.name}_uncast")
-            new.name = name
+            new.name, new.doc_string = name, old.doc_string
+            new.metadata_props.update(old.metadata_props)
 
     def _cast(self, value: ir.Value, to: ir.DataType, port: Port) -> ir.Value:
         self.casts += 1
@@ -164,46 +152,32 @@ class OnnxEditor:
             (node.graph, node) if use.body is None else (dict(_walk.bodies(node))[use.body], None)
         )
 
-    def _replace(self, value: ir.Value, tensor: Any) -> None:
-        if node := value.producer():
-            node.attributes.clear()
-            set_attribute(node, "value", tensor)
-        else:
-            value.const_value = tensor
-        if value.type is not None:
-            value.dtype = tensor.dtype
-
-    def _stored(self, tensor: Any, dtype: ir.DataType, change: Any, unit: int = 1) -> Any:
-        """Return a tensor that holds `change(chunk, index of its first element)`."""
-        blobs = self.blobs
+    def _round(self, value: ir.Value, dtype: ir.DataType) -> None:
+        """Round a constant to half, and store it in `dtype`."""
+        old: Any = _walk.constant_of(value)
+        blobs, half = self.blobs, self._half.numpy()
 
         def chunks(_: int) -> Iterator[Any]:
-            start = 0
-            for array in arrays(tensor, blobs, unit):
-                yield change(array, start).astype(dtype.numpy()).tobytes()
-                start += array.size
+            for array in arrays(old, blobs):
+                yield array.astype(half).astype(dtype.numpy(), copy=False).tobytes()
 
-        if (index := _blobs.index_of(tensor)) is None:
+        new: Any
+        if (index := _blobs.index_of(old)) is None:
             array = np.frombuffer(b"".join(chunks(1)), dtype.numpy())
-            return ir.tensor(array.reshape(tensor.shape.numpy()), name=tensor.name)
-        blobs.append(_blobs.Blob(tensor.size * dtype.bitwidth // 8, chunks, origin=(index, dtype)))
-        place = f"#{len(blobs) - 1}"
-        return ir.ExternalTensor(place, None, None, dtype, shape=tensor.shape, name=tensor.name)
-
-    def _packed(self, value: ir.Value, tensor: Any) -> Any:
-        rows, *others = tensor.shape.numpy()
-        if math.prod(others) < 64:  # A scale for each short row would cost more than it saves.
-            rows = 1
-        width = tensor.size // rows
-        peaks = [np.abs(a).reshape(-1, width).max(1) for a in arrays(tensor, self.blobs, width)]
-        scales = np.maximum(np.concatenate(peaks) / 32767, np.finfo(np.float32).tiny)[:, None]
-        self._scales[value] = scales.reshape(rows, *[1] * len(others))
-
-        def quantise(array: Any, start: int) -> Any:
-            block = array.reshape(-1, width)
-            return np.rint(block / scales[start // width :][: len(block)])
-
-        return self._stored(tensor, ir.DataType.INT16, quantise, width)
+            new = ir.tensor(array.reshape(old.shape.numpy()), name=old.name)
+        else:
+            blobs.append(_blobs.Blob(old.size * dtype.bitwidth // 8, chunks, origin=(index, dtype)))
+            place = f"#{len(blobs) - 1}"
+            new = ir.ExternalTensor(place, None, None, dtype, shape=old.shape, name=old.name)
+        new.doc_string = old.doc_string
+        new.metadata_props.update(old.metadata_props)
+        if node := value.producer():
+            node.attributes.clear()
+            set_attribute(node, "value", new)
+        else:
+            value.const_value = new
+        if value.type is not None:
+            value.dtype = dtype
 
 
 class TwinEditor(OnnxEditor):
@@ -213,15 +187,11 @@ class TwinEditor(OnnxEditor):
     twin rounds as a GPU does, and also runs where there is no bfloat16 arithmetic.
     """
 
-    def store(self, value: Value, storage: Storage) -> None:
-        target, half = self._values[value.key], self._half.numpy()
-        if storage is Storage.PACKED:
-            super().store(value, storage)
-        elif value.size > _MOST_ROUNDED_ELEMENTS:
-            tensor = _walk.constant_of(target)
-            self._replace(target, self._stored(tensor, FLOAT, lambda array, _: array.astype(half)))
+    def store(self, value: Value) -> None:
+        if value.size > _MOST_ROUNDED_ELEMENTS:
+            self._round(self._values[value.key], FLOAT)
         else:
-            self._halves.add(target)
+            self._halves.add(self._values[value.key])
 
     def lower(self, node: Node) -> None:
         self._halves.update(self._values[value.key] for value in node.outputs if value.tied)

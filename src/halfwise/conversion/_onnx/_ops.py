@@ -3,6 +3,7 @@
 import ast
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -28,8 +29,16 @@ RANDOM = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Bernoulli", "Multinomial"),
 }
+# Other domains' ops that choose inside themselves, and may return only floats.
+CHOOSERS = "TreeEnsemble", "Binarizer", "LabelEncoder", "MoE", "QMoE", "DynamicQuantize"
 # The attribute that gives an op's output type.
 TYPE_ATTRIBUTES = {"Cast": "to", "EyeLike": "dtype", "SequenceEmpty": "dtype"}
+
+
+class Inside(NamedTuple):
+    """The key of what a fused node computes on the way."""
+
+    node: str
 
 
 def fixed_outputs(node: ir.Node) -> Sequence[ir.Value]:

@@ -1,0 +1,54 @@
+"""Running the user's own model as in inference, which is what a conversion must agree with."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfwise import _torch_export
+from halfwise._errors import first_line
+from halfwise.conversion._export._calls import Call
+from halfwise.conversion._export._programs import leaves, repeatable
+from halfwise.runtime._attach import detached
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put a model in eval mode, and set aside any policy that it was prepared with."""
+    training = [module for module in model.modules() if module.training]
+    with detached(model):
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+
+def outputs(module: nn.Module, call: Call, failure: str) -> list[Any]:
+    """Run a module on copies of its buffers and of the inputs, which it may change."""
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    args, kwargs = _torch_export.map_only(Tensor, Tensor.clone, call)
+    try:
+        with repeatable(), warnings.catch_warnings(action="ignore"):
+            return leaves(torch.func.functional_call(module, buffers, args, kwargs))
+    except Exception as error:
+        raise ValueError(f"{failure}: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Export warns about its own workings, and prints a partial graph when it fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
