@@ -84,8 +84,8 @@ def memory() -> Iterator[Row]:
         (peak_resident, "peak resident size, with libraries", None),
     ]:
         with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-            ours, theirs = pool.map(measure, ["master", "autocast"])
-        yield f"distilgpt2, master weights: {what}", "autocast", theirs / ours, target
+            ours, theirs = pool.map(measure, ["stochastic", "autocast"])
+        yield f"distilgpt2, stochastic weights: {what}", "autocast", theirs / ours, target
 
 
 def language_model() -> Iterator[Row]:
