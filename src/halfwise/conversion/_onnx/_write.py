@@ -1,11 +1,16 @@
 """Putting a skeleton and its blobs together again, in memory or on disk."""
 
+import contextlib
+import mmap
+import os
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 
-from halfwise._files import refuse_overwrite, replacing
+from halfwise._files import Draft, drafting, is_among, refuse_overwrite
 from halfwise.conversion._onnx import _blobs
 from halfwise.conversion._onnx._blobs import Blob
 
@@ -13,6 +18,8 @@ from halfwise.conversion._onnx._blobs import Blob
 _MOST_INLINE_BYTES = 1 << 30
 # Large tensors start on a page, so that a runtime can map them.
 _PAGE, _MAPPED_BYTES = 4096, 1 << 20
+# It is not hidden, since a model needs it if its save was killed at the wrong instant.
+_INTERIM = "halfwise-{}.data"
 
 
 def size(skeleton: onnx.ModelProto, blobs: list[Blob]) -> int:
@@ -31,21 +38,95 @@ def save(skeleton: onnx.ModelProto, blobs: list[Blob], originals: list[Path], pa
     refuse_overwrite(path, originals)
     if path.suffix.lower() == ".pt2":
         raise ValueError(f"{path}: this is an ONNX model, so name the file .onnx.")
+    folder, target = path.parent.resolve(), path.resolve()
+    data = folder / f"{path.name}.data"
+    spent = [file for file in _weights_of(target, data) if not is_among(file, originals)]
     is_external = len(originals) > 1 or size(skeleton, blobs) > _MOST_INLINE_BYTES
-    if not is_external or not any(_held(skeleton, blobs)):
-        with replacing(path, "model") as file:
-            file.write(whole(skeleton, blobs).SerializeToString())
-        return
-    data_path = path.with_name(f"{path.name}.data")
-    refuse_overwrite(data_path, originals)
+    with contextlib.ExitStack() as stack:
+        if is_external and any(_held(skeleton, blobs)):
+            refuse_overwrite(data, originals)
+            # A model finds its weights from the folder that it is opened in, so a link to another
+            # folder is replaced: the model there would be left with weights that are not its own.
+            target = target if target.parent == folder else folder / path.name
+            drafts, interim = _pair(skeleton, blobs, target, data, stack)
+            spent = [file for file in spent if file != data]
+        else:
+            drafts, interim = [stack.enter_context(drafting(target, "model"))], None
+            drafts[0].file.write(whole(skeleton, blobs).SerializeToString())
+        for draft in drafts:
+            draft.finish()
+        try:
+            _install(drafts, interim, spent)
+        except BaseException:
+            # Once an old file is gone, the way to a tidy folder is forward.
+            done = max((n for n, d in enumerate(drafts, 1) if d.is_installed()), default=0)
+            if done:
+                _install(drafts[done:], interim, spent)
+            elif interim:
+                interim.target.unlink(missing_ok=True)
+            raise
+
+
+def _pair(
+    skeleton: onnx.ModelProto,
+    blobs: list[Blob],
+    target: Path,
+    data: Path,
+    stack: contextlib.ExitStack,
+) -> tuple[list[Draft], Draft | None]:
+    """Return the drafts in the order of their installation, and the interim weights, if any.
+
+    Two files cannot be replaced at one instant. So an old model first gives way to one that reads a
+    copy of the new weights. A link would not do for the copy: ONNX refuses both kinds.
+    """
     model = onnx.ModelProto.FromString(skeleton.SerializeToString())
-    with replacing(path, "model") as file, replacing(data_path, "model's weights") as data:
-        for tensor, blob in _held(model, blobs):
-            data.write(bytes(-data.tell() % (_PAGE if blob.length >= _MAPPED_BYTES else 64)))
-            _blobs.point(tensor, location=data_path.name, offset=data.tell(), length=blob.length)
-            data.writelines(blob.chunks(1))
-        file.write(model.SerializeToString())
-        file.flush()
+    weights = stack.enter_context(drafting(data, "model's weights"))
+    places, file = [], weights.file
+    for tensor, blob in _held(model, blobs):
+        file.write(bytes(-file.tell() % (_PAGE if blob.length >= _MAPPED_BYTES else 64)))
+        places.append((tensor, file.tell(), blob.length))
+        file.writelines(blob.chunks(1))
+
+    def reading(source: Draft) -> Draft:
+        for tensor, offset, length in places:
+            _blobs.point(tensor, location=source.target.name, offset=offset, length=length)
+        draft = stack.enter_context(drafting(target, "model"))
+        draft.file.write(model.SerializeToString())
+        return draft
+
+    if not target.exists():
+        return [weights, reading(weights)], None
+    name = _INTERIM.format(uuid.uuid4().hex)
+    interim = stack.enter_context(drafting(data.with_name(name), "model's weights", like=data))
+    file.seek(0)
+    shutil.copyfileobj(file, interim.file, _MAPPED_BYTES)
+    interim.finish()
+    return [reading(interim), weights, reading(weights)], interim
+
+
+def _install(drafts: list[Draft], interim: Draft | None, spent: list[Path]) -> None:
+    if interim and drafts and not interim.is_installed():
+        interim.install()
+    for draft in drafts:
+        draft.install()
+    for path in [interim.target, *spent] if interim else spent:
+        path.unlink(missing_ok=True)
+
+
+def _weights_of(model: Path, data: Path) -> list[Path]:
+    """Return the files that an earlier save left for `model`, and that it still reads."""
+    files = [*filter(os.path.isfile, [data, *data.parent.glob(_INTERIM.format("?" * 32))])]
+    if not files or not model.is_file():
+        return []
+    # A model that is empty or cannot be read names no file.
+    with (
+        contextlib.suppress(OSError, ValueError),
+        model.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
+    ):
+        entries = {f: onnx.StringStringEntryProto(key="location", value=f.name) for f in files}
+        return [f for f, entry in entries.items() if text.find(entry.SerializeToString()) >= 0]
+    return []
 
 
 def _held(model: onnx.ModelProto, blobs: list[Blob]) -> Iterator[tuple[onnx.TensorProto, Blob]]:
