@@ -19,6 +19,12 @@ from halfwise.conversion._numbers import CHUNK
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 LARGE_BYTES = 2048
+# What a small file may grow to, in each of the ways in which ONNX can say much in few bytes.
+MAX_GROWTH_BYTES = 256 << 20
+# Tied weights may share their bytes, and each is then converted and written by itself.
+_MAX_SHARING = 8
+# NumPy allows no more.
+MAX_RANK = 64
 
 
 class DataFile:
@@ -29,6 +35,8 @@ class DataFile:
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self.size, self._changed = self._state()
+        status = os.fstat(self._file.fileno())
+        self.identity = status.st_dev, status.st_ino
 
     def read(self, offset: int, length: int) -> bytes:
         data = os.pread(self._file.fileno(), length, offset)
@@ -88,32 +96,83 @@ def embed(tensor: TensorProto, data: bytes) -> None:
     tensor.raw_data = data
 
 
+def bodies(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:
+    return [attribute.g, *attribute.graphs] if attribute.HasField("g") else [*attribute.graphs]
+
+
+def attributes(graph: Any) -> Iterator[onnx.AttributeProto]:
+    """Yield the attributes of a graph's own nodes; for a function, also its defaults."""
+    yield from getattr(graph, "attribute_proto", ())
+    for node in graph.node:
+        yield from node.attribute
+
+
 def graphs(graph: Any) -> Iterator[Any]:
     """Yield a graph or function proto, and every graph inside it."""
     yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from graphs(inner)
+    for attribute in attributes(graph):
+        for inner in bodies(attribute):
+            yield from graphs(inner)
+
+
+def tops(model: onnx.ModelProto) -> list[Any]:
+    """Return the graphs and functions that are inside no other."""
+    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
+    return [model.graph, *model.functions, *training]
+
+
+def all_graphs(model: onnx.ModelProto) -> Iterator[Any]:
+    for top in tops(model):
+        yield from graphs(top)
+
+
+def is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and node.domain in ("", "ai.onnx")
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[tuple[TensorProto, bool]]:
     """Yield every tensor, and whether it is a value of a graph and not just an op's attribute."""
-    for graph in (g for top in (model.graph, *model.functions) for g in graphs(top)):
+    for graph in all_graphs(model):
         yield from ((tensor, True) for tensor in getattr(graph, "initializer", ()))
+        for attribute in getattr(graph, "attribute_proto", ()):
+            yield from _tensors_in(attribute, False)
         for node in graph.node:
             for attribute in node.attribute:
-                for tensor in [attribute.t] if attribute.HasField("t") else attribute.tensors:
-                    yield tensor, node.op_type == "Constant"
+                yield from _tensors_in(attribute, is_constant(node))
+
+
+def _tensors_in(
+    attribute: onnx.AttributeProto, is_value: bool
+) -> Iterator[tuple[TensorProto, bool]]:
+    if attribute.HasField("t"):
+        yield attribute.t, is_value
+    yield from ((tensor, False) for tensor in attribute.tensors)
+    if attribute.HasField("sparse_tensor") or attribute.sparse_tensors:
+        for sparse in attribute.sparse_tensor, *attribute.sparse_tensors:
+            yield from ((t, False) for t in (sparse.values, sparse.indices) if t.ByteSize())
 
 
 def take_out(model: onnx.ModelProto, path: Path | None) -> tuple[list[Blob], list[Path]]:
     """Move a model's large tensors into blobs. Return those, and the files that they are in."""
     blobs: list[Blob] = []
     files: dict[Path, DataFile] = {}
-    for tensor, is_value in tensors(model):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            blob = _external(tensor, path, files)
+    found = list(tensors(model))
+    external = {
+        index: _external(tensor, path, files)
+        for index, (tensor, _) in enumerate(found)
+        if tensor.data_location == TensorProto.EXTERNAL
+    }
+    stored = sum({file.identity: file.size for file in files.values()}.values())
+    if (
+        total := sum(b.length for b in external.values())
+    ) > MAX_GROWTH_BYTES + _MAX_SHARING * stored:
+        raise ValueError(
+            f"its tensors read the same external data too often: {total:,} bytes from {stored:,}. "
+            f"The limit is {_MAX_SHARING} times the data, and {MAX_GROWTH_BYTES >> 20} MiB more."
+        )
+    for index, (tensor, is_value) in enumerate(found):
+        if index in external:
+            blob = external[index]
         elif tensor.HasField("raw_data"):
             blob = in_memory(tensor.raw_data)
         elif tensor.float_data or tensor.int64_data or tensor.double_data:
@@ -137,6 +196,8 @@ def take_out(model: onnx.ModelProto, path: Path | None) -> tuple[list[Blob], lis
 def _length(tensor: TensorProto) -> int:
     if min(tensor.dims, default=0) < 0:
         raise ValueError(f"the tensor {tensor.name!r} has a negative size.")
+    if len(tensor.dims) > MAX_RANK:
+        raise ValueError(f"the tensor {tensor.name!r} has over {MAX_RANK} dimensions.")
     return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
 
 
@@ -153,7 +214,7 @@ def _external(tensor: TensorProto, model: Path | None, files: dict[Path, DataFil
     folders = model.parent.resolve(), model.resolve().parent
     if PureWindowsPath(location).anchor or not any(map(path.is_relative_to, folders)):
         raise ValueError(f"the external data {location!r} is outside the model's folder.")
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ValueError(f"the external data {location!r} is missing. Put it beside the model.")
     file = files.get(path) or files.setdefault(path, DataFile(path))
     offset, length = int(fields.get("offset") or 0), int(fields.get("length") or _length(tensor))

@@ -1,4 +1,8 @@
-"""Between protos and onnx-ir, which has no map type. A classifier's `ZipMap` returns one."""
+"""Between protos and onnx-ir, with nothing lost on the way.
+
+onnx-ir has no map type, which a classifier's `ZipMap` returns. And an edit that replaces a value or
+a tensor need not carry its metadata over: whatever has its name at the end gets that back.
+"""
 
 from collections.abc import Iterator
 
@@ -6,10 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from halfwise.conversion._logs import muted
-from halfwise.conversion._onnx import _blobs
+from halfwise.conversion._onnx import _blobs, _metadata
 
 # A value with such a type has none in onnx-ir, and keeps it in its metadata, under this key.
 _KEY = "halfwise.type"
+_NOTES = "halfwise.notes"
 # onnx-ir logs the faults that it passes over. The checker then names those that matter.
 _LOGGER = "onnx_ir"
 
@@ -21,14 +26,18 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
             value.ClearField("type")
     try:
         with muted(_LOGGER):
-            return ir.from_proto(proto)
+            model = ir.from_proto(proto)
     finally:
         _restore(proto)
+    model.meta[_NOTES] = _metadata.ValueNotes(proto)
+    return model
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     with muted(_LOGGER):
         _restore(proto := ir.to_proto(model))
+    if notes := model.meta.get(_NOTES):
+        notes.restore(proto)
     return proto
 
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
-import onnx_ir.passes.common
 
 from halfwise._errors import first_line
-from halfwise.conversion._onnx import _blobs, _serde, _walk
+from halfwise.conversion._onnx import _blobs, _inline, _metadata, _serde, _walk
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 
 # The nodes that we add need the first. From the last, convolutions and LSTMs take bfloat16.
@@ -29,12 +28,9 @@ def tidied(
     skeleton: onnx.ModelProto, half: ir.DataType, notes: list[str]
 ) -> tuple[onnx.ModelProto, dict[str, Type]]:
     """Return the tidy model, and the type of each value that has a known one."""
-    model = _serde.from_proto(skeleton)
+    model = _serde.from_proto(_inline.inlined(skeleton))
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
-    if model.functions:
-        onnx_ir.passes.common.InlinePass()(model)
-        model.functions.clear()
     model.opset_imports.setdefault("", _USUAL_OPSET)
     _fix_weights(model, notes)
     model.graph.sort()
@@ -86,18 +82,22 @@ def _upgraded(model: ir.Model, half: ir.DataType, notes: list[str]) -> ir.Model:
         ops = {node.op_type for node in _walk.nodes(model.graph) if not node.domain}
         gains = any(_takes_bfloat16(op, _BFLOAT16_OPSET) > _takes_bfloat16(op, opset) for op in ops)
         targets = [_BFLOAT16_OPSET] * gains + [_USUAL_OPSET] * (opset < _USUAL_OPSET)
-    fault = None
+    if not targets:
+        return model
+    _name(model.graph)  # The converter drops metadata, and names are how it is put back.
+    fault, before = None, _serde.to_proto(model)
     for target in targets:
         try:
-            proto = onnx.version_converter.convert_version(_serde.to_proto(model), target)
+            proto = onnx.version_converter.convert_version(before, target)
         except Exception as error:  # It raises many kinds.
             fault = first_line(error)
             continue
-        proto.ir_version = max(proto.ir_version, 7 if target == _USUAL_OPSET else 10)
-        upgraded = _serde.from_proto(proto)
-        upgraded.metadata_props.update(model.metadata_props)
+        _metadata.restore_nodes(before.graph, proto.graph)
+        _metadata.ValueNotes(before).restore(proto)
+        model.graph = _serde.from_proto(proto).graph
+        model.ir_version = max(model.ir_version, 7 if target == _USUAL_OPSET else 10)
         notes.append(f"The opset was raised from {opset} to {target}, for the sake of half types.")
-        return upgraded
+        return model
     if _USUAL_OPSET in targets:
         raise ValueError(f"its opset, {opset}, is too old, and could not be raised: {fault}")
     if fault:
@@ -129,17 +129,21 @@ def _name(graph: ir.Graph) -> None:
 
 def _hoist(main: ir.Graph) -> None:
     names = _walk.Names(main)
+    # Each call of a function has a copy of its constants' nodes, and all read one blob.
+    by_blob: dict[int, ir.Value] = {}
     for graph in _walk.graphs(main):
         for value in _walk.own_values(graph):
             tensor, node = _walk.constant_of(value), value.producer()
-            if tensor is None or _blobs.index_of(tensor) is None or (graph is main and not node):
+            if tensor is None or (graph is main and not node):
+                continue
+            if (index := _blobs.index_of(tensor)) is None:
                 continue
             name = str(value.name)
             if value.is_graph_output():
                 name = names.fresh(name)
-            hoisted = ir.Value(name=name, const_value=tensor, shape=ir.Shape(tensor.shape.numpy()))
-            hoisted.dtype = tensor.dtype
-            main.register_initializer(hoisted)
+            if (hoisted := by_blob.get(index)) is None:
+                hoisted = by_blob[index] = _initializer(name, tensor, [value, node or value])
+                main.register_initializer(hoisted)
             if value.is_graph_output():
                 graph.append(copy := names.node(name, "Identity", [hoisted]))
                 copy.outputs[0].name, copy.outputs[0].shape = value.name, value.shape
@@ -150,6 +154,16 @@ def _hoist(main: ir.Graph) -> None:
                 graph.remove(node, safe=True)
             else:
                 del graph.initializers[str(value.name)]
+
+
+def _initializer(name: str, tensor: Any, replaced: list[ir.Value | ir.Node]) -> ir.Value:
+    """Return a value that holds the tensor, and the metadata of what it replaces."""
+    value = ir.Value(name=name, const_value=tensor, shape=ir.Shape(tensor.shape.numpy()))
+    value.dtype = tensor.dtype
+    value.doc_string = "\n".join(dict.fromkeys(filter(None, (r.doc_string for r in replaced))))
+    for source in replaced:
+        value.metadata_props.update(source.metadata_props)
+    return value
 
 
 def _inferred(proto: onnx.ModelProto) -> dict[str, Type]:
