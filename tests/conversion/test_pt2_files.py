@@ -42,7 +42,7 @@ def test_nothing_is_unpickled(refuses, folder):
             new.writestr(name, payload.getvalue() if "sample_inputs" in name else old.read(name))
     refuses("bad.pt2", "more than tensors")
     np.savez("bad.npz", x=np.array([Planted()]))
-    refuses("m.onnx --examples bad.npz", "Object arrays")
+    refuses("m.onnx --examples bad.npz", "pickle")
     assert not (folder / "planted").exists()
 
 

@@ -1,74 +1,105 @@
-"""Opening a `.pt2` file without unpickling code."""
+"""Opening a `.pt2` file so that none of it runs as code.
 
-import io
-import json
+PyTorch never opens the file. It is given the checked record and tensors that were read here, so
+there is no second parser to disagree with, and no entry is used that was not checked.
+"""
+
+import os
 import warnings
-import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import torch
+from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
-from halfwise import _torch_export
-from halfwise._errors import first_line
+from halfwise import _torch_archive, _torch_export
+from halfwise._errors import first_line, printable
+from halfwise.conversion._export import _fields, _pickles, _stored
+from halfwise.conversion._export._entries import Allowance, Entries, quoted
+from halfwise.conversion._export._stored import OWN_LOAD
 from halfwise.conversion._logs import muted
+from halfwise.conversion._source import MARK
 
-_OWN_LOAD = "If you trust it, pass torch.export.load(path) to halfwise.convert."
+PROGRAM, SAMPLE = "models/model.json", "data/sample_inputs/model.pt"
 
 
 def load(path: Path) -> tuple[ExportedProgram, dict[str, bytes]]:
     """Return the program in a file, and its extra files. A fault in it is a `ValueError`."""
-    # The loader logs a traceback before it raises.
-    with path.open("rb") as file, muted("torch.export"), warnings.catch_warnings(action="ignore"):
+    with path.open("rb") as file, muted("torch._export"), warnings.catch_warnings(action="ignore"):
         try:
-            entries = _entries(file)
-            _check_sums(path)
-            _check(entries)
-            file.seek(0)
-            return torch.export.load(file), {}
-        except Exception as error:  # A damaged archive can trip any step of the loader.
+            entries = Entries(file, Allowance(os.fstat(file.fileno()).st_size))
+            _check_kind(entries)
+            extras = {name: entries.read(name) for name in entries if name.startswith("extra/")}
+            return _program(entries), extras
+        except Exception as error:  # A damaged archive can trip any step of PyTorch's builder.
             start = "" if type(error) is ValueError else "PyTorch cannot load it: "
-            raise ValueError(f"Cannot convert {path}: {start}{first_line(error)}") from error
+            reason = printable(first_line(error))
+            raise ValueError(f"Cannot convert {path}: {start}{reason}") from error
 
 
-def _entries(file: BinaryIO) -> dict[str, Any]:
-    try:
-        return dict(_torch_export.archive_entries(file))
-    except (RuntimeError, OSError, ValueError):
-        raise ValueError("it is truncated, or not a .pt2 file.") from None
-
-
-def _check_sums(path: Path) -> None:
-    """PyTorch writes checksums but never reads them, so it would load a damaged weight."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for entry in archive.infolist():
-                if entry.CRC:  # Writing them can be switched off.
-                    with archive.open(entry) as data:
-                        while data.read(1 << 22):
-                            pass
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"it is damaged: {first_line(error)}") from None
-
-
-def _check(entries: dict[str, Any]) -> None:
+def _check_kind(entries: Entries) -> None:
     if "data.pkl" in entries:
         raise ValueError("it comes from torch.save or TorchScript, not from torch.export.save.")
-    if "models/model.json" not in entries or "archive_format" not in entries:
+    if any(name.startswith(("data/aotinductor/", "data/executorch/")) for name in entries):
+        raise ValueError(f"it holds compiled code. {OWN_LOAD}")
+    if PROGRAM not in entries or "archive_format" not in entries:
         raise ValueError("it holds no program in torch.export.save's present format.")
-    for name, read in entries.items():
-        if name.startswith("data/aotinductor/"):
-            raise ValueError(f"it holds compiled code. {_OWN_LOAD}")
-        if name.endswith(("_weights_config.json", "_constants_config.json")):
-            for key, payload in json.loads(read())["config"].items():
-                is_plain = payload["path_name"].startswith(("weight_", "tensor_"))
-                if payload["use_pickle"] or not is_plain:
-                    raise ValueError(f"{key!r} in it is pickled, and could run code. {_OWN_LOAD}")
-        elif name.startswith("data/") and name.endswith(".pt") and (data := read()):
-            try:  # PyTorch tries this too, but then falls back on a full unpickling.
-                torch.load(io.BytesIO(data), weights_only=True)
-            except Exception:
-                raise ValueError(
-                    f"{name!r} in it is damaged, or holds more than tensors. {_OWN_LOAD}"
-                ) from None
+    if "archive_version" not in entries or entries.read("archive_version") != b"0":
+        raise ValueError("it is damaged, or in the format of a newer PyTorch.")
+    for name in entries:
+        if name.startswith("models/") and name != PROGRAM:
+            raise ValueError(
+                f"it holds a second program, {quoted(name)}, which would be lost. "
+                "Save each program in a file of its own."
+            )
+
+
+def _program(entries: Entries) -> ExportedProgram:
+    record = _fields.program_record(entries.json(PROGRAM), entries.allowance)
+    nodes = record.graph_module.graph.nodes
+    # A converted program's sample is zeros, which take little room in the file.
+    is_converted = any(MARK in node.metadata.get("custom", "") for node in nodes)
+    sample = _pickles.load(entries, SAMPLE, are_blanks=is_converted)
+    if sample is not None:
+        _check_sample(sample)
+    state, constants = _weights(entries, "weights"), _weights(entries, "constants")
+    program = _torch_archive.program_from(record, state, constants, sample)
+    _fields.check_weight_names([*state, *constants], program.graph_module)
+    _check_inputs(program)
+    program.module()  # PyTorch finds some faults only here, such as two arguments with one name.
+    return program
+
+
+def _weights(entries: Entries, kind: str) -> dict[str, Tensor]:
+    if (pickled := f"data/{kind}/model.pt") not in entries:
+        return _stored.listed(entries, f"data/{kind}", f"data/{kind}/model_{kind}_config.json")
+    weights = _pickles.load(entries, pickled) or {}  # This is how PyTorch 2.8 saved them.
+    if not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in weights.items()):
+        raise ValueError(f"it is damaged: its {kind} are not all named tensors.")
+    return dict(weights)
+
+
+def _check_sample(sample: Any) -> None:
+    """PyTorch writes its guards with the sample's keys."""
+    if type(sample) is not tuple or [type(part) for part in sample] != [tuple, dict]:
+        raise ValueError("it is damaged: its sample input is not arguments and keywords.")
+    _fields.check_input_keys(sample, sample[1])
+
+
+def _check_inputs(program: ExportedProgram) -> None:
+    """Check that the graph, the weights and the sample all describe the same inputs."""
+    stored, given = {**program.state_dict, **program.constants}, []
+    nodes = program.graph.find_nodes(op="placeholder")
+    for spec, node in zip(program.graph_signature.input_specs, nodes, strict=True):
+        wanted = node.meta["val"]
+        if spec.kind is InputKind.USER_INPUT:
+            given.append(isinstance(wanted, Tensor))
+        elif spec.target is not None:
+            found = stored[spec.target]
+            if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+                raise ValueError(f"its weight {quoted(spec.target)} does not fit its graph.")
+    leaves = _torch_export.flatten(program.example_inputs)[0]
+    fits = program.example_inputs is None or given == [isinstance(v, Tensor) for v in leaves]
+    if not fits or len(given) != program.call_spec.in_spec.num_leaves:
+        raise ValueError("it is damaged: its parts differ on what its inputs are.")

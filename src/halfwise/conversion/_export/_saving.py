@@ -1,13 +1,22 @@
-"""Writing a `.pt2` file."""
+"""Writing a `.pt2` file that holds the model, and nothing of its examples or of this machine."""
 
+import io
+import json
+import shutil
 import warnings
+import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from halfwise import _torch_export
+from halfwise import _torch_archive, _torch_export
 from halfwise._files import refuse_overwrite, replacing
+from halfwise.conversion._export._archive import PROGRAM, SAMPLE
+from halfwise.conversion._export._describe import identity
+from halfwise.conversion._export._fields import KEPT_METADATA
 
 
 def save(
@@ -16,5 +25,44 @@ def save(
     refuse_overwrite(path, originals)
     if path.suffix.lower() == ".onnx":
         raise ValueError(f"{path}: this is a PyTorch program, so name the file .pt2.")
+    copies: dict[Any, Tensor] = {}
+
+    def alone(weight: Any) -> Any:
+        """PyTorch would save the whole storage behind a view."""
+        if not isinstance(weight, Tensor) or weight.untyped_storage().nbytes() <= weight.nbytes:
+            return weight
+        if (key := identity(weight)) not in copies:
+            copies[key] = weight.detach().clone()
+        is_parameter = isinstance(weight, nn.Parameter)
+        return nn.Parameter(copies[key], weight.requires_grad) if is_parameter else copies[key]
+
+    # Without a sample PyTorch drops the program's guards. Users also compile from it, and the
+    # compiler fixes its strides, so these are whole tensors and not one zero expanded.
+    blanks = _torch_export.map_only(Tensor, torch.zeros_like, program.example_inputs)
     with replacing(path, "model") as file, warnings.catch_warnings(action="ignore"):
-        torch.export.save(_torch_export.savable(program), file)
+        _torch_archive.write(_torch_archive.savable(program, alone, blanks), extras, _edited, file)
+
+
+def _edited(name: str, data: bytes) -> bytes:
+    if name == PROGRAM:
+        return json.dumps(json.loads(data, object_hook=_without_sources)).encode()
+    return _compressed(data) if name == SAMPLE and data else data
+
+
+def _without_sources(record: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(record.get("target"), str):  # Only a node has one.
+        record["metadata"] = {k: v for k, v in record["metadata"].items() if k in KEPT_METADATA}
+    return record
+
+
+def _compressed(data: bytes) -> bytes:
+    """Deflate what `torch.save` wrote. PyTorch reads that, though it never writes it."""
+    result = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result, "w") as new:
+        for entry in old.infolist():
+            copy = zipfile.ZipInfo(entry.filename)
+            copy.compress_type, copy.file_size = zipfile.ZIP_DEFLATED, entry.file_size
+            del entry.CRC  # Writing checksums may be switched off.
+            with old.open(entry) as source, new.open(copy, "w") as target:
+                shutil.copyfileobj(source, target)
+    return result.getvalue()
