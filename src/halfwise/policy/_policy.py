@@ -102,6 +102,8 @@ class Policy:
             return cls(**_file.read(path, _FIELDS))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
+        except RecursionError:
+            raise ValueError(f"{os.fspath(path)}: {_file.TOO_DEEP}") from None
 
     def _fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _FIELDS}

@@ -22,16 +22,11 @@ def checked_ops(ops: object) -> dict[str, OpRule]:
     """Return `ops` with canonical names and rules, or raise."""
     checked: dict[str, OpRule] = {}
     for spelling, value in _items("ops", ops):
-        name = canonical(spelling)
-        rule = _op_rule(spelling, value)
-        if (in_onnx := onnx_name(spelling)) and name not in _ruled_ops():
-            name = in_onnx
-        elif "::" not in name:  # Another library's op may not be registered yet.
+        name, rule = op_key(spelling), _op_rule(spelling, value)
+        if "::" not in name:  # Another library's op may not be registered yet.
             matched = _matched_ops(spelling, name)
             if isinstance(rule, tuple):
                 _check_arguments(spelling, matched, rule)
-        else:
-            name = spelling.strip()
         if checked.setdefault(name, rule) != rule:
             raise ValueError(f"ops gives {name!r} two rules, under two spellings. Keep one.")
     return checked
@@ -39,10 +34,34 @@ def checked_ops(ops: object) -> dict[str, OpRule]:
 
 def checked_modules(modules: object) -> dict[str, str]:
     """Return `modules` with canonical rules, or raise."""
-    return {
-        pattern.strip(): choose(f"rule for module {pattern!r}", rule, MODULE_RULES)
-        for pattern, rule in _items("modules", modules)
-    }
+    checked: dict[str, str] = {}
+    for pattern, value in _items("modules", modules):
+        rule = choose(f"rule for module {pattern!r}", value, MODULE_RULES)
+        if checked.setdefault(pattern.strip(), rule) != rule:
+            raise ValueError(f"modules gives {pattern.strip()!r} two rules. Keep one.")
+    return checked
+
+
+def op_key(spelling: str) -> str:
+    """Return the one name under which a policy keeps an op, however it is spelled."""
+    name = canonical(spelling)
+    if (in_onnx := onnx_name(spelling)) and name not in _ruled_ops():
+        return in_onnx
+    return spelling.strip() if "::" in name else name
+
+
+def keyed(
+    items: Iterable[tuple[str, Any]], name_of: Callable[[str], str], place: str = ""
+) -> dict[str, Any]:
+    """Return the values by the names that their keys spell. Raise if two spell the same."""
+    found: dict[str, tuple[str, Any]] = {}
+    for key, value in items:
+        if (name := name_of(key)) in found:
+            first = found[name][0]
+            spellings = "" if first == key == name else f", as {first!r} and {key!r}"
+            raise ValueError(f"The key {name!r} is given twice{place}{spellings}. Keep one.")
+        found[name] = key, value
+    return {name: value for name, (_, value) in found.items()}
 
 
 def op_rules(ops: Mapping[str, OpRule], op: str) -> list[OpRule]:
@@ -120,7 +139,11 @@ def _condition(op: str, value: object) -> When:
         return value
     if not isinstance(value, Mapping):
         raise TypeError(f"A condition for {op!r} needs argument, values and rule, not {value!r}.")
-    fields = {choose(f"key for op {op!r}", key, _CONDITION_KEYS): v for key, v in value.items()}
+    fields = keyed(
+        value.items(),
+        lambda key: choose(f"key for op {op!r}", key, _CONDITION_KEYS),
+        f" in the condition for {op!r}",
+    )
     if missing := [key for key in _CONDITION_KEYS if key not in fields]:
         raise ValueError(f"The condition for {op!r} lacks {' and '.join(missing)}.")
     return When(**fields)
