@@ -20,6 +20,7 @@ SAVED = {
     "unmarked utf-16-le": lambda text: text.encode("utf-16-le"),
     "unmarked utf-16-be": lambda text: text.encode("utf-16-be"),
     "unmarked utf-32-le": lambda text: text.encode("utf-32-le"),
+    "unmarked utf-32-be": lambda text: text.encode("utf-32-be"),
     "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
     "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
@@ -52,6 +53,29 @@ def test_an_old_encoding_must_be_named(prose, text_file, refusal):
 
 
 @pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        ("Кот видит мышь, и мышь видит сыр.\n", "cp1251"),
+        ("猫が魚を食べる。犬は外で遊ぶ。\n", "shift_jis"),
+        ("一天早上我们在公园里散步。\n", "gbk"),
+        ("# coding: latin-1, café\n", "mac_roman"),
+    ],
+)
+def test_an_old_encoding_is_never_guessed(line, encoding, text_file, refusal):
+    text = line * 200  # Its length is even, so it might pass for UTF-16.
+    text_file.write_bytes(text.encode(encoding))
+    assert "--encoding" in refusal("demo", "--text", text_file)
+    assert_same(_corpus.read(str(text_file), encoding), _corpus.from_text("clean", text))
+
+
+def test_a_mark_beats_the_named_encoding(prose, text_file, refusal):
+    text_file.write_text(prose, "utf-8-sig")
+    assert_same(_corpus.read(str(text_file), "cp1252"), _corpus.from_text("clean", prose))
+    text_file.write_text(prose, "utf-8")
+    assert "not valid ascii at byte" in refusal("demo", "--text", text_file, "--encoding", "ascii")
+
+
+@pytest.mark.parametrize(
     ("text", "tokens"),
     [
         ("Don't stop---ever_2!", "don ' t stop - ever_2 !"),
@@ -80,7 +104,7 @@ BAD = {
     "zeros": (bytes(20_000), "binary"),
     "gzip": (gzip.compress(str(list(range(5000))).encode()), "binary"),
     "pdf": (b"%PDF-1.4\n%\xe2\xe3\n" + b"1 0 obj endobj\n" * 500, "binary"),
-    "cut utf-16": (("word " * 2000).encode("utf-16")[:-1], "not valid UTF-16"),
+    "cut utf-16": (("word " * 2000).encode("utf-16")[:-1], "damaged"),
     "no repeats": (" ".join(map(str, range(2000))).encode(), "no word twice"),
 }
 

@@ -1,44 +1,37 @@
 """Reading a text file, however it was saved."""
 
-import codecs
 import os
 import re
 
 from halfwise.cli._terminal import InputError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_UNMARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+# Older encodings look too much alike to be guessed, so the user names them.
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _SAMPLE = 1 << 16
 
 
 def read_text(path: str, encoding: str | None, most_megabytes: int) -> str:
     """Return a file's text. A byte-order mark beats `encoding`."""
+    import charset_normalizer  # Only a text of the user's needs it.
+
     data = _read_bytes(path, most_megabytes)
-    if data.startswith(b"%PDF-"):  # Much of one can pass for text.
+    found = charset_normalizer.from_bytes(data, cp_isolation=_UNICODE).best()
+    if found is not None and (found.bom or not encoding):
+        encoding = found.encoding
+    if not encoding:
         raise _not_text(path)
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    chosen = marked or encoding or _unmarked_encoding(data)
     try:
-        text = data.decode(chosen)
+        text = data.decode(encoding)
     except LookupError:
         raise InputError(
             f"{encoding!r} is not a text encoding. Try a name like cp1252 or shift_jis."
         ) from None
     except UnicodeError as error:
-        if marked or encoding or not _is_binary(data[:_SAMPLE].decode("latin-1")):
-            where = f" at byte {error.start:,}" if isinstance(error, UnicodeDecodeError) else ""
-            fix = "" if marked else ", or name its encoding, as in --encoding cp1252"
-            name = chosen.removesuffix("-sig").upper()
-            raise InputError(f"{path} is not valid {name}{where}. Save it as UTF-8{fix}.") from None
-        raise _not_text(path) from None
+        where = f" at byte {error.start:,}" if isinstance(error, UnicodeDecodeError) else ""
+        raise InputError(
+            f"{path} is not valid {encoding}{where}. Save it as UTF-8, or name its --encoding."
+        ) from None
     if _is_binary(text):
         raise _not_text(path)
     return text
@@ -58,29 +51,15 @@ def _read_bytes(path: str, most_megabytes: int) -> bytes:
     return data
 
 
-def _unmarked_encoding(data: bytes) -> str:
-    """UTF-16 and -32 have zero bytes, and show spaces only when read in the right byte order."""
-    sample = data[:_SAMPLE]
-    if b"\0" not in sample:
-        return "utf-8"
-    spaces = {}
-    for name in _UNMARKED:
-        try:
-            text = codecs.getincrementaldecoder(name)().decode(sample)
-        except UnicodeError:
-            continue
-        count = text.count(" ") + text.count("\n")
-        # A stray zero byte in 8-bit text can pass for one wide space, but not for many.
-        if count > 1 + len(text) // 1000 and not _is_binary(text):
-            spaces[name] = count
-    return max(spaces, key=spaces.__getitem__, default="utf-8")
-
-
 def _is_binary(text: str) -> bool:
     """A few control characters, such as a final Ctrl-Z or a log's colours, do not count."""
     sample = text[:_SAMPLE]
-    return len(_CONTROLS.findall(sample)) > 1 + len(sample) // 25
+    is_pdf = sample.startswith("%PDF-")  # Much of one can pass for text.
+    return is_pdf or len(_CONTROLS.findall(sample)) > 1 + len(sample) // 25
 
 
 def _not_text(path: str) -> InputError:
-    return InputError(f"{path} is a binary file, not text. Unpack it or save it as plain text.")
+    return InputError(
+        f"{path} is binary, damaged, or not recognised as UTF-8, UTF-16 or UTF-32. "
+        "Save it as UTF-8 text, or name its encoding, as in --encoding cp1252."
+    )
