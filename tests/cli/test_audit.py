@@ -51,6 +51,17 @@ def test_a_clean_script(audit):
     assert out.startswith("mine\n\nNo findings in bfloat16 (1 step")
 
 
+def test_saved_reports_hold_no_folder(audit, tmp_path):
+    code = f"{OVERFLOW}open({str(tmp_path / 'data' / 'x.csv')!r})"
+    _, out, _ = audit(code, "--json", "a.json", "--html", "a.html")
+    assert str(tmp_path) in out
+    for name in "a.json", "a.html":
+        text = (tmp_path / name).read_text()
+        assert tmp_path.name not in text
+        assert "train.py:9" in text
+        assert "x.csv" in text
+
+
 def test_validation_ahead_of_training_uses_up_no_steps(audit):
     code = "for _ in range(5): model(torch.ones(8))\nfor i in range(9): step(); print('step', i)"
     _, out, _ = audit(code, "--steps", "2")

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 import pytest
+from mutations import check_reader, mutants
 from report_samples import SAVED, hostile, overflow, report, underflow
 
 import halfwise as hw
@@ -164,6 +165,28 @@ def test_a_bad_file_is_explained(data, cause, tmp_path, monkeypatch):
     (tmp_path / "bad.json").write_bytes(data)
     with pytest.raises(ValueError, match=f"bad.json: .*{cause}"):
         Report.load(tmp_path / "bad.json")
+
+
+def with_odd_values(value):
+    """Yield copies of a JSON value, each with one part replaced."""
+    yield from (None, -1, 0.0, 10**400, "nan", "", [], {"": []})
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from ({**value, key: odd} for odd in with_odd_values(item))
+    elif isinstance(value, list) and value:
+        yield from ([odd, *value[1:]] for odd in with_odd_values(value[0]))
+
+
+def test_a_damaged_file_opens_or_is_named(tmp_path, monkeypatch):
+    def read(path):
+        loaded = Report.load(path)
+        return str(loaded), loaded._repr_html_()
+
+    monkeypatch.setattr(_json, "MAX_BYTES", 1 << 20)  # Reading reserves this much.
+    read(FIXTURE)
+    data = FIXTURE.read_bytes()
+    odd = (json.dumps(table).encode() for table in with_odd_values(json.loads(data)))
+    check_reader(read, tmp_path / "a.json", [*mutants(data, 100, [b"[", b'"', b"null"]), *odd])
 
 
 def test_a_failed_save_leaves_nothing(tmp_path):

@@ -1,9 +1,10 @@
 """What an audit finds, as plain values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import final
 
+from halfwise.diagnosis._paths import relative_source, without_folders
 from halfwise.policy import Policy
 
 # The kinds of finding, worst first.
@@ -26,6 +27,7 @@ class Finding:
         phase: `"forward"`, `"backward"`, `"double backward"` or `"step"`.
         module: the module's path in the model; empty for the model itself, or outside it.
         source: `file:line` of the call. For a backward phase, these two are of the forward call.
+            In a saved report, the file is named from its package.
         message: what happened, and how large it was.
         fix: Python code to paste.
         value: for an overflow, the largest true magnitude; for a stalled sum, the relative error;
@@ -52,6 +54,23 @@ class Finding:
     policy: Policy | None = None
     count: int = 1
     first_step: int = 1
+
+    def __eq__(self, other: object) -> bool:
+        # A finding equals its saved self, which has lost its folders.
+        if not isinstance(other, Finding):
+            return NotImplemented
+        return vars(portable_finding(self)) == vars(portable_finding(other))
+
+
+def portable_finding(finding: Finding) -> Finding:
+    """Return a finding with each file named from its package."""
+    modules = finding.policy.modules if finding.policy else ()
+    return replace(
+        finding,
+        source=relative_source(finding.source),
+        message=without_folders(finding.message),
+        fix=without_folders(finding.fix, modules),
+    )
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 from halfwise._errors import printable
 from halfwise.diagnosis._findings import Summary
+from halfwise.diagnosis._portable import portable
 from halfwise.diagnosis._wording import Sources, shortened
 from halfwise.policy import Policy
 from halfwise.policy._file import refuse_newer
@@ -27,6 +28,7 @@ _EXPECTED = {str: "a string", int: "a whole number", float: "a number", bool: "t
 
 def render(summary: Summary, sources: Sources) -> str:
     """Return the file's text."""
+    summary, sources = portable(summary, sources)
     table = {"version": VERSION, **_plain(summary), "source_lines": dict(sources.lines)}
     return json.dumps(table, indent=1, allow_nan=False) + "\n"
 
@@ -94,7 +96,7 @@ def _typed(value: Any, kind: Any, where: str) -> Any:
     if kind is Policy:
         try:
             return Policy(**value)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"{where}: {printable(error)}") from None
     return _record(value, kind, where)
 

@@ -45,7 +45,7 @@ class Report:
         return list(self._summarise().notes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an `.html` or `.json` file. It is replaced whole or not at all."""
+        """Write an `.html` or `.json` file, whole or not at all. It holds no absolute path."""
         suffix = Path(path).suffix.lower()
         if suffix not in _FORMATS:
             raise ValueError(

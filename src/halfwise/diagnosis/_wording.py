@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from halfwise._errors import printable
 from halfwise.diagnosis._findings import Finding, Summary
 
-_LONGEST_QUOTE = 200
+LONGEST_QUOTE = 200
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Sources:
         return printable(finding.source.removeprefix(folder))
 
     def line(self, finding: Finding) -> str:
-        return shortened(self.lines.get(finding.source, ""), _LONGEST_QUOTE)
+        return shortened(self.lines.get(finding.source, ""), LONGEST_QUOTE)
 
 
 def read_sources(findings: Sequence[Finding], folder: str) -> Sources:
@@ -38,7 +38,7 @@ def read_sources(findings: Sequence[Finding], folder: str) -> Sources:
         except ValueError:
             continue
         if text:
-            lines[finding.source] = text[: _LONGEST_QUOTE + 1]
+            lines[finding.source] = text
     return Sources(lines, folder)
 
 

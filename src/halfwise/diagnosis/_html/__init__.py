@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 import uuid
 from collections.abc import Iterator
 from importlib import resources
@@ -10,6 +9,7 @@ from importlib import resources
 from halfwise.diagnosis import _wording as wording
 from halfwise.diagnosis._findings import Finding, Summary
 from halfwise.diagnosis._html._chart import Chart, escape
+from halfwise.diagnosis._portable import portable
 from halfwise.diagnosis._wording import Sources
 
 _OPEN = 5  # findings; the rest start folded, so that the chart stays within reach
@@ -61,6 +61,7 @@ def _asset(name: str) -> str:
 
 
 def _contents(summary: Summary, sources: Sources, prefix: str) -> Iterator[str]:
+    summary, sources = portable(summary, sources)
     chart, findings = Chart(summary, prefix), summary.findings
     is_bad = findings or summary.failure is not None
     state = "hw-failed" if is_bad else "hw-passed" if summary.ops and summary.dtype else ""
@@ -99,9 +100,7 @@ def _finding(rank: int, finding: Finding, sources: Sources, chart: Chart) -> Ite
     if finding.source:
         line = sources.line(finding)
         quote = f'<code class="hw-quote">{escape(line)}</code>' if line else ""
-        # A page is read on other machines, where a library's folder says nothing.
-        place = re.split(r"(?:site|dist)-packages[/\\]", sources.place(finding))[-1]
-        yield f"<dt>source</dt><dd><code>{escape(place)}</code>{quote}</dd>"
+        yield f"<dt>source</dt><dd><code>{escape(sources.place(finding))}</code>{quote}</dd>"
     if layers := wording.worst_layers(finding):
         shares = [
             f'<div><span class="hw-share">{escape(wording.share(lost))}</span> '
