@@ -1,10 +1,10 @@
 """`hw.tune`."""
 
-import contextlib
 import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from halfwise._errors import PrecisionWarning, type_name, warn
 from halfwise.conversion._progress import Progress
 from halfwise.conversion._tolerance import checked_number
-from halfwise.diagnosis._tune._borrow import Lender
+from halfwise.diagnosis._tune._borrow import Lender, saved_streams
 from halfwise.diagnosis._tune._layout import Layout
+from halfwise.diagnosis._tune._reach import Found
 from halfwise.diagnosis._tune._runs import Runs
 from halfwise.diagnosis._tune._stages import Tuner
 from halfwise.diagnosis._tune._values import as_loss, read_examples, read_targets
@@ -46,7 +47,8 @@ def tune(
             `"half"` stays half.
         tolerance: the most relative L2 error that any output may have on any example.
         loss: a function of the output, and of the example if it takes a second argument. With
-            one, each parameter's gradient is held to the tolerance too.
+            one, each parameter's gradient is held to the tolerance too. The modules and tensors
+            that it uses are left untouched.
         loss_fn: another name for `loss`.
         targets: one for each example, which `loss` gets as its second argument instead.
         headroom: how many times larger than on the examples a value may get without overflow.
@@ -71,16 +73,21 @@ def tune(
     paths = (path for path, _ in model.named_modules(remove_duplicate=False))
     for complaint in unmatched_modules(given.modules, paths):
         warn(complaint)
-    with outside_policy(), torch.inference_mode(False), torch.no_grad():
+    with outside_policy(), torch.inference_mode(False), torch.no_grad(), ExitStack() as end:
+        end.callback(saved_streams(set()))  # A `DataLoader` of examples draws a seed.
         lender = Lender(model)
         inputs = read_examples(examples, lender.device)
         labels = None if targets is None else read_targets(targets, len(inputs), lender.device)
         objective = None if function is None else as_loss(function, labels)
         if given.dtype == torch.float32:
             return given
+        lender.snapshot.add([Found(function), Found((inputs, labels), is_state=True)])
+        end.callback(lender.restore)  # Ctrl-C may cut short the restoring after a run.
         # The policies that are tried and dropped have nothing to tell the user.
         quiet = warnings.catch_warnings(action="ignore", category=PrecisionWarning)
         with Progress(progress) as show, quiet, _uncompiled():
+            # A compiled critic complains of the hook that finds it, though it runs eagerly here.
+            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             runs = Runs(lender, inputs, objective, show)
             layout = Layout(model, given, runs.traces.values(), lender.prepared_parts)
             tuned, is_useful = Tuner(runs, layout, given, tolerance).run(headroom)
@@ -92,7 +99,7 @@ def tune(
     return given if tuned == given else tuned
 
 
-def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+def _uncompiled() -> AbstractContextManager[Any]:
     """Run compiled parts eagerly, as a policy does, without importing the compiler for it."""
     is_in_use = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()

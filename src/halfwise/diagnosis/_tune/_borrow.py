@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from halfwise import _torch
+from halfwise.diagnosis._tune._reach import Found
+from halfwise.diagnosis._tune._snapshot import Snapshot
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime._attach import detach
@@ -50,19 +52,19 @@ class Lender:
         # Until a run has shown which weights the model writes to, all are copied.
         self._written = set(self._weights)
         self._stand_ins: dict[int, Tensor] = {}
-        self._contents = [(holder, holder.copy()) for holder in _holders(self._modules)]
         self._places = list(_places(self._modules))
-        self._generators = [
-            (value, value.get_state())
-            for module in self._modules
-            for value in vars(module).values()
-            if isinstance(value, torch.Generator)
-        ]
+        self._lent = {*map(id, _holders(self._modules)), *map(id, self._modules)}
+        self.snapshot = Snapshot(self._lent)
+        self.snapshot.add([Found(model)])
+        # It holds the modules that only a run has shown the loss to call.
+        self.late_snapshot = Snapshot(self._lent)
 
     @contextlib.contextmanager
     def lent(self, widen: bool) -> Iterator[None]:
         """Undo all that the block does to the model. With `widen`, its half tensors are float32."""
+        self.late_snapshot = Snapshot(self._lent, self.snapshot)
         try:
+            self.snapshot.hide_from_training()
             for put, tensor in self._places:
                 if id(tensor) not in self._stand_ins:
                     self._stand_ins[id(tensor)] = self._stand_in(tensor, widen)
@@ -71,15 +73,17 @@ class Lender:
                 detach(module)
             yield
         finally:
-            self._stand_ins = {}
-            for holder, contents in self._contents:
-                holder.clear()
-                if contents:
-                    (holder.extend if isinstance(holder, list) else holder.update)(contents)
+            self.restore()
+
+    def restore(self) -> None:
+        """Put everything back. If this is interrupted, calling it again completes it."""
+        self._stand_ins = {}
+        try:
+            self.late_snapshot.restore()
+        finally:
+            self.snapshot.restore()
             for put, tensor in self._places:
                 put(tensor)
-            for generator, state in self._generators:
-                generator.set_state(state)
 
     def note_writes(self) -> None:
         """Share every weight that this float32 loan has left as it was. Call it inside `lent`."""

@@ -71,7 +71,9 @@ class Runs:
         self.last_failure: str | None = None
         self._needs_grad = loss is not None
         tensors = (*lender.model.parameters(), *tensors_within(examples))
-        self._rewind = saved_streams({tensor.device for tensor in tensors})
+        self._rewind = saved_streams(
+            {tensor.device for tensor in tensors} | lender.snapshot.devices
+        )
         self.traces = {way: Trace(sizes=True) for way in WAYS}
         exact = Policy("float32", accumulate="float32")
 
@@ -182,7 +184,8 @@ class Runs:
                 return _Result(outputs, [])
             if trace:
                 trace.is_in_loss = True
-            with Steady(), entered(loss_scope, dtype), watch:
+            guard = self._lender.late_snapshot.adding_called_modules()
+            with guard, Steady(), entered(loss_scope, dtype), watch:
                 loss = self._loss(output, example, number)
             _check_loss(loss, leaves)
             return _Result(outputs, _gradients(loss, list(dict.fromkeys(leaves)), scales))

@@ -5,12 +5,14 @@ import inspect
 import numbers
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halfwise.conversion import _example_files
 from halfwise.conversion._examples import Example, listed
 from halfwise.ops._floats import HALVES
 from halfwise.runtime._containers import map_tensors
@@ -32,7 +34,7 @@ def read_examples(examples: Any, device: torch.device | None) -> list[Example]:
         tuple(map(tensor, item))
         if isinstance(item, tuple)
         else {name: tensor(value) for name, value in item.items()}
-        for item in listed(examples)
+        for item in (_example_files.read(Path(examples)) if is_file else listed(examples))
     ]
     if not found:
         raise ValueError("tune needs at least one example. For one input, write [(x,)].")
