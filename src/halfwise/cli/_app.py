@@ -150,7 +150,7 @@ def convert(
         typer.Option(
             metavar="FILE",
             help="An .npz or .safetensors file of inputs, by name. Repeat it for more. "
-            "Without any, nothing is validated.",
+            "Without any, a .pt2 file's own sample is used, or only the weights become half.",
         ),
     ] = None,
     dtype: Annotated[
@@ -164,6 +164,13 @@ def convert(
     headroom: Annotated[
         float, typer.Option(metavar="X", help="How much larger unseen values may safely be.")
     ] = 8.0,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long the model may run on one example. By default it goes by size.",
+        ),
+    ] = None,
     float32_weights: Annotated[
         bool, typer.Option("--float32-weights", help="Keep the weights in float32.")
     ] = False,
@@ -187,6 +194,7 @@ def convert(
             headroom=headroom,
             half_weights=not float32_weights,
             half_io=half_io,
+            time_limit=time_limit,
         )
 
 
