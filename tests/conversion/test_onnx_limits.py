@@ -213,3 +213,10 @@ def test_subgraphs_that_nest_too_deep(refuses, folder):
     ]
     with pytest.raises(ValueError, match="inlined, it nests too deep"):
         hw.convert(model("y = local.F31(x)", *SHAPES, functions=" ".join(functions)))
+
+
+def test_shapes_that_double_at_each_node():
+    steps = " ".join(f"t{n + 1} = Gather(t{n}, t{n})" for n in range(25))
+    source = model(f"t0 = Cast<to = 7>(x)  {steps}  y = Size(t25)", "float[1,1] x", "int64 y")
+    with pytest.raises(ValueError, match="shapes of its values cannot be inferred in 16 MiB"):
+        hw.convert(source)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 from model_files import X
-from onnx_models import model, normal, weight
+from onnx_models import model, nodes, normal, weight
 from torch import nn
 
 import halfwise as hw
@@ -85,6 +85,17 @@ def test_the_authors_metadata_survives(opset, policy):
         assert new == old
     for holder in holders(after):
         assert max(Counter(entry.key for entry in holder.metadata_props).values(), default=1) == 1
+
+
+def test_a_node_that_a_newer_opset_replaces_keeps_its_name_and_notes():
+    up = "Upsample<scales = [1.0, 1.0, 1.0, %s]>"
+    body = f"h = MatMul(x, w)  a = {up % 2.0}(h)  b = {up % 3.0}(h)  y = Concat<axis = 3>(a, b)"
+    source = model(body, "float[1,1,4,16] x", "float[1,1,4,80] y", 8, w=weight())
+    for node in source.graph.node:
+        node.doc_string = f"about {node.name}"
+    resizes = nodes(hw.convert(source), "Resize")
+    found = [(node.name, *node.output, node.doc_string) for node in resizes]
+    assert found == [("a", "a", "about a"), ("b", "b", "about b")]
 
 
 @pytest.mark.parametrize("policy", ["float16", "float32"])

@@ -1,7 +1,7 @@
 """What a model says about itself. An exporter's traces go, and all the rest is kept."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import PureWindowsPath
 from typing import Any
@@ -90,16 +90,27 @@ class ValueNotes:
             graph.quantization_annotation.extend(filter(None, map(self._quantization.get, missing)))
 
 
-def restore_nodes(source: onnx.GraphProto, graph: onnx.GraphProto) -> None:
-    """Give a graph and its nodes the notes that they had before ONNX's converter remade them."""
+def restore_nodes(source: onnx.GraphProto, graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    """Give a graph and its nodes the names and notes that they had before a change of opset.
+
+    ONNX's converter replaces some nodes, such as `Upsample`, by unnamed ones with the same first
+    input. `names` collects the old name of each value that those write.
+    """
     _copy_notes(source, graph)
-    by_name = {node.name: node for node in source.node}
-    by_output = {name: node for node in source.node for name in node.output if name}
-    kept = {node.name for node in graph.node}
+    by_name, kept = {node.name: node for node in source.node}, {node.name for node in graph.node}
+    replaced, written = defaultdict(list), _defined(graph)
+    for node in reversed(source.node):
+        if node.name not in kept and node.input:
+            replaced[node.input[0]].append(node)
     for node in graph.node:
-        old = by_name.get(node.name) or by_output.get(node.output[0] if node.output else "")
-        if old is None or (old.name != node.name and old.name in kept):
-            continue
+        node.input[:] = [names.get(name, name) for name in node.input]
+        if (old := by_name.get(node.name)) is None:
+            if not node.input or not replaced[node.input[0]]:
+                continue
+            old = replaced[node.input[0]].pop()
+            if len(old.output) == len(node.output) == 1 and old.output[0] not in written:
+                names[node.output[0]] = old.output[0]
+                node.output[0] = old.output[0]
         node.name = old.name
         _copy_notes(old, node)
         attributes = {attribute.name: attribute for attribute in old.attribute}
@@ -108,7 +119,9 @@ def restore_nodes(source: onnx.GraphProto, graph: onnx.GraphProto) -> None:
                 if before.doc_string:
                     attribute.doc_string = before.doc_string
                 for pair in zip(_blobs.bodies(before), _blobs.bodies(attribute), strict=False):
-                    restore_nodes(*pair)
+                    restore_nodes(*pair, names)
+    for value in _values(graph):
+        value.name = names.get(value.name, value.name)
 
 
 def _values(graph: Any) -> list[onnx.ValueInfoProto]:

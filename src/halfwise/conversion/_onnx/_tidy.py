@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from halfwise._errors import first_line
-from halfwise.conversion._onnx import _blobs, _inline, _metadata, _serde, _walk
+from halfwise.conversion._onnx import _blobs, _inference, _inline, _metadata, _serde, _walk
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 
 # The nodes that we add need the first. From the last, convolutions and LSTMs take bfloat16.
@@ -40,7 +40,12 @@ def tidied(
     _hoist(model.graph)
     types = _inferred(_serde.to_proto(model))
     _simplify(model.graph, types)
-    return _serde.to_proto(model), types
+    tidy = _serde.to_proto(model)
+    # `_hoist` passes over a malformed constant, whose data would then be written for each call.
+    held = [i for tensor, _ in _blobs.tensors(tidy) if (i := _blobs.index_of(tensor)) is not None]
+    if len(set(held)) < len(held):
+        raise ValueError("it is not valid ONNX: a function has a malformed constant.")
+    return tidy, types
 
 
 def _fix_weights(model: ir.Model, notes: list[str]) -> None:
@@ -57,6 +62,7 @@ def _fix_weights(model: ir.Model, notes: list[str]) -> None:
 def _check(model: ir.Model) -> None:
     """Run ONNX's checker, but let pass what runtimes do: their own ops, and unstated shapes."""
     proto, opset = _serde.to_proto(model), model.opset_imports[""]
+    data = proto.SerializeToString()
     for value in (*proto.graph.input, *proto.graph.output):
         if not value.HasField("type") or value.type.HasField("tensor_type"):
             value.type.tensor_type.shape.SetInParent()
@@ -71,6 +77,7 @@ def _check(model: ir.Model) -> None:
         onnx.checker.check_model(proto)
     except onnx.checker.ValidationError as error:
         raise ValueError(f"it is not valid ONNX: {' '.join(str(error).split())[:400]}") from None
+    _inference.check(proto, data)
 
 
 def _upgraded(model: ir.Model, half: ir.DataType, notes: list[str]) -> ir.Model:
@@ -92,7 +99,7 @@ def _upgraded(model: ir.Model, half: ir.DataType, notes: list[str]) -> ir.Model:
         except Exception as error:  # It raises many kinds.
             fault = first_line(error)
             continue
-        _metadata.restore_nodes(before.graph, proto.graph)
+        _metadata.restore_nodes(before.graph, proto.graph, {})
         _metadata.ValueNotes(before).restore(proto)
         model.graph = _serde.from_proto(proto).graph
         model.ir_version = max(model.ir_version, 7 if target == _USUAL_OPSET else 10)
@@ -134,9 +141,9 @@ def _hoist(main: ir.Graph) -> None:
     for graph in _walk.graphs(main):
         for value in _walk.own_values(graph):
             tensor, node = _walk.constant_of(value), value.producer()
-            if tensor is None or (graph is main and not node):
+            if graph is main and not node:
                 continue
-            if (index := _blobs.index_of(tensor)) is None:
+            if tensor is None or (index := _blobs.index_of(tensor)) is None:
                 continue
             name = str(value.name)
             if value.is_graph_output():
