@@ -1,5 +1,6 @@
 """`halfwise convert`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,11 @@ def _check_output(output: Path, model: Path, others: list[Path]) -> None:
     """Fail before the work, not after it."""
     suffix = _examples.checked_file(model, "model", (".onnx", ".pt2"))
     refuse_overwrite(output, [model, *others])
+    if suffix == ".onnx":
+        refuse_overwrite(Path(f"{output}.data"), others)
     if output.is_dir():
         raise ValueError(f"{output} is a folder. Name a file in it.")
-    if not output.resolve().parent.is_dir():
+    if not Path(os.path.realpath(output)).parent.is_dir():
         raise ValueError(f"Cannot write {output}: there is no folder {output.parent}.")
     if output.suffix.lower() in {".onnx", ".pt2"} - {suffix}:
         raise ValueError(f"{output}: the format does not change, so name the result {suffix}.")

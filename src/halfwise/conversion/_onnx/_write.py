@@ -38,7 +38,7 @@ def save(skeleton: onnx.ModelProto, blobs: list[Blob], originals: list[Path], pa
     refuse_overwrite(path, originals)
     if path.suffix.lower() == ".pt2":
         raise ValueError(f"{path}: this is an ONNX model, so name the file .onnx.")
-    folder, target = path.parent.resolve(), path.resolve()
+    folder, target = Path(os.path.realpath(path.parent)), Path(os.path.realpath(path))
     data = folder / f"{path.name}.data"
     spent = [file for file in _weights_of(target, data) if not is_among(file, originals)]
     is_external = len(originals) > 1 or size(skeleton, blobs) > _MOST_INLINE_BYTES
