@@ -66,7 +66,8 @@ def test_a_test_that_makes_no_jump_holds_nothing_back(name):
 
 def test_a_policy_waives_a_choice_by_naming_it():
     policy = hw.Policy("float16", ops={"argmax": "follow"})
-    result = convert(choosing(ONNX_CHOICES["argmax"]), (X,), policy=policy)
+    counted = "i = ArgMax<axis=1>(h)  f = Cast<to=1>(i)  r = Floor(f)  y = Sign(r)"
+    result = convert(choosing(counted), (X,), policy=policy)
     assert result.half_share == 1
     assert not result.notes
 

@@ -4,10 +4,19 @@ Examples cannot show that a choice is safe: they may hold no value near its boun
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from halfwise.conversion import _traits
-from halfwise.conversion._graph import BOUNDARY, Graph, Node, Role, Value, readers, upstream
+from halfwise.conversion._graph import (
+    BOUNDARY,
+    Graph,
+    Node,
+    Role,
+    Value,
+    downstream,
+    readers,
+    upstream,
+)
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
 from halfwise.policy._names import op_set
 
@@ -37,19 +46,29 @@ def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
     def is_waived(node: Node, force: Force) -> bool:
         return rules[node].rule != "float32" and rules[node].force >= force
 
-    rounded = {n: v for n in graph.nodes if not is_waived(n, Force.NAMED) and (v := _rounded(n))}
-    cone = upstream((value for values in rounded.values() for value in values), lambda _: True)
-    cone += [node for node in rounded if node.op not in ("interpolate", "one_hot")]
-    yield from pinned(cone, "feeds rounding, an integer or a shape", Force.WILDCARD, exact=True)
+    def cone(values: Iterable[Value], waived: Force) -> list[Node]:
+        return upstream(
+            values, lambda n: not (is_waived(n, waived) and (_rounded(n) or _chooses(n)))
+        )
 
-    held = set(cone)
+    rounded = {n: v for n in graph.nodes if not is_waived(n, Force.NAMED) and (v := _rounded(n))}
+    nodes = cone((value for values in rounded.values() for value in values), Force.NAMED)
+    nodes += [node for node in rounded if node.op not in ("interpolate", "one_hot")]
+    yield from pinned(nodes, "feeds rounding, an integer or a shape", Force.WILDCARD, exact=True)
+
+    held = set(nodes)
     choices = [n for n in graph.nodes if not is_waived(n, Force.WILDCARD) and _chooses(n)]
-    cone = upstream((v for node in choices for v in _inexact(node)), lambda node: node not in held)
-    yield from pinned([*choices, *cone], "feeds a discrete choice", Force.DEFAULT, exact=True)
-    if any(_traits.is_product(node.op) and rules[node].force is Force.DEFAULT for node in cone):
+    nodes = cone((value for node in choices for value in _inexact(node)), Force.WILDCARD)
+    yield from pinned([*choices, *nodes], "feeds a discrete choice", Force.DEFAULT, exact=True)
+
+    products = [n for n in nodes if _traits.is_product(n.op) and rules[n].force is Force.DEFAULT]
+    fed = set(
+        downstream((v for n in products if n not in held for v in n.outputs), lambda *_: True)
+    )
+    if costly := {node.label: str(node) for node in choices if node in fed}:
         notes.append(
-            f"All that feeds a choice such as {choices[-1]} stays in float32. If a near tie may go "
-            "either way, give that op the rule 'follow', or use ops={'*': 'half'}."
+            f"All that feeds a choice stays in float32, as for {', '.join(costly.values())}. If a "
+            "near tie may go either way, give that op the rule 'follow', or use ops={'*': 'half'}."
         )
 
 

@@ -78,8 +78,9 @@ class Planner:
         for node, pin in [
             *_choices.pins(graph, self.rules, self.notes),
             *_care.pins(graph, self.rules, dtype, headroom, measured),
-            *_unmeasured.pins(graph, ranges, self.notes),
         ]:
+            self._pin(node, pin)
+        for node, pin in list(_unmeasured.pins(graph, self.rules, ranges, self.notes)):
             self._pin(node, pin)
         room = _ranges.headrooms(graph, headroom) if ranges else {}
         for node in graph.nodes if ranges else ():

@@ -15,14 +15,14 @@ from halfwise.conversion._graph import (
     upstream,
 )
 from halfwise.conversion._ranges import Ranges
-from halfwise.conversion._rules import Force, Pins, pinned
+from halfwise.conversion._rules import Force, Pins, Rule, pinned
 
 REASON = "no example measured it"
 # Whatever these read, their results have the size that they had on the examples.
 _SETS_SCALE = _traits.BOUNDED - {"batch_norm", "exp"}
 
 
-def pins(graph: Graph, ranges: Ranges | None, notes: list[str]) -> Pins:
+def pins(graph: Graph, rules: dict[Node, Rule], ranges: Ranges | None, notes: list[str]) -> Pins:
     """Yield the nodes whose values may be of any size."""
     if ranges is None:
         # A policy that asks for half gets it: there is nothing to hold against it.
@@ -41,7 +41,9 @@ def pins(graph: Graph, ranges: Ranges | None, notes: list[str]) -> Pins:
             f"No example runs the branch or loop with {names}, so it computes in float32, as does "
             "what follows from it. Add an example that does."
         )
-    if names := _names(starved or silent):
+    held = (*starved, *after, *before)
+    costs = any(_traits.is_product(node.op) and rules[node].rule != "float32" for node in held)
+    if costs and (names := _names(starved or silent)):
         notes.append(
             f"The examples give {names} only zeros, NaN or nothing, so "
             f"{'what follows from' if starved else 'all that feeds'} it computes in float32. "
