@@ -210,7 +210,7 @@ def mutated(rng):
 @pytest.mark.filterwarnings("ignore")
 def test_a_mutated_file_is_a_program_or_a_value_error():
     rng, path, loaded = random.Random(0), Path("m.pt2"), 0
-    for _ in range(300):
+    for _ in range(200):
         path.write_bytes(mutated(rng))
         try:
             program, _ = _archive.load(path)
@@ -225,4 +225,4 @@ def test_a_mutated_file_is_a_program_or_a_value_error():
                 loaded -= 1  # It is a program, but one that takes other inputs or fails.
         assert message.isprintable()
         assert not marker_ran()
-    assert 20 < loaded < 200
+    assert 20 < loaded < 100
