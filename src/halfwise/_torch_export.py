@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -65,7 +64,7 @@ def rebuilt(
 ) -> ExportedProgram:
     """Return `program` with another graph, state dict and constants. Nothing is traced again."""
     calls = [copy.copy(entry) for entry in program.module_call_graph]
-    for entry in calls[1:]:  # These name nodes that may be gone.
+    for entry in calls[1:]:  # Casts now cross the modules' bounds, so these no longer hold.
         entry.signature = None
     result = ExportedProgram(
         module,
@@ -82,30 +81,15 @@ def rebuilt(
     return result
 
 
-def savable(program: ExportedProgram) -> ExportedProgram:
-    """Return a program with plain tuples for results such as `topk`'s, which no file can hold."""
+def leaf_paths(tree: Any) -> list[str]:
+    return [_pytree.keystr(path) for path, _ in _pytree.tree_leaves_with_path(tree)]
 
-    def plain(spec: Any) -> Any:
-        if spec.is_leaf():
-            return spec
-        is_named = getattr(spec.type, "__module__", "") == "torch.return_types"
-        kind, context = (tuple, None) if is_named else (spec.type, spec.context)
-        return _pytree.TreeSpec(kind, context, [*map(plain, spec.children())])
 
-    result, (top, *others) = copy.copy(program), program.module_call_graph
-    if top.signature is not None:
-        signature = dataclasses.replace(top.signature, out_spec=plain(top.signature.out_spec))
-        result._module_call_graph = [dataclasses.replace(top, signature=signature), *others]
-    return result
+def refuse_size_one(program: ExportedProgram, places: Sequence[tuple[str, int]]) -> None:
+    """Add a guard that fails if every one of these inputs' dimensions is 1."""
+    program._guards_code.append(" or ".join(f"L{path}.size()[{dim}] != 1" for path, dim in places))
 
 
 def argument_names(program: ExportedProgram) -> Sequence[str]:
     signature = program.module_call_graph[0].signature
     return (signature and signature.forward_arg_names) or ()
-
-
-def archive_entries(file: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each entry of a `.pt2` file as PyTorch will see it, with a function that reads it."""
-    reader = torch._C.PyTorchFileReader(file)
-    for name in reader.get_all_records():
-        yield name, lambda name=name: reader.get_record(name)

@@ -82,6 +82,7 @@ FUNCTIONS = {
     "factories": factories,
     "no half kernel": lambda net, x: net.b(torch.fft.fft(net.a(x)).real),
     "maximum": lambda net, x: net.b(x * net.a(x).max(1, keepdim=True).values),
+    "vmap": lambda net, x: net.b(torch.vmap(lambda row: row * row.sigmoid())(net.a(x))),
     "einsum": lambda net, x: torch.einsum("ni,mi->nm", net.a(x), net.b(x)),
     "large constant": lambda net, x: net.b(net.a(x).masked_fill(x > -1, -1e9).softmax(-1)) / 1e6,
 }

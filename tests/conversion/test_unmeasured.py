@@ -57,6 +57,13 @@ def test_a_stored_sample_that_shows_nothing(filling):
     assert result.half_share == 0
 
 
+def test_the_blank_sample_of_a_saved_file_is_not_an_example(tmp_path):
+    module = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 16)).eval()
+    hw.convert(module, [(torch.arange(9),)], policy="float32").save(tmp_path / "m.pt2")
+    result = hw.convert(tmp_path / "m.pt2")
+    assert (result.error, result.half_share) == (None, 0)
+
+
 @pytest.mark.parametrize("x", [X[:0], X * np.nan, X * np.inf], ids=["empty", "NaN", "infinite"])
 def test_examples_that_validate_nothing_are_refused(x):
     labelled = "h = MatMul(x, w)  y = ArgMax<axis=1>(h)", "float[n,16] x"

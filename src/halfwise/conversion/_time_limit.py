@@ -11,8 +11,8 @@ class TookTooLong(ValueError):
 
     def __init__(self, seconds: float) -> None:
         super().__init__(
-            f"The model was stopped after {seconds:,.0f} s on one example: it may never end. "
-            "If it needs longer, raise time_limit (--time-limit)."
+            f"The model was stopped after {round(seconds, 1):g} s on one example: it may never "
+            "end. If it needs longer, raise time_limit (--time-limit)."
         )
 
 

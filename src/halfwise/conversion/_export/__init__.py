@@ -69,6 +69,8 @@ class ExportSource:
         if self._program.example_inputs is None:
             return {}
         flat = _calls.tensors(_torch_export.flatten(self._program.example_inputs)[0])
+        if not any(value.any() for value in flat if isinstance(value, Tensor)):
+            return {}  # It only gives the shapes, as in a file that halfwise saved.
         args, kwargs = self._signature.call(flat)
         sample = self._signature.feed((*args, *kwargs.values()), self._inputs, "It")
         return {"the stored sample": sample}
@@ -169,7 +171,7 @@ class ExportSource:
         failure, call = f"The model fails on {name}", self._signature.call([*feed.values()])
         try:
             own = self._run(module, feed)  # This goes first, since it has a time limit.
-        except (RuntimeError, IndexError, AssertionError) as error:
+        except (RuntimeError, IndexError, TypeError, AssertionError) as error:
             raise ValueError(f"{failure}: {first_line(error)}") from error
         wanted = _original.outputs(self._guarded, _calls.tensors(call), failure)
         if isinstance(self._model, nn.Module):

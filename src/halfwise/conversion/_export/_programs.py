@@ -66,6 +66,8 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     def is_plain(target: Any) -> bool:
         if isinstance(target, HigherOrderOperator):
             return not target.name().startswith("wrap_with")
+        if getattr(target, "__module__", "").startswith("torch._functorch"):
+            return False  # It starts or ends a `vmap`, inside which no value can be measured.
         is_mutable = isinstance(target, OpOverload) and _torch.schema(target).is_mutable
         return not is_mutable or target is aten.detach_.default
 

@@ -159,7 +159,9 @@ class OnnxEditor:
 
         def chunks(_: int) -> Iterator[Any]:
             for array in arrays(old, blobs):
-                yield array.astype(half).astype(dtype.numpy(), copy=False).tobytes()
+                with np.errstate(invalid="ignore"):  # A NaN stays one.
+                    rounded = array.astype(half).astype(dtype.numpy(), copy=False)
+                yield rounded.tobytes()
 
         new: Any
         if (index := _blobs.index_of(old)) is None:
