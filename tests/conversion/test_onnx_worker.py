@@ -16,8 +16,7 @@ from model_files import X
 from onnx_models import model, weight
 
 import halfwise as hw
-from halfwise.conversion import _time_limit
-from halfwise.conversion._onnx import _runtime
+from halfwise.conversion import _memory_limit, _time_limit
 
 pytestmark = pytest.mark.usefixtures("folder")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's /proc or limits.")
@@ -58,8 +57,8 @@ def test_a_small_model_cannot_take_the_machines_memory(monkeypatch):
     )
     with pytest.raises(ValueError, match=r"ran out of memory. One run of this model may take \d"):
         hw.convert(huge, [(X,)])
-    monkeypatch.setattr(_runtime, "_BYTES", 300 << 20)
-    monkeypatch.setattr(_runtime, "_BYTES_PER_THREAD", 8 << 20)
+    monkeypatch.setattr(_memory_limit, "_BYTES", 300 << 20)
+    monkeypatch.setattr(_memory_limit, "_BYTES_PER_THREAD", 8 << 20)
     body = """g (int64 i, bool go) => (bool on, float[a,b,c] t) {
         on = Identity(go)  t = Expand(x, s) }"""
     growing = model(

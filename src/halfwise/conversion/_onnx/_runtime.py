@@ -18,13 +18,10 @@ import onnxruntime  # noqa: F401 (The worker needs it, and a missing extra is be
 import torch
 
 from halfwise._files import naming_full_disk
+from halfwise.conversion._memory_limit import OUT_OF_MEMORY, bytes_allowed
 from halfwise.conversion._onnx import _blobs, _ops
 from halfwise.conversion._time_limit import TookTooLong, seconds_allowed
 
-# A run may take this much memory, and more for each byte of its model and example and each thread.
-_BYTES, _BYTES_PER_BYTE, _BYTES_PER_THREAD = 2 << 30, 1000, 32 << 20
-_MOST_OF_THE_MACHINE = 0.8
-_OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate memory")
 # `poll` takes its milliseconds in 32 bits.
 _LONGEST_WAIT = 2e6
 
@@ -75,7 +72,7 @@ class Runtime:
 
     def inferred_size(self, model: bytes, memory: int) -> int:
         """Return the size of a serialised model after ONNX's shape inference."""
-        request = "inferred_size", model, min(memory, _memory_allowed(len(model), 1))
+        request = "inferred_size", model, min(memory, bytes_allowed(len(model), 1))
         return self._ask(request, seconds_allowed(self._time_limit, False, len(model)))
 
     def close(self) -> None:
@@ -114,7 +111,7 @@ class Runtime:
         size += len(data)
         sizes = [size + _bytes_in(feed) for feed in feeds or ()]
         memory, has_loop = (
-            _memory_allowed(max(sizes, default=size), threads),
+            bytes_allowed(max(sizes, default=size), threads),
             _has_loop(model.graph),
         )
         try:
@@ -125,7 +122,7 @@ class Runtime:
                 for feed, total in zip(feeds or (), sizes, strict=True)
             ]
         except RuntimeFault as fault:
-            if _OUT_OF_MEMORY.search(str(fault)):
+            if OUT_OF_MEMORY.search(str(fault)):
                 self.close()
                 raise RuntimeFault(
                     f"it ran out of memory. One run of this model may take {memory / 1e9:.1f} GB."
@@ -182,13 +179,6 @@ class Runtime:
 def _naming_temporary_folder() -> contextlib.AbstractContextManager[None]:
     folder = tempfile.gettempdir()
     return naming_full_disk(f"put the weights in the temporary folder, {folder} (TMPDIR)")
-
-
-def _memory_allowed(size: int, threads: int) -> int:
-    """Return the limit for a model and an example that take `size` bytes together."""
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    wanted = _BYTES + _BYTES_PER_BYTE * size + _BYTES_PER_THREAD * threads
-    return min(wanted, int(_MOST_OF_THE_MACHINE * machine))
 
 
 def _bytes_in(value: Any) -> int:
