@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import json
+import logging
 import sys
 from pathlib import Path
 
@@ -226,6 +227,24 @@ def test_an_op_only_computes(op):
         _targets.checked(f"torch.ops.{op}")
 
 
+def test_a_shape_is_cheap_to_multiply_out():
+    terms = (f"Add({S.replace('s1', f's{n}')}, Integer(1))" for n in range(12))
+    sizes = [{"as_expr": {"expr_str": term, "hint": {"as_int": 2}}} for term in terms]
+    entries = changed(varied(), "graph_module/graph/tensor_values/linear/sizes", sizes)
+    with pytest.raises(ValueError, match="shape of a tensor"):
+        _archive.load(written(entries))
+
+
+def test_a_refusal_comes_with_no_log(caplog, monkeypatch):
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    unknown = {"as_expr": {"expr_str": f"Add({S}, Integer(-1))", "hint": {"as_int": 2}}}
+    entries = changed(varied(), "graph_module/graph/tensor_values/linear/sizes/0", unknown)
+    with pytest.raises(ValueError, match="PyTorch cannot load it"):
+        _archive.load(written(entries))
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
 def test_an_unknown_op_is_named():
     with pytest.raises(ValueError, match=r"absent\.op\.default', which is not registered"):
         _archive.load(written(with_node("torch.ops.absent.op.default")))
@@ -290,6 +309,19 @@ def sizes():
     return torch.export.export(Sizes(), given, dynamic_shapes=shapes)
 
 
+class Scales(nn.Module):
+    def forward(self, images):
+        tokens = torch.cat([nn.functional.avg_pool2d(i, 3, 1).flatten(1) for i in images], 1)
+        return tokens.mT @ tokens
+
+
+def scales():
+    images = [torch.randn(2, 5 + n, 11 + n) for n in range(5)]
+    return torch.export.export(
+        Scales(), (images,), dynamic_shapes=([{1: Dim.AUTO, 2: Dim.AUTO}] * 5,)
+    )
+
+
 def flow():
     return torch.export.export(Flow(), (torch.randn(3, 2),))
 
@@ -310,7 +342,7 @@ def language_model():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("make", [sizes, flow, names, language_model])
+@pytest.mark.parametrize("make", [sizes, scales, flow, names, language_model])
 def test_an_honest_program_loads(make):
     program = make()
     for _ in range(2):  # A program that was loaded spells some sizes in another way.

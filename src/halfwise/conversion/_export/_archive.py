@@ -5,7 +5,6 @@ there is no second parser to disagree with, and no entry is used that was not ch
 """
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,9 @@ from torch.export.graph_signature import InputKind
 
 from halfwise import _torch_archive, _torch_export
 from halfwise._errors import first_line, printable
-from halfwise.conversion._export import _fields, _pickles, _stored
+from halfwise.conversion._export import _fields, _original, _pickles, _stored
 from halfwise.conversion._export._entries import Allowance, Entries, quoted
 from halfwise.conversion._export._stored import OWN_LOAD
-from halfwise.conversion._logs import muted
 from halfwise.conversion._source import MARK
 
 PROGRAM, SAMPLE = "models/model.json", "data/sample_inputs/model.pt"
@@ -26,7 +24,7 @@ PROGRAM, SAMPLE = "models/model.json", "data/sample_inputs/model.pt"
 
 def load(path: Path) -> tuple[ExportedProgram, dict[str, bytes]]:
     """Return the program in a file, and its extra files. A fault in it is a `ValueError`."""
-    with path.open("rb") as file, muted("torch._export"), warnings.catch_warnings(action="ignore"):
+    with path.open("rb") as file, _original.quiet():
         try:
             entries = Entries(file, Allowance(os.fstat(file.fileno()).st_size))
             _check_kind(entries)

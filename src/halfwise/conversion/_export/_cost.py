@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _MOST_BITS, _MOST_EXPANDED = 1 << 18, 4096
+# Attention over several feature maps has a shape with the square of a long sum.
+MOST_FOR_A_SHAPE = 1 << 16
 
 
 class TooCostly(Exception):
@@ -61,9 +63,9 @@ def of_step(kind: str, parts: Sequence[Cost]) -> Cost:
     return result
 
 
-def check_expansion(cost: Cost) -> Cost:
+def check_expansion(cost: Cost, most: int = _MOST_EXPANDED) -> Cost:
     """SymPy expands a size and looks for common factors, which is slow for a high degree."""
-    if max(cost.bits, cost.terms * max(cost.degree, 1) ** 2) > _MOST_EXPANDED:
+    if max(cost.bits, cost.terms * max(cost.degree, 1) ** 2) > most:
         raise TooCostly
     return cost
 

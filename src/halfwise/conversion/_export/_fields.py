@@ -136,7 +136,7 @@ class _Rules:
         try:
             if len(meta.sizes) > MOST_DIMENSIONS:
                 raise _cost.TooCostly
-            _cost.check_expansion(_cost.of_step("product", costs))
+            _cost.check_expansion(_cost.of_step("product", costs), _cost.MOST_FOR_A_SHAPE)
         except _cost.TooCostly:
             raise ValueError("the shape of a tensor in it is too large to work out.") from None
 
