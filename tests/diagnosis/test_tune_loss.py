@@ -92,9 +92,20 @@ def by_global(y):
     return CRITIC.score(y)
 
 
-def by_weak_reference(critic):
+def by_weak_proxy(critic):
+    reference = weakref.proxy(critic)
+    return lambda y: reference(y)
+
+
+def by_weak_method(critic):
     reference = weakref.ref(critic)
-    return lambda y: reference()(y)
+    return lambda y: reference().score(y)
+
+
+def by_cached_loader(critic):
+    load = functools.cache([critic].pop)
+    load()
+    return lambda y: load().score(y)
 
 
 WAYS = {
@@ -106,7 +117,9 @@ WAYS = {
     "decorated global": lambda _: torch.enable_grad()(lambda y: by_global(y)),
     "module attribute": lambda _: lambda y: sys.modules[__name__].CRITIC(y),
     "trainer": lambda critic: Trainer(critic).loss,
-    "weak reference": by_weak_reference,
+    "weak proxy": by_weak_proxy,
+    "method of a weak reference": by_weak_method,
+    "cached loader": by_cached_loader,
 }
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ _OWNERS = (nn.Module, torch.optim.Optimizer)
 _PLAIN = {type(None), bool, int, float, str, bytes}
 _WRAPPERS = (
     *(types.MethodType, types.BuiltinMethodType, functools.partial),
-    *(property, staticmethod, classmethod),
+    *(property, staticmethod, classmethod, type(functools.cache(len))),
 )
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
@@ -73,6 +74,8 @@ class Search:
             yield from self._of_function(value)
         elif issubclass(kind, _WRAPPERS):
             yield from map(Found, gc.get_referents(value))
+        elif kind is weakref.ref:
+            yield Found(value())
         elif issubclass(kind, type):
             for base in filter(is_users, value.__mro__):
                 yield from self._named(vars(base), functools.partial(setattr, base))
