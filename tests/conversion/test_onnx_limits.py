@@ -220,3 +220,12 @@ def test_shapes_that_double_at_each_node():
     source = model(f"t0 = Cast<to = 7>(x)  {steps}  y = Size(t25)", "float[1,1] x", "int64 y")
     with pytest.raises(ValueError, match="shapes of its values cannot be inferred in 16 MiB"):
         hw.convert(source)
+
+
+def test_a_function_may_have_another_opset_if_its_ops_are_the_same():
+    source = doubling(1)
+    source.functions[0].opset_import[0].version = 14
+    assert hw.convert(source, [(X,)]).error < 1e-3
+    source.functions[0].opset_import[0].version = 13  # `Relu` changed in 14.
+    with pytest.raises(ValueError, match="has version 13 of the opset"):
+        hw.convert(source, [(X,)])

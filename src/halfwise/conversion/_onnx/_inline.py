@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from halfwise.conversion._onnx import _blobs
+from halfwise.conversion._onnx import _blobs, _walk
 
 Key = tuple[str, str, str]
 
@@ -173,7 +173,11 @@ class _Inliner:
 
     def _import(self, function: onnx.FunctionProto) -> None:
         for opset in function.opset_import:
-            if (version := self.opsets.setdefault(_domain(opset), opset.version)) != opset.version:
+            version = self.opsets.setdefault(_domain(opset), opset.version)
+            if version != opset.version and (
+                _domain(opset)
+                or _revisions(function, version) != _revisions(function, opset.version)
+            ):
                 raise ValueError(
                     f"the function {function.name!r} has version {opset.version} of the opset "
                     f"{opset.domain or 'ai.onnx'}, but the model has {version}."
@@ -190,6 +194,13 @@ def _bound(node: onnx.NodeProto, call: _Call | None) -> Iterator[tuple[str, onnx
             yield attribute.name, attribute
         elif attribute.ref_attr_name in call.attributes:
             yield attribute.name, call.attributes[attribute.ref_attr_name]
+
+
+def _revisions(function: onnx.FunctionProto, opset: int) -> list[int | None]:
+    """Return when each standard op last changed. Two opsets are alike if all of these are."""
+    nodes = (node for graph in _blobs.graphs(function) for node in graph.node if not _domain(node))
+    schemas = (_walk.schema(node.op_type, opset) for node in nodes)
+    return [schema.since_version if schema else None for schema in schemas]
 
 
 def _written(graph: Any) -> Iterator[str]:
