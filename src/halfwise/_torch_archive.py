@@ -160,7 +160,7 @@ def write(
     class Writer(_package.PT2ArchiveWriter):
         def write_bytes(self, name: str, data: bytes) -> None:
             if data := edited(name, data):  # PyTorch copies bytes once more, but not a storage.
-                storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+                storage: Any = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
                 self.archive_file.write_record(name, storage, len(data))
             else:
                 super().write_bytes(name, data)
