@@ -24,12 +24,20 @@ ONNX_CHOICES = {
     "sign": "y = Sign(h)",
     "one hot": "m = ReduceMax(h, last)  c = Equal(h, m)  y = Cast<to=1>(c)",
     "quantiser": "q = QuantizeLinear(h, half)  y = DequantizeLinear(q, half)",
+    "two pieces that do not meet": "c = Greater(h, zero)  u = Add(h, half)  y = Where(c, u, h)",
+    "learned threshold": "c = Greater(h, levels)  y = Where(c, h, zero)",
+    "dead units": "r = Relu(h)  c = Equal(r, zero)  y = Cast<to=1>(c)",
+    "hard shrink": "y = Shrink(h)",
     "after an unknown op": "u = com.microsoft.Gelu(h)  i = ArgMax<axis=1>(u)  y = Cast<to=1>(i)",
 }
 ONNX_SMOOTH = {
     "leaky": "c = Greater(h, zero)  s = Mul(h, half)  y = Where(c, h, s)",
     "ramp": "c = Greater(h, zero)  f = Cast<to=1>(c)  y = Mul(h, f)",
     "clamp": "c = Less(h, half)  n = Not(c)  y = Where(n, half, h)",
+    "softplus": """s = Mul(h, half)  p = Softplus(s)  q = Div(p, half)  c = Greater(s, twenty)
+        y = Where(c, h, q)""",
+    "nan_to_num": "i = IsInf(h)  p = Greater(h, zero)  c = And(i, p)  y = Where(c, half, h)",
+    "soft shrink": "y = Shrink<bias=0.5>(h)",
     "largest values": "y, i = TopK(h, three)",
     "guard": "c = IsNaN(h)  y = Where(c, zero, h)",
     "finite": "a = Abs(h)  c = Less(a, infinity)  y = Where(c, x, zero)",
@@ -38,6 +46,7 @@ ONNX_SMOOTH = {
 
 def choosing(body):
     constants = {"zero": 0.0, "half": 0.5, "infinity": np.inf, "three": [3], "last": [-1]}
+    constants |= {"twenty": 20.0, "levels": np.linspace(0.5, 1, 16)}
     weights = {"w": weight(), "v": weight(2), "codes": np.arange(256.0).reshape(16, 16)}
     text, outputs = f"h = MatMul(x, w) {body} z = MatMul(h, v)", "float[?,?] y, float[n,16] z"
     return model(text, outputs=outputs, **weights, **constants)
@@ -108,12 +117,26 @@ CHOICES = {
     "flag": lambda h, x: h.sigmoid() > 0.3,
     "masked": lambda h, x: x.masked_fill(h < 0, 9),
     "threshold": lambda h, x: F.threshold(h, 0.5, 9),
+    "k-sparse": lambda h, x: h * (h >= h.topk(3).values[:, -1:]),
+    "binarised": lambda h, x: h.sign() * h.abs().amax(),
+    "opposite constant": lambda h, x: torch.where(h > 0.5, h, -0.5),
+    "opposite pieces": lambda h, x: torch.where(h > 2, h - 1, 1 - h),
+    "active units": lambda h, x: h.relu().bool(),
+    "histogram": lambda h, x: h.histc(8, -2, 2),
+    "nearest pixel": lambda h, x: F.grid_sample(
+        torch.eye(4)[None, None], h.view(1, -1, 8, 2), "nearest", align_corners=False
+    ),
 }
 SMOOTH = {
     "elu": lambda h, x: torch.where(h > 0, h, h.exp() - 1),
     "huber": lambda h, x: torch.where(h.abs() < 1, h * h / 2, h.abs() - 0.5),
     "signed log": lambda h, x: h.sign() * h.abs().log1p(),
     "clamp": lambda h, x: h.masked_fill(h > 1, 1),
+    "relu": lambda h, x: torch.where(h > 0, h, torch.zeros_like(h)) + F.threshold(h, 0, 0),
+    "learned slope": lambda h, x: torch.where(h > 0, h, h * x),
+    "maximum": lambda h, x: torch.where(h > x, h, x),
+    "clipped norm": lambda h, x: torch.where((n := h.norm()) > 1, h / n, h),
+    "safe division": lambda h, x: torch.where((n := h.square().sum()) > 1e-8, x / n, 0),
     "values": lambda h, x: h.sort(1).values + h.max(1, keepdim=True).values,
     "of the input": lambda h, x: h * (x > 0.5),
     "infinite": lambda h, x: h.masked_fill(h == -torch.inf, 0),

@@ -28,6 +28,7 @@ NODES = {
     "l2 norm": ("y = LpNormalization(x)", (8, 16), 300),
     "length": ("y = ReduceL2(x)", (8, 16), 300),
     "local response": ("y = LRN<size=3>(x)", (4, 4, 2, 2), 300),
+    "instance norm": ("y = InstanceNormalization(x, ones, ones)", (2, 4, 8), 300),
     "standardised": ("y = MeanVarianceNormalization<axes=[1]>(x)", (8, 16), 300),
 }
 
@@ -35,7 +36,7 @@ NODES = {
 def fused(body, shape):
     ranked = f"float[{','.join('?' * len(shape))}] y"
     arrays = {"v": normal(*shape, seed=1), "small": normal(*shape, scale=1e-3, seed=2)}
-    return model(body, f"float{list(shape)} x", ranked, opset=23, **arrays)
+    return model(body, f"float{list(shape)} x", ranked, opset=23, ones=np.ones(4), **arrays)
 
 
 def error(result, original, x):

@@ -76,6 +76,32 @@ def test_examples_that_validate_nothing_are_refused(x):
             hw.convert(source, [(x,), (x,)])
 
 
+@pytest.mark.parametrize("x", [X[:0], X * np.nan], ids=["empty", "NaN"])
+def test_such_examples_are_refused_though_the_result_is_finite(x):
+    body = """
+        h = MatMul(x, w)  c = IsNaN(h)  z = Where(c, zero, h)  s = ReduceSum(z)  y = Add(s, k)"""
+    original = model(body, "float[n,16] x, float k", "float[1,1] y", w=W, zero=0.0)
+    with pytest.raises(ValueError, match="can validate nothing"):
+        hw.convert(original, [(x, 2.0)])
+
+
+def test_a_row_that_no_example_looks_up():
+    table, ids = W.copy(), np.arange(16)
+    table[9] *= 1e4
+    original = model("h = Gather(table, x)  y = MatMul(h, w)", "int64[n] x", table=table, w=40 * W)
+    assert error(convert(original, (ids[:4],)), original, x=ids) < 3e-3
+    layers = nn.Embedding.from_pretrained(torch.from_numpy(table)), nn.Linear(16, 16)
+    layers[1].weight.data *= 100
+    got = hw.convert(module := nn.Sequential(*layers), [(ids[:4],)]).model(torch.arange(16))
+    torch.testing.assert_close(got, module(torch.arange(16)), atol=500, rtol=0)
+
+
+def test_what_follows_a_new_adapter_is_half():
+    body = "off = MatMul(x, zeros)  up = MatMul(off, w)  a = Add(x, up)  y = MatMul(a, w)"
+    result = convert(model(body, w=W, zeros=0 * W), (X,))
+    assert (result.half_share, result.notes) == (1, ())
+
+
 def test_an_empty_example_beside_a_real_one():
     assert convert(model("y = MatMul(x, w)", w=W), (X[:0],), (X,)).half_share == 1
 

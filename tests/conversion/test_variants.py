@@ -49,6 +49,7 @@ class OwnLoop(nn.TransformerEncoder):
         (nn.TransformerEncoder, {}),
         (nn.TransformerEncoder, {"norm": nn.LayerNorm(16)}),
         (nn.TransformerEncoder, {"enable_nested_tensor": False}),
+        (nn.TransformerEncoder, {"mask_check": False}),
         (OwnLoop, {}),
     ],
 )
@@ -60,6 +61,40 @@ def test_an_encoder_that_is_pooled_over_its_padding(kind, options):
         assert error(result, module, randn(3, 6, 16), padding) < 3e-3
     assert result.half_share == 1
     assert not encoder.layers[-1]._forward_hooks
+
+
+def test_padding_on_the_left_leaves_every_size_dynamic():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    module = Call(lambda f, x, padding: f(x, src_key_padding_mask=padding), layer)
+    result = hw.convert(module, [(randn(2, 6, 16), lengths(6, 4).flip(1))])
+    assert error(result, module, randn(2, 1, 16), lengths(1, 1)[:, :1]) < 3e-3
+
+
+class Shrinking(nn.Linear):
+    """Like Swin, it narrows its window for good when an input is smaller."""
+
+    window = 4
+
+    def forward(self, x):
+        self.window = min(self.window, x.shape[0])
+        return super().forward(x) * self.window
+
+
+def test_other_sizes_leave_no_trace_on_the_model():
+    module = Shrinking(16, 16).eval()
+    result = hw.convert(module, [(randn(6, 16),)])
+    assert (module.window, type(module.window)) == (4, int)
+    assert error(result, module, randn(7, 16)) < 3e-3
+
+
+def test_the_report_gives_the_bounds_of_a_size():
+    module = Call(lambda f, x: f(x) if 4 <= x.shape[0] < 32 else -f(x))
+    assert "float32 [from 4 up to 31, 16]" in str(hw.convert(module, [(randn(8, 16),)]))
+
+
+def test_a_sparse_example_is_named():
+    with pytest.raises(ValueError, match="sparse or nested"):
+        hw.convert(nn.Linear(4, 4), [(torch.eye(4).to_sparse(),)])
 
 
 def test_a_model_that_inference_changes_is_refused():

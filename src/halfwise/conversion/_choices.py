@@ -3,8 +3,7 @@
 Examples cannot show that a choice is safe: they may hold no value near its boundary.
 """
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from halfwise.conversion import _traits
 from halfwise.conversion._graph import (
@@ -14,30 +13,25 @@ from halfwise.conversion._graph import (
     Role,
     Value,
     downstream,
-    readers,
     upstream,
 )
+from halfwise.conversion._piecewise import floats, makes_no_jump, variables
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
 from halfwise.policy._names import op_set
 
 _COMPARES = op_set("lt le gt ge")
 # Their values are continuous. They choose only if their indices are used.
 _SORTS = op_set("sort topk kthvalue")
-_JUMPS = op_set(
-    "threshold hardshrink fake_quantize_per_tensor_affine fake_quantize_per_channel_affine"
-)
-# These look for zeros, NaN or infinities, which no near tie makes.
-_FINDS_SPECIAL = op_set(f"""
-    isnan isinf isfinite isposinf isneginf any all logical_not logical_and logical_or count_nonzero
-    to clone dropout native_dropout {BOUNDARY}
+_JUMPS = op_set("""
+    threshold hardshrink copysign histc histogram fake_quantize_per_tensor_affine
+    fake_quantize_per_channel_affine
 """)
-_KEEPS_SIZE = op_set("abs neg to clone alias expand scalar_tensor full full_like new_full")
-# How the result of a comparison is turned or combined before it is used. ONNX's have no op name.
-_LOGIC = {
-    *("logical_not", "logical_and", "logical_or", "bitwise_not", "bitwise_and", "bitwise_or"),
-    *("and", "or", "invert", "to", "sub", "rsub", "Not", "And", "Or"),
-}
-_MOST_STEPS = 32
+# No near tie makes a NaN or an infinity, and the others only pass on what they are given.
+_NEVER_CHOOSES = op_set(f"""
+    isnan isinf isfinite isposinf isneginf clone dropout native_dropout {BOUNDARY}
+""")
+_FINDS_ZEROS = op_set("any all logical_not logical_and logical_or count_nonzero to")
+_CLIPS = {*_traits.LIMITS, "relu", "relu6", "hardsigmoid", "softshrink"}
 
 
 def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
@@ -58,7 +52,7 @@ def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
 
     held = set(nodes)
     choices = [n for n in graph.nodes if not is_waived(n, Force.WILDCARD) and _chooses(n)]
-    nodes = cone((value for node in choices for value in _inexact(node)), Force.WILDCARD)
+    nodes = cone((value for node in choices for value in floats(node)), Force.WILDCARD)
     yield from pinned([*choices, *nodes], "feeds a discrete choice", Force.DEFAULT, exact=True)
 
     products = [n for n in nodes if _traits.is_product(n.op) and rules[n].force is Force.DEFAULT]
@@ -72,16 +66,13 @@ def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
         )
 
 
-def _inexact(node: Node) -> list[Value]:
-    """Return the floats that a node reads, and what may be floats after an unknown op."""
-    return [value for value in node.sources() if value.kind not in ("integer", "bool")]
-
-
 def _rounded(node: Node) -> list[Value]:
     """Return the values that a node turns into whole numbers, or into a shape."""
     to_integer = node.op == "to" and any(value.kind == "integer" for value in node.outputs)
     if node.op in _traits.ROUNDS or to_integer:
-        return _inexact(node)
+        return floats(node)
+    if node.snaps:
+        return floats(node)[1:2]
     if node.op in ("interpolate", "one_hot"):  # Scales or a depth give the shape.
         fixed = [port.value for port in node.ports if port.role is Role.FIXED]
         return [value for value in fixed if value.kind in ("float32", "float")]
@@ -91,71 +82,26 @@ def _rounded(node: Node) -> list[Value]:
 
 
 def _chooses(node: Node) -> bool:
-    if not _inexact(node) or node.op in _FINDS_SPECIAL:
+    if not (read := floats(node)) or node.op in _NEVER_CHOOSES:
         return False
+    if node.op in _FINDS_ZEROS:
+        is_test = any(value.kind in ("integer", "bool") for value in node.outputs)
+        return is_test and any(map(_is_clipped, read))
     if node.op in ("eq", "ne"):  # A computed value equals a constant only by design.
-        return len(set(_variables(node))) > 1
+        return len(set(variables(node))) > 1 or any(map(_is_clipped, read))
     if node.op in _COMPARES or node.op == "sign":
-        return _constant(node) < 1e30 and not _is_piecewise(node)
+        return not makes_no_jump(node)
+    if node.op == "threshold" and len(node.literals) == 2:
+        return node.literals[0] != node.literals[1]
     if node.op in _JUMPS or (node.op in _traits.CHOOSES and node.op not in _SORTS):
         return True
     return any(value.kind in ("integer", "bool") and value.ports for value in node.outputs)
 
 
-def _is_piecewise(test: Node) -> bool:
-    """Tell whether a test only picks among functions of what it tests, as a leaky ReLU's does."""
-    tested = set(_variables(test))
-    tested.update(v for n in upstream(tested, lambda n: n.op in _KEEPS_SIZE) for v in _variables(n))
-    flags, users = set(test.outputs), []
-    stack = list(flags)
-    while stack:
-        if not (found := readers(stack.pop())):
-            return False  # It is the condition of a branch or a loop.
-        for node in found:
-            if (node.op or node.label) in _LOGIC and flags.issuperset(_variables(node)):
-                stack += set(node.outputs) - flags
-                flags.update(node.outputs)
-            else:
-                users.append(node)
-    for node in users:
-        pieces = [value for value in _variables(node) if value not in flags]
-        if node.op not in ("where", "masked_fill", "mul") or not pieces:
-            return False
-        if any(tested.isdisjoint(_ingredients(piece)) for piece in pieces):
-            return False
-        # A constant piece must meet the other at the boundary.
-        if len(pieces) == 1 and abs(_constant(node) - _constant(test)) > 1e-5:
-            return False
-    return True
-
-
-def _ingredients(value: Value) -> Iterator[Value]:
-    """Yield a value, and the nearest that it is computed from with no product or sum between."""
-    values = [value]
-    for found in values:
-        yield found
-        node = found.writer
-        if node and not _traits.is_product(node.op) and node.op not in _traits.SUMS:
-            values += _variables(node)[: max(_MOST_STEPS - len(values), 0)]
-
-
-def _variables(node: Node) -> list[Value]:
-    return [value for value in _inexact(node) if _magnitude(value) is None]
-
-
-def _constant(node: Node) -> float:
-    """Return the magnitude of the constant that a node reads; 0 if there is none."""
-    sizes = [*map(abs, node.literals), *map(_magnitude, _inexact(node))]
-    return max(filter(None, sizes), default=0.0)
-
-
-def _magnitude(value: Value, steps: int = 4) -> float | None:
-    """Return the magnitude of a value that is one constant number, in whatever shape."""
-    if value.contents is not None and value.size == 1:
-        return math.inf if value.contents.has_infinity else value.contents.largest
-    node = value.writer
-    if node is None or node.op not in _KEEPS_SIZE or not steps:
-        return None
-    if node.op in ("scalar_tensor", "full", "full_like", "new_full"):
-        return max(map(abs, node.literals), default=0.0)
-    return _magnitude(node.sources()[0], steps - 1)
+def _is_clipped(value: Value, steps: int = 4) -> bool:
+    """Tell whether a near tie decides if a value is at a limit, as a ReLU's is at zero."""
+    if (node := value.writer) is None or not steps:
+        return False
+    if node.op in _CLIPS:
+        return True
+    return _traits.moves(node.op) and any(_is_clipped(v, steps - 1) for v in floats(node)[:2])

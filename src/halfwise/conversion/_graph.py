@@ -80,6 +80,8 @@ class Node:
     paths: Sequence[str] = ()  # what `Policy.modules` may match
     blocked: str | None = None  # why it cannot run in half
     literals: Sequence[float] = ()  # numbers that it holds as arguments
+    is_reversed: bool = False  # its literal is the first operand, as in `1 - x`
+    snaps: bool = False  # it rounds its second input to whole places
     depth: int | None = None  # how many terms a product sums, if that is fixed
     judge: Callable[[OpRule], str | None] | None = None  # the rule that a condition gives it
     inner: Value | None = None  # stands for what a fused node computes on the way

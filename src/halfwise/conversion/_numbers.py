@@ -17,7 +17,7 @@ class Contents(NamedTuple):
     overflows: bool
     underflows: bool  # as a whole, it loses more than two roundings' worth
     has_tiny: bool  # some element is off by over 1%
-    has_infinity: bool
+    filling: float | None  # what every element is, if they are all the same
 
     @property
     def fits(self) -> bool:
@@ -29,11 +29,13 @@ def inspect(chunks: Iterable[Any], dtype: torch.dtype) -> Contents:
     info = torch.finfo(dtype)
     step = info.tiny * info.eps  # between subnormal numbers
     largest = squares = lost = 0.0
-    has_tiny = has_infinity = False
+    has_tiny, ends = False, set[float]()
     for chunk in chunks:
-        sizes = np.abs(np.asarray(chunk, np.float64)).ravel()
+        numbers = np.asarray(chunk, np.float64).ravel()
+        if numbers.size and len(ends) < 2:
+            ends |= {float(numbers.min()), float(numbers.max())}
+        sizes = np.abs(numbers)
         if not math.isfinite(peak := float(sizes.max(initial=0.0))):
-            has_infinity = has_infinity or bool(np.isinf(sizes).any())
             sizes = sizes[np.isfinite(sizes)]
             peak = float(sizes.max(initial=0.0))
         largest = max(largest, peak)
@@ -43,4 +45,5 @@ def inspect(chunks: Iterable[Any], dtype: torch.dtype) -> Contents:
         lost += float(np.square(errors).sum())
         has_tiny = has_tiny or bool((errors > 0.01 * small).any())
     underflows = lost > squares * info.eps**2
-    return Contents(largest, largest > info.max, underflows, has_tiny, has_infinity)
+    filling = ends.pop() if len(ends) == 1 else None
+    return Contents(largest, largest > info.max, underflows, has_tiny, filling)

@@ -82,7 +82,7 @@ class Planner:
             self._pin(node, pin)
         for node, pin in list(_unmeasured.pins(graph, self.rules, ranges, self.notes)):
             self._pin(node, pin)
-        room = _ranges.headrooms(graph, headroom) if ranges else {}
+        room = _ranges.headrooms(graph, ranges, headroom) if ranges else {}
         for node in graph.nodes if ranges else ():
             is_open = self.rules[node].rule != "float32" and node.op not in (INPUT, OUTPUT)
             if ranges and is_open and (why := _ranges.trouble(node, ranges, dtype, room)):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 
@@ -16,17 +16,38 @@ Shifts = dict[Port, int]  # each is divided by 2 to this power
 
 # A factor that is scaled below this has too many subnormal elements.
 _LEAST_SCALED = 2.0**-6
+_LOOKUPS = {"embedding", "embedding_bag", "index_select", "getitem", "gather"}
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 
 
-def headrooms(graph: Graph, headroom: float) -> Headrooms:
+def headrooms(graph: Graph, ranges: Ranges, headroom: float) -> Headrooms:
     """Return how much larger each value may get: a product of two that grow grows twice as fast."""
-    # The power of the inputs' scale that each value grows with. A norm's result does not grow.
+    powers = _powers(graph, {node for node in graph.nodes if node.op == INPUT})
+    values = [*graph.values, *(node.inner for node in graph.nodes if node.inner)]
+    room = {value: min(headroom, 1e50) ** max(powers[value], 1) for value in values}
+    if tables := {n: r for n in graph.nodes if (r := _unread_rows(n, ranges)) > headroom}:
+        ratio = min(max(tables.values()), 1e50)
+        for value, power in _powers(graph, tables).items():
+            room[value] *= ratio ** max(power, 0)
+    return room
+
+
+def _unread_rows(node: Node, ranges: Ranges) -> float:
+    """Return how much larger a table's numbers are than those that the examples looked up."""
+    if node.op not in _LOOKUPS or not node.outputs or not (seen := ranges.get(node.outputs[0])):
+        return 0.0
+    table, *indices = node.sources()
+    is_varied = any(index.writer for index in indices)
+    return table.contents.largest / seen if table.contents and is_varied else 0.0
+
+
+def _powers(graph: Graph, starts: Container[Node]) -> dict[Value, float]:
+    """Return the power of the starts' scale that each value grows with. A norm's does not."""
     powers: dict[Value, float] = defaultdict(float)
     for node in graph.nodes:
         read = [powers[value] for value in node.sources()] or [0.0]
         factors = [powers[port.value] for port in node.ports if port.role is Role.FACTOR]
-        if node.op == INPUT:
+        if node in starts:
             power = 1.0
         elif node.op in BOUNDED or node.op in WAVES or node.op.startswith(("lstm", "gru")):
             power = 0.0
@@ -46,8 +67,7 @@ def headrooms(graph: Graph, headroom: float) -> Headrooms:
         if node.inner:  # Scores and squares are products of two values that may both grow.
             pair = read[:2] if is_product(node.op) else read[:1] * 2
             powers[node.inner] = min(sum(pair), 2)
-    values = [*graph.values, *(node.inner for node in graph.nodes if node.inner)]
-    return {value: min(headroom, 1e100) ** max(powers[value], 1) for value in values}
+    return powers
 
 
 def trouble(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headrooms) -> str | None:

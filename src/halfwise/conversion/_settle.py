@@ -59,10 +59,10 @@ def settle(source: Source, options: Options, tolerance: float, show: Progress) -
 def _measured(source: Source) -> tuple[list[Any], Ranges] | None:
     """Return the original's outputs and ranges: on the examples, or else on a stored sample."""
     if source.examples:
-        return _informative(*source.measure(source.examples))
+        return _informative(source, source.examples)
     try:
         sample = source.stored_sample()
-        measured = _informative(*source.measure(sample)) if sample else None
+        measured = _informative(source, sample) if sample else None
     except TookTooLong:
         raise
     except ValueError as error:
@@ -77,7 +77,13 @@ def _measured(source: Source) -> tuple[list[Any], Ranges] | None:
     return measured
 
 
-def _informative(wanted: list[Any], ranges: Ranges) -> tuple[list[Any], Ranges]:
+def _informative(source: Source, examples: dict[str, Feed]) -> tuple[list[Any], Ranges]:
+    wanted, ranges = source.measure(examples)
+    if all(map(_variants.is_void, examples.values())):
+        raise ValueError(
+            "The examples are empty, or hold only NaN or infinities, so they can validate "
+            "nothing. Give real inputs."
+        )
     if is_blank(wanted):
         raise ValueError(
             "The float32 model gives only empty results, NaN or infinities on the examples, so "
@@ -128,8 +134,11 @@ def _varied(source: Source, wanted: dict[str, Any]) -> tuple[dict[str, Feed], li
             (result,) = source.reference({key: feed})
         except ValueError:
             return False
+        # Cutting may leave only padding, which is no real input.
+        if is_blank(result) or (has_nan(result) and not has_nan(wanted[name])):
+            return False
         # Code that reads raw memory has no one right answer for other strides.
-        if is_blank(result) or (label and distance(result, wanted[name]) > MOST_DRIFT):
+        if label and distance(result, wanted[name]) > MOST_DRIFT:
             return False
         variants[key] = feed
         results.append(result)

@@ -89,14 +89,15 @@ def _blank(graph: Graph, ranges: Ranges) -> tuple[list[Node], list[Node]]:
     filled = {value for value in graph.values if ranges.get(value) != 0}
     if len(filled) == len(graph.values):
         return [], []
-    given = reached(inputs, set(graph.values))
+    # A weight of zeros, as a new adapter has, gives zeros on any input.
+    zeros = (v for v in graph.values if v.contents and not v.contents.largest)
+    off = {port.node for value in zeros for port in value.ports if port.role is Role.FACTOR}
+    given = reached(inputs, {value for value in graph.values if value.writer not in off})
     blank = given - reached([value for value in inputs if value in filled], filled)
 
     def is_starved(node: Node) -> bool:
         factors = [p.value for p in node.ports if p.role is Role.FACTOR] or node.sources()[:1]
-        # A weight of zeros, as a new adapter has, gives zeros on any input.
-        is_off = any(value.contents and not value.contents.largest for value in factors)
-        return not is_off and not blank.isdisjoint([*factors, *node.outputs[:1]])
+        return node not in off and not blank.isdisjoint([*factors, *node.outputs[:1]])
 
     starved = [node for node in graph.nodes if _traits.is_product(node.op) and is_starved(node)]
     empty = given - filled

@@ -24,6 +24,22 @@ def arrays(feed: Feed) -> dict[str, Any]:
     return {name: v for name, v in feed.items() if isinstance(v, torch.Tensor | np.ndarray)}
 
 
+def is_void(feed: Feed) -> bool:
+    """Tell whether an example has arrays, but not one finite number in them."""
+
+    def has_number(value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return bool(value.isfinite().any())
+        return bool(np.isfinite(value).any() if value.dtype.kind in "fc" else value.size)
+
+    if any(isinstance(value, list | dict) for value in feed.values()):
+        return False
+    given = list(arrays(feed).values())
+    # Beside arrays, a single float or flag is an option. A single integer may be a token.
+    data = [v for v in given if v.ndim or "int" in str(v.dtype)] or given
+    return bool(data) and not any(map(has_number, data))
+
+
 def smallest(feeds: Mapping[str, Feed]) -> str:
     """Return the name of the cheapest example, but not of an empty one if there is another."""
 

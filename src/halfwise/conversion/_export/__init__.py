@@ -152,7 +152,7 @@ class ExportSource:
             _bytes(self._state),
             _bytes(state),
             editor.casts,
-            [str(described) for described in map(_calls.described, inputs) if described],
+            [*map(str, _calls.with_bounds(program, inputs))],
             self._fixed,
         )
 

@@ -1,7 +1,7 @@
 """Matching examples and calls to an exported program's inputs."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,19 @@ def described(node: fx.Node) -> Input | None:
     return Input(node.name, type_name(value.dtype), shape)
 
 
+def with_bounds(program: ExportedProgram, inputs: list[fx.Node]) -> Iterator[Input]:
+    """Yield what each placeholder takes, with the bounds that export put on its dynamic sizes."""
+    bounds = {}
+    for symbol, sizes in program.range_constraints.items():
+        least, most = float(sizes.lower), float(sizes.upper)
+        words = [f"from {least:.0f}"] * (least > 2) + [f"up to {most:.0f}"] * (most < 2**31 - 1)
+        bounds[str(symbol)] = " ".join(words) or None
+    for node in inputs:
+        if given := described(node):
+            sizes = zip(given.shape or (), node.meta["val"].shape, strict=True)
+            yield given._replace(shape=[bounds.get(str(size), plain) for plain, size in sizes])
+
+
 def fixed(program: ExportedProgram) -> list[str]:
     """Return the arguments that are not tensors, with the values that export gave them."""
     given = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
@@ -42,7 +55,13 @@ def fixed(program: ExportedProgram) -> list[str]:
 def tensors(example: Any) -> Any:
     """Return a copy with tensors for arrays. Export takes one tensor given twice for one input."""
     from_array = _torch_export.map_only(np.ndarray, _tensor, example)
-    return _torch_export.map_only(Tensor, lambda t: t.detach().clone().contiguous(), from_array)
+    return _torch_export.map_only(Tensor, _dense_copy, from_array)
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError("An example has a sparse or nested tensor. Only dense inputs are taken.")
+    return tensor.detach().clone().contiguous()
 
 
 def _tensor(array: Any) -> Tensor:

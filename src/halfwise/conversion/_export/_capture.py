@@ -16,12 +16,18 @@ from torch.nn.utils.rnn import PackedSequence
 from halfwise import _torch_export
 from halfwise._errors import LIBRARIES, first_line
 from halfwise.conversion import _variants
-from halfwise.conversion._distance import MOST_DRIFT, distance
+from halfwise.conversion._distance import MOST_DRIFT, distance, has_nan
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _calls
 from halfwise.conversion._export._calls import Call
 from halfwise.conversion._export._encoders import zeros_at_padding
-from halfwise.conversion._export._original import evaluating, outputs, quiet
+from halfwise.conversion._export._original import (
+    attributes_kept,
+    evaluating,
+    first_outputs,
+    outputs,
+    quiet,
+)
 from halfwise.conversion._export._programs import functional
 from halfwise.conversion._export._sizes import grown, tensors_in
 
@@ -54,11 +60,16 @@ def capture(
     with evaluating(module):
         calls = _alike(module, examples)
         named = {f"example {number}": call for number, call in enumerate(calls, 1)}
-        wanted = {n: outputs(module, call, f"The model fails on {n}") for n, call in named.items()}
+        wanted = {n: first_outputs(module, c, f"The model fails on {n}") for n, c in named.items()}
         fault: Exception | None = None
         for call, shapes in _attempts(module, calls, dynamic_shapes):
             try:
-                with quiet(), _torch_export.whole_recurrent_layers(), zeros_at_padding(module):
+                with (
+                    quiet(),
+                    _torch_export.whole_recurrent_layers(),
+                    zeros_at_padding(module),
+                    attributes_kept(module),
+                ):
                     program = functional(torch.export.export(module, *call, dynamic_shapes=shapes))
                 with quiet():
                     exported = program.module()
@@ -143,6 +154,8 @@ def _other_sizes(
         try:
             wanted = outputs(module, changed, "")
         except ValueError:
+            return None
+        if has_nan(wanted):  # Cutting may leave only padding, which is no real input.
             return None
         try:
             return outputs(exported, changed, _variants.shapes(feed, example)), wanted

@@ -26,6 +26,8 @@ from halfwise.conversion._graph import (
 from halfwise.conversion._numbers import CHUNK, inspect
 from halfwise.policy._table import Kind, default_entry
 
+_NEAREST = 1
+
 
 class Use(NamedTuple):
     """One of the nodes among another's arguments, counted in `fx.map_arg`'s order."""
@@ -152,6 +154,11 @@ class _Describer:
                 node.op, node.aliases = "floor_divide", [op]
             node.literals, node.depth = _ops.literals(source), _ops.depth(source, op)
             node.judge = _ops.judge(source, op)
+            is_number_first = isinstance(next(iter(source.args), None), int | float)
+            node.is_reversed = is_number_first or target.name().startswith("aten::rsub")
+            node.snaps = (
+                op.startswith("grid_sample") and given.get("interpolation_mode") == _NEAREST
+            )
         read = [
             self.value(n) for n, role in zip(inputs, roles, strict=True) if role is not Role.SHAPE
         ]

@@ -31,8 +31,26 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 module.training = True
 
 
+@contextlib.contextmanager
+def attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Undo what a run sets on a model. Swin's window shrinks for good on a small image."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)
+
+
 def outputs(module: nn.Module, call: Call, failure: str) -> list[Any]:
-    """Run a module on copies of its buffers and of the inputs, which it may change."""
+    """Run a module, and leave it as it was."""
+    with attributes_kept(module):
+        return first_outputs(module, call, failure)
+
+
+def first_outputs(module: nn.Module, call: Call, failure: str) -> list[Any]:
+    """Run a module on copies of its buffers and of the inputs. It may build what it left lazy."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     args, kwargs = _torch_export.map_only(Tensor, Tensor.clone, call)
     try:

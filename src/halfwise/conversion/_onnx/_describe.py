@@ -181,6 +181,12 @@ class _Describer:
             node.depth = shapes[0][-1]
         if op_type == "Einsum" and len(source.inputs) > 1:
             node.depth = 1 if sums_nothing(attributes["equation"].as_string()) else None
+        if op_type == "Shrink" and attributes.get_float("bias", 0.0) != attributes.get_float(
+            "lambd", 0.5
+        ):
+            node.op, aliases = "hardshrink", [node.op]
+        is_nearest = op_type == "GridSample" and attributes.get_string("mode") == "nearest"
+        node.snaps = is_nearest or op_type == "MaxRoiPool"
         node.aliases, node.judge = (*aliases, PREFIX + op_type), _ops.judge(source)
         node.literals = _ops.literals(source)
         return node

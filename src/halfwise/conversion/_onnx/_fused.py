@@ -1,7 +1,7 @@
 """What a fused node computes on the way to its result, which may overflow though the result fits.
 
-Each function here adds nodes that give those values, or a bound on them. Plain sums and the
-statistics of norms are left out: runtimes keep them in float32.
+Each function here adds nodes that give those values, or a bound on them. Plain sums are left out,
+as are the statistics that ONNX defines as float32.
 """
 
 from collections.abc import Callable
@@ -118,6 +118,6 @@ _INNER: dict[str, Inner] = {
     **dict.fromkeys(["ReduceL2", "LpPool", "GlobalLpPool"], _before_the_root),
     **dict.fromkeys(["ReduceLogSum", "ReduceLogSumExp", "Softplus"], _before_the_log),
     "LpNormalization": _norms,
-    "LRN": _squares,
+    **dict.fromkeys(["LRN", "InstanceNormalization"], _squares),
     "Mean": _total,
 }

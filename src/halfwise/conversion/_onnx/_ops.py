@@ -30,7 +30,10 @@ RANDOM = {
     *("Bernoulli", "Multinomial"),
 }
 # Other domains' ops that choose inside themselves, and may return only floats.
-CHOOSERS = "TreeEnsemble", "Binarizer", "LabelEncoder", "MoE", "QMoE", "DynamicQuantize"
+CHOOSERS = (
+    *("TreeEnsemble", "Binarizer", "LabelEncoder", "LinearClassifier", "SVMClassifier"),
+    *("MoE", "QMoE", "DynamicQuantize"),
+)
 # The attribute that gives an op's output type.
 TYPE_ATTRIBUTES = {"Cast": "to", "EyeLike": "dtype", "SequenceEmpty": "dtype"}
 
