@@ -52,7 +52,8 @@ def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
 
     held = set(nodes)
     choices = [n for n in graph.nodes if not is_waived(n, Force.WILDCARD) and _chooses(n)]
-    nodes = cone((value for node in choices for value in floats(node)), Force.WILDCARD)
+    deciding = (value for node in choices for value in floats(node)[int(node.snaps) :])
+    nodes = cone(deciding, Force.WILDCARD)
     yield from pinned([*choices, *nodes], "feeds a discrete choice", Force.DEFAULT, exact=True)
 
     products = [n for n in nodes if _traits.is_product(n.op) and rules[n].force is Force.DEFAULT]
@@ -71,8 +72,6 @@ def _rounded(node: Node) -> list[Value]:
     to_integer = node.op == "to" and any(value.kind == "integer" for value in node.outputs)
     if node.op in _traits.ROUNDS or to_integer:
         return floats(node)
-    if node.snaps:
-        return floats(node)[1:2]
     if node.op in ("interpolate", "one_hot"):  # Scales or a depth give the shape.
         fixed = [port.value for port in node.ports if port.role is Role.FIXED]
         return [value for value in fixed if value.kind in ("float32", "float")]
@@ -93,7 +92,7 @@ def _chooses(node: Node) -> bool:
         return not makes_no_jump(node)
     if node.op == "threshold" and len(node.literals) == 2:
         return node.literals[0] != node.literals[1]
-    if node.op in _JUMPS or (node.op in _traits.CHOOSES and node.op not in _SORTS):
+    if node.snaps or node.op in _JUMPS or (node.op in _traits.CHOOSES and node.op not in _SORTS):
         return True
     return any(value.kind in ("integer", "bool") and value.ports for value in node.outputs)
 
