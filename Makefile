@@ -71,8 +71,8 @@ bench-gpu: gpu-setup ## measure speed on a CUDA device, in PYTHON's environment 
 	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
 
 bench-convert: $(HAS_BENCH) ## convert real models beside other converters, and large ones
-	$(BIN)/python benchmarks/conversion.py
 	$(BIN)/python benchmarks/conversion_scale.py
+	$(BIN)/python benchmarks/conversion.py
 
 bench-diagnose: $(HAS_BENCH) ## audit and tune real models
 	$(BIN)/python benchmarks/audit.py

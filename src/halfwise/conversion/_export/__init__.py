@@ -19,7 +19,7 @@ from halfwise._errors import first_line, type_name
 from halfwise._torch_export import HigherOrderOperator
 from halfwise.conversion import _traits, _variants
 from halfwise.conversion._examples import Example, Feed
-from halfwise.conversion._export import _archive, _calls, _original, _programs, _saving
+from halfwise.conversion._export import _archive, _calls, _original, _programs, _saving, _trial
 from halfwise.conversion._export._capture import capture, defaults
 from halfwise.conversion._export._describe import describe, identity
 from halfwise.conversion._export._edit import ExportEditor
@@ -64,6 +64,7 @@ class ExportSource:
             for n, e in enumerate(examples, 1)
         }
         self._halves: dict[Any, Tensor] = {}
+        self._tried: set[str] = set()
 
     def stored_sample(self) -> dict[str, Feed]:
         if self._program.example_inputs is None:
@@ -169,6 +170,8 @@ class ExportSource:
     def _untouched(self, module: fx.GraphModule, name: str, feed: Feed) -> list[Any]:
         """Return the user's model's outputs, after the changes of state that `module` gives."""
         failure, call = f"The model fails on {name}", self._signature.call([*feed.values()])
+        if self._files:
+            self._try(module, feed, failure)
         try:
             own = self._run(module, feed)  # This goes first, since it has a time limit.
         except (RuntimeError, IndexError, TypeError, AssertionError) as error:
@@ -178,6 +181,16 @@ class ExportSource:
             with _original.evaluating(self._model):
                 wanted = _original.outputs(self._model, call, failure)
         return [*own[: len(own) - len(wanted)], *wanted]
+
+    def _try(self, module: fx.GraphModule, feed: Feed, failure: str) -> None:
+        """Run a file's graph within limits, once for each shape of its inputs."""
+        shapes = str([getattr(value, "shape", value) for value in feed.values()])
+        tensors = [v for v in (*self._state.values(), *feed.values()) if isinstance(v, Tensor)]
+        if shapes not in self._tried and all(t.is_cpu for t in tensors):  # A fork has no GPU.
+            size = _bytes(self._state) + _bytes(feed)
+            seconds = seconds_allowed(self._time_limit, _has_loop(module), size)
+            _trial.check(functools.partial(self._run, module, feed), size, seconds, failure)
+            self._tried.add(shapes)
 
     def _edited(self, plan: Plan) -> ExportEditor:
         rewrite(self.graph, plan, editor := ExportEditor(self._module, self._dtype))
@@ -225,6 +238,11 @@ def _timed(module: fx.GraphModule, seconds: float) -> Iterator[None]:
                     condition = getattr(inner, node.args[0].target)
                     hooks.callback(condition.register_forward_pre_hook(check).remove)
         yield
+
+
+def _has_loop(module: fx.GraphModule) -> bool:
+    targets = (node.target for inner in _programs.modules(module) for node in inner.graph.nodes)
+    return any(isinstance(t, HigherOrderOperator) and "while" in t.name() for t in targets)
 
 
 def _named(function: Any) -> Any:
