@@ -4,7 +4,7 @@ import importlib.util
 import sys
 
 NEEDED = """
-    torch triton charset_normalizer numpy rich safetensors scipy tomli_w typer
+    torch triton charset_normalizer numpy pydantic rich safetensors scipy tomli_w typer
     scikit_build_core nanobind
     pytest xdist expecttest hypothesis onnx onnx_ir onnxruntime transformers
 """

@@ -34,6 +34,7 @@ def test_public_names(module):
 
 
 UNPATCHED = """
+import sys
 import torch
 from torch import nn
 
@@ -57,6 +58,7 @@ after = contents()
 assert all(after[0][key] is value for key, value in before[0].items())
 assert after[1:] == before[1:] and not torch.is_autocast_enabled("cpu")
 assert torch.equal(random, torch.get_rng_state())
+assert not {"pydantic", "rich"} & {*sys.modules}  # They are slow to import.
 """
 
 

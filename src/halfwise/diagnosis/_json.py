@@ -3,14 +3,17 @@
 The keys are the fields of `Summary` and of what it holds, so renaming one changes the format.
 """
 
+import copy
 import dataclasses
+import functools
 import json
 import math
 import os
-import types
-import typing
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import GenericAlias, NoneType
+from typing import Annotated, Any, get_args, get_origin
+
+import pydantic
 
 from halfwise._errors import printable
 from halfwise.diagnosis._findings import Summary
@@ -23,7 +26,9 @@ VERSION = 1
 MAX_BYTES = 64 << 20
 # JSON has no such numbers, so they are written as these strings.
 _NOT_FINITE = ("inf", "-inf", "nan")
-_EXPECTED = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}
+# What each of pydantic's errors expected, in JSON's words.
+_EXPECTED = {"string_type": "a string", "int_type": "a whole number", "float_type": "a number"}
+_EXPECTED |= {"bool_type": "true or false", "tuple_type": "a list"}
 
 
 def render(summary: Summary, sources: Sources) -> str:
@@ -42,8 +47,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Summary, Sources]:
     if type(version) is not int or version < 1:
         raise _wrong("version", f"a whole number such as {VERSION}", version)
     refuse_newer(version, VERSION)
-    lines = _typed(table.get("source_lines", {}), Mapping[str, str], "source_lines")
-    return _typed(table, Summary, ""), Sources(lines)
+    lines = _validated(table.get("source_lines", {}), Mapping[str, str], "source_lines")
+    return _validated(table, Summary, ""), Sources(lines)
 
 
 def _plain(value: Any) -> Any:
@@ -78,46 +83,53 @@ def _parsed(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"Not valid JSON: {error}.") from None
 
 
-def _typed(value: Any, kind: Any, where: str) -> Any:
+def _validated(value: Any, kind: Any, where: str) -> Any:
     """Return `value` as the annotation `kind` describes it, or say what is wrong and where."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # always `X | None`
-        return None if value is None else _typed(value, arguments[0], where)
-    if kind in _EXPECTED:
-        return _scalar(value, kind, where)
-    if origin is Sequence:
-        if not isinstance(value, list):
-            raise _wrong(where, "a list", value)
-        return tuple(_typed(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value))
-    if not isinstance(value, dict):
-        raise _wrong(where, "an object", value)
-    if origin is Mapping:
-        return {k: _typed(item, arguments[1], f"{where}[{k!r}]") for k, item in value.items()}
-    if kind is Policy:
-        try:
-            return Policy(**value)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"{where}: {printable(error)}") from None
-    return _record(value, kind, where)
+    try:
+        return _adapter(kind).validate_python(value)
+    except pydantic.ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+    steps = (f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in fault["loc"])
+    where = "".join([where, *steps]).lstrip(".")
+    if fault["type"] == "missing":
+        raise ValueError(f"{where} is missing.")
+    if fault["type"] == "value_error":
+        raise ValueError(f"{where}: {printable(fault['ctx']['error'])}")
+    raise _wrong(where, _EXPECTED.get(fault["type"], "an object"), fault["input"])
 
 
-def _record(table: dict[str, Any], kind: Any, where: str) -> Any:
-    found = {}
-    for field in dataclasses.fields(kind):
-        name = f"{where}.{field.name}".lstrip(".")
-        if field.name in table:
-            found[field.name] = _typed(table[field.name], field.type, name)
-        elif field.default is field.default_factory:  # Both are MISSING.
-            raise ValueError(f"{name} is missing.")
-    return kind(**found)
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    return pydantic.TypeAdapter(_with_rules(kind))
 
 
-def _scalar(value: Any, kind: type, where: str) -> Any:
-    if kind is float and (type(value) is int or value in _NOT_FINITE):
-        return float(str(value))  # By way of text, a huge integer is inf and not an error.
-    if type(value) is not kind:
-        raise _wrong(where, _EXPECTED[kind], value)
-    return value
+def _with_rules(kind: Any) -> Any:
+    """Add the format's rules to an annotation. `Summary` must load without pydantic."""
+    rules: dict[Any, Any] = {int: pydantic.StrictInt, bool: pydantic.StrictBool, str: str}
+    rules[float] = Annotated[pydantic.StrictFloat, pydantic.BeforeValidator(_number)]
+    rules[Policy] = Annotated[dict[str, Any], pydantic.AfterValidator(_policy)]
+    if kind in rules:
+        return rules[kind]
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = [(f.name, _with_rules(f.type), copy.copy(f)) for f in dataclasses.fields(kind)]
+        as_original = pydantic.AfterValidator(lambda record: kind(**vars(record)))
+        return Annotated[dataclasses.make_dataclass(kind.__name__, fields), as_original]
+    item = _with_rules([part for part in get_args(kind) if part is not NoneType][-1])
+    if get_origin(kind) is Sequence:
+        return Annotated[GenericAlias(tuple, (item, ...)), pydantic.FailFast()]
+    return GenericAlias(dict, (str, item)) if get_origin(kind) is Mapping else item | None
+
+
+def _number(value: Any) -> Any:
+    # By way of text, a huge integer is inf and not an error.
+    return float(str(value)) if type(value) is int or value in _NOT_FINITE else value
+
+
+def _policy(fields: dict[str, Any]) -> Policy:
+    try:
+        return Policy(**fields)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(error) from None
 
 
 def _wrong(where: str, expected: str, value: Any) -> ValueError:

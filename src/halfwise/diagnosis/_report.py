@@ -7,12 +7,10 @@ from typing import final
 
 from halfwise._errors import printable
 from halfwise._files import replacing
-from halfwise.diagnosis import _html, _json, _text
+from halfwise.diagnosis import _html, _text
 from halfwise.diagnosis._findings import Finding, Summary
 from halfwise.diagnosis._wording import Sources, read_sources
 from halfwise.policy import Policy
-
-_FORMATS = {".html": _html.render, ".json": _json.render}
 
 
 @final
@@ -47,7 +45,7 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.html` or `.json` file, whole or not at all. It holds no absolute path."""
         suffix = Path(path).suffix.lower()
-        if suffix not in _FORMATS:
+        if suffix not in (".html", ".json"):
             raise ValueError(
                 f"Cannot tell the report's format from the name {os.fspath(path)!r}. "
                 "End it with .html or .json."
@@ -57,12 +55,14 @@ class Report:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a JSON report. A fault in it is a `ValueError` that names the file and the cause."""
+        from halfwise.diagnosis import _json  # It imports pydantic, which is slow.
+
         try:
             summary, sources = _json.read(path)
         except ValueError as error:
             raise ValueError(f"{printable(os.fspath(path))}: {error}") from None
         report = cls(lambda: summary)
-        # The files that it names may have changed since, or be none of its author's business.
+        # Source files are not opened: they may have changed, and a report could name a private one.
         report._loaded_sources = sources
         return report
 
@@ -73,7 +73,9 @@ class Report:
         return _html.render_fragment(*self._contents())
 
     def _write(self, path: str | os.PathLike[str], suffix: str) -> None:
-        text = _FORMATS[suffix](*self._contents())
+        from halfwise.diagnosis import _json
+
+        text = (_json.render if suffix == ".json" else _html.render)(*self._contents())
         with replacing(path, "report") as file:
             file.write(text.encode())
 
