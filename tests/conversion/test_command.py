@@ -1,5 +1,8 @@
 """`halfwise convert`: its options, its report and its errors."""
 
+import io
+import threading
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +11,7 @@ from onnx_models import F16, error, model
 from safetensors.numpy import save_file
 
 import halfwise as hw
-from halfwise.conversion import _progress
+from halfwise._core import _progress
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -63,6 +66,29 @@ def test_names_in_the_report_stay_text():
     source = model("y = Exp(x)")
     source.graph.node[0].name = "\x1b[2J[bold]\n"
     assert r"\x1b[2J[bold]\n (Exp)" in str(hw.convert(source))
+
+
+def test_progress_in_a_terminal_is_erased_and_leaves_prints_alone(monkeypatch, capsys):
+    shown = threading.Event()
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+        def write(self, text):
+            if "halfwise: [bold]" in text:
+                shown.set()
+            return super().write(text)
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0.001)
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    with _progress.Progress(True) as show:
+        show("[bold]")
+        assert shown.wait(20)
+        print("mine")
+    assert capsys.readouterr().out == "mine\n"
+    assert terminal.getvalue().endswith("\x1b[2K")
 
 
 def test_a_long_run_shows_progress(monkeypatch, capsys):

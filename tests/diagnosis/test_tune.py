@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
 from halfwise import _torch
+from halfwise._core import tensors_in
 from halfwise.diagnosis._tune._patterns import shortened
-from halfwise.runtime._containers import tensors_in
 
 FLOAT16 = hw.Policy("float16")
 WEIGHTS = pytest.mark.parametrize("weights", ["float32", "master"])

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import halfwise as hw
-from halfwise.conversion import _progress
+from halfwise._core import _progress
 
 RULES = {"1": "float32"}
 

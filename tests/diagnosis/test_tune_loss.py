@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
-from halfwise.diagnosis._tune import _snapshot
+from halfwise._core import _snapshot
 
 CRITIC = None
 

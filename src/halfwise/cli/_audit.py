@@ -22,7 +22,7 @@ from halfwise.diagnosis._wording import counted
 CLEAN, NOT_CLEAN, MISUSE, INTERRUPTED = 0, 1, 2, 130
 
 
-class _Enough(BaseException):
+class _StepLimitReached(BaseException):
     """Stops the script, and passes through its `except Exception`."""
 
 
@@ -40,7 +40,7 @@ def run(
 
     def stop(finished: int) -> None:
         if steps is not None and finished >= steps:
-            raise _Enough
+            raise _StepLimitReached
 
     watcher._on_step = stop
     # The script may replace these, or fork.
@@ -110,7 +110,7 @@ def _show_ending(ending: BaseException | None, err: TextIO) -> None:
     if isinstance(ending, SystemExit):
         if not isinstance(ending.code, int | None):
             _write(err, str(ending.code))
-    elif not isinstance(ending, _Enough | KeyboardInterrupt | None):
+    elif not isinstance(ending, _StepLimitReached | KeyboardInterrupt | None):
         _script.show_traceback(ending)
 
 
@@ -118,8 +118,8 @@ def _with_ending(summary: Summary, ending: BaseException | None) -> Summary:
     """Add what only the command knows, so that the saved reports say it too."""
     notes = [note.replace('target="float16"', "--target float16") for note in summary.notes]
     summary = dataclasses.replace(summary, notes=notes)
-    if isinstance(ending, _Enough | KeyboardInterrupt):
-        how = "stopped by --steps" if isinstance(ending, _Enough) else "interrupted"
+    if isinstance(ending, _StepLimitReached | KeyboardInterrupt):
+        how = "stopped by --steps" if isinstance(ending, _StepLimitReached) else "interrupted"
         note = f"The script was {how} after {counted(summary.steps, 'step')}."
         return dataclasses.replace(summary, notes=[*notes, note])
     if ending is None or (isinstance(ending, SystemExit) and ending.code in (None, 0)):

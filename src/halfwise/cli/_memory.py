@@ -2,11 +2,8 @@
 
 import gc
 import itertools
-import json
 import os
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -24,12 +21,11 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - before
     # The CPU allocator keeps no statistics, but reports each block to the profiler.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it logs every start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # This silences the profiler's own log.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace.json")
-        profile.export_chrome_trace(str(trace))
-        events = json.loads(trace.read_bytes())["traceEvents"]
-    changes = sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"])
-    return max(itertools.accumulate((e["args"]["Bytes"] for e in changes), initial=0))
+    assert profile.kineto_results is not None
+    # `profile.function_events` has only each op's total, which hides a peak inside an op.
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))

@@ -11,8 +11,8 @@ from halfwise.cli._corpus import CONTEXT
 from halfwise.cli._memory import peak_bytes
 from halfwise.cli._training import Recipe, Run
 
-# Memory is measured over these, and speed after them. The second is the first to start with
-# optimizer state.
+# Memory is measured over these steps, and speed after them. Two are needed, since the first
+# starts without optimizer state.
 UNTIMED_STEPS = 2
 
 
@@ -44,7 +44,7 @@ def race(
     """
     lanes = []
     for name, start in starters.items():
-        lanes.append(lane := _Lane(name, start, recipe, seconds))
+        lanes.append(lane := _MeasuredRun(name, start, recipe, seconds))
         on_step(name, lane.run.steps, lane.share_done())
     common_losses: list[float] = []
     running = lanes
@@ -70,7 +70,7 @@ def race(
     ]
 
 
-class _Lane:
+class _MeasuredRun:
     """A run and its measurements."""
 
     def __init__(

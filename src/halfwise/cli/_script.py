@@ -15,8 +15,8 @@ from halfwise import diagnosis
 from halfwise.cli._terminal import InputError
 
 _OURS = tuple(os.path.dirname(file) + os.sep for file in (__file__, diagnosis.__file__))
-# PyTorch goes through these on its way into and out of the audit.
-_PLUMBING = tuple(
+# Frames in these files only lead into the audit or out of it, so they are hidden with ours.
+_TORCH_WRAPPERS = tuple(
     os.path.join(os.path.dirname(torch.__file__), *name.split("/"))
     for name in ("_compile.py", "_dynamo/eval_frame.py", "_ops.py")
 )
@@ -77,7 +77,9 @@ def _without_our_frames(trace: types.TracebackType | None) -> types.TracebackTyp
     while trace is not None:
         entries.append(trace)
         trace = trace.tb_next
-    for _, group in itertools.groupby(entries, lambda entry: _is_in(entry, _OURS + _PLUMBING)):
+    for _, group in itertools.groupby(
+        entries, lambda entry: _is_in(entry, _OURS + _TORCH_WRAPPERS)
+    ):
         stretch = list(group)
         if not any(_is_in(entry, _OURS) for entry in stretch):
             kept += stretch

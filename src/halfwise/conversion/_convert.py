@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfwise._core import Progress, checked_number
 from halfwise.conversion import _example_files, _examples
 from halfwise.conversion._plan import Options
-from halfwise.conversion._progress import Progress
 from halfwise.conversion._result import Conversion
 from halfwise.conversion._settle import settle
 from halfwise.conversion._source import Source
-from halfwise.conversion._tolerance import checked_number
 from halfwise.policy._policy import PolicyLike, as_policy
 
 _ONNX_PACKAGES = ("onnx", "onnx_ir", "onnxruntime")

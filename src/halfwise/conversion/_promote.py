@@ -1,27 +1,27 @@
-"""Finding the least to promote so that a model meets its tolerance.
+"""Finding the cheapest nodes and weights to promote, so that a graph meets its tolerance."""
 
-The errors of separate roundings add about in quadrature, so a part's share shows when it alone is
-rounded. Halving the worst groups finds the few parts that matter in few runs. They are promoted in
-order of error removed for speed and size lost, and what proves needless is then put back.
-"""
-
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from halfwise._core import (
+    MARGIN,
+    Group,
+    blame,
+    lost_gain,
+    pruned,
+    shortest_prefix,
+    too_noisy,
+    unmet,
+)
 from halfwise.conversion._graph import Node, Value, readers
 from halfwise.conversion._plan import Plan, Planner, Unit
-from halfwise.conversion._tolerance import MARGIN, least_passing, lost_gain, too_noisy, unmet
 from halfwise.conversion._traits import work
 
 
 class Trial(NamedTuple):
     plan: Plan
-    error: float
-
-
-class _Group(NamedTuple):
-    units: list[Unit]
     error: float
 
 
@@ -51,24 +51,26 @@ class Search:
         if floor > tolerance:
             groups = self._blame([list(filter(is_binding, self._nodes))], tolerance)
             fix = "They are half because the policy or half_io says so: change that, or raise"
-            raise self._failure(tolerance, floor, groups, fix)
+            raise unmet(tolerance, floor, groups, _name, fix)
         kinds: list[list[Unit]] = [[], [], [*self._weights]]
         for node in free:
             kinds[bool(self._work[node])].append(node)
         groups = self._blame(kinds, tolerance)
-        groups.sort(key=lambda group: -(group.error**2) / self._cost(group.units))
-        ranked = [unit for group in groups for unit in group.units]
+        groups.sort(key=lambda group: -(group.error**2) / self._cost(group.parts))
+        ranked = [unit for group in groups for unit in group.parts]
         # A product's error is partly its weight's, so it may pay to promote both of fewer.
         # Where all err alike, neighbours are best promoted together, which saves their casts.
         orders = ranked, self._with_weights(ranked), self._with_weights([*free, *self._weights])
         for target in max(MARGIN * tolerance, floor), tolerance:
-            starts = [self._shortest_prefix(order, target) for order in orders]
-            trial = self._try(self._prune(min(starts, key=self._cost), groups, target))
+            passes = functools.partial(self._passes, target)
+            start = min((shortest_prefix(o, passes, len(o)) for o in orders), key=self._cost)
+            parts = (group.parts for group in groups)
+            trial = self._try(pruned(start, parts, self._cost, passes, self._budget // 3))
             if self._is_useful(trial.plan):
                 return trial
         best = min(t.error for t in self._trials.values() if self._is_useful(t.plan))
         fix = "Only the float32 original meets it. Use float16 if you have not, or raise"
-        raise self._failure(tolerance, best, groups, fix)
+        raise unmet(tolerance, best, groups, _name, fix)
 
     def _try(self, promoted: Sequence[Unit]) -> Trial:
         if (key := frozenset(promoted)) not in self._trials:
@@ -76,41 +78,16 @@ class Search:
             self._trials[key] = Trial(plan, self._measure(plan))
         return self._trials[key]
 
-    def _blame(self, kinds: list[list[Unit]], tolerance: float) -> list[_Group]:
-        def alone(units: list[Unit]) -> _Group:
-            return _Group(units, self._measure(self._first.plan.only(units)))
+    def _passes(self, target: float, promoted: Sequence[Unit]) -> bool:
+        return self._try(promoted).error <= target
 
-        groups = [alone(units) for units in kinds if units]
-        for _ in range(self._budget // 4):
-            worth = [g for g in groups if len(g.units) > 1 and g.error > tolerance / 8]
-            if not worth:
-                break
-            # Among overflows, finish one before starting on the next.
-            worst = max(worth, key=lambda group: (group.error, -len(group.units)))
-            place, middle = groups.index(worst), len(worst.units) // 2
-            groups[place : place + 1] = alone(worst.units[:middle]), alone(worst.units[middle:])
-        return groups
-
-    def _shortest_prefix(self, ranked: list[Unit], target: float) -> list[Unit]:
-        def passes(count: int) -> bool:
-            return self._try(ranked[:count]).error <= target
-
-        return ranked[: least_passing(0, len(ranked), passes)]
-
-    def _prune(self, promoted: list[Unit], groups: list[_Group], target: float) -> list[Unit]:
-        kept = set(promoted)
-        parts = [part for group in groups if (part := [u for u in group.units if u in kept])]
-        for _ in range(self._budget // 3):
-            if not parts:
-                break
-            parts.remove(part := max(parts, key=self._cost))
-            dropped = set(part)
-            rest = [unit for unit in promoted if unit not in dropped]
-            if self._try(rest).error <= target:
-                promoted = rest
-            elif len(part) > 1:
-                parts += part[: len(part) // 2], part[len(part) // 2 :]
-        return promoted
+    def _blame(self, kinds: list[list[Unit]], tolerance: float) -> list[Group]:
+        return blame(
+            filter(None, kinds),
+            lambda units: self._measure(self._first.plan.only(units)),
+            lambda groups: [group for group in groups if group.error > tolerance / 8],
+            self._budget // 4,
+        )
 
     def _with_weights(self, units: Sequence[Unit]) -> list[Unit]:
         order: list[Unit] = []
@@ -136,12 +113,7 @@ class Search:
             return bool(plan.half) or not self._nodes
         return any(n in plan.half for n in products) or any(w in plan.stored for w in self._weights)
 
-    def _failure(self, tolerance: float, best: float, groups: list[_Group], fix: str) -> Exception:
-        def name(unit: Unit) -> str:
-            return str(unit) if isinstance(unit, Node) else f"the weight {unit.name}"
 
-        def blamed(group: _Group) -> tuple[str, float]:
-            more = f" with the next {len(group.units) - 1}" if len(group.units) > 1 else ""
-            return f"{name(group.units[0])}{more}", group.error
-
-        return unmet(tolerance, best, map(blamed, groups), fix)
+def _name(units: list[Unit]) -> str:
+    first = str(units[0]) if isinstance(units[0], Node) else f"the weight {units[0].name}"
+    return f"{first} with the next {len(units) - 1}" if len(units) > 1 else first

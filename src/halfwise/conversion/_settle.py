@@ -4,12 +4,11 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
+from halfwise._core import MOST_DRIFT, Progress, distance, has_nan, is_blank
 from halfwise._errors import PrecisionError, type_name, warn
 from halfwise.conversion import _variants
-from halfwise.conversion._distance import MOST_DRIFT, distance, has_nan, is_blank
 from halfwise.conversion._examples import Feed
 from halfwise.conversion._plan import Options, Plan, Planner
-from halfwise.conversion._progress import Progress
 from halfwise.conversion._promote import Search, Trial
 from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._source import Source

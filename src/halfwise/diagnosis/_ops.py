@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfwise import _torch
+from halfwise._core import tensors_in
 from halfwise.policy._names import canonical, op_set
 from halfwise.policy._table import Kind, default_entry
 
@@ -76,11 +77,7 @@ def describe(func: Any) -> Op:
 
 def floats(values: Iterable[Any]) -> Iterator[Tensor]:
     """Yield the float tensors that can be examined, from values and lists of them."""
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from floats(value)
-        elif is_examinable(value):
-            yield value
+    return filter(is_examinable, tensors_in(list(values)))
 
 
 def is_examinable(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise._core import flattened
 from halfwise.diagnosis._ops import Call, is_examinable
 
 
@@ -14,14 +15,7 @@ def results(call: Call, returned: Any) -> list[Any]:
     """Return what a call wrote: the tensors that it changed, or else all that it returned."""
     if call.op.written:
         return list(call.targets)
-    return _flattened(returned)
-
-
-def _flattened(value: Any) -> list[Any]:
-    """A result may itself be a list, as the gradients of cuDNN's recurrent weights are."""
-    if not isinstance(value, list | tuple):
-        return [value]
-    return [leaf for item in value for leaf in _flattened(item)]
+    return flattened(returned)
 
 
 def rerun(

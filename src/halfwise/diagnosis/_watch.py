@@ -12,6 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from halfwise import _torch, kernels
+from halfwise._core import tensors_in
 from halfwise._errors import first_line, type_name
 from halfwise.diagnosis import _autocast, _ops
 from halfwise.diagnosis._findings import MISMATCH, STEP
@@ -22,7 +23,6 @@ from halfwise.diagnosis._records import Suspect
 from halfwise.diagnosis._sites import Site, Sites, module_arguments
 from halfwise.diagnosis._steps import Steps
 from halfwise.kernels._observe import observers
-from halfwise.runtime._containers import tensors_in
 
 
 class Watch(_torch.DispatchMode):

@@ -5,9 +5,9 @@ from typing import Any, final
 import torch
 from torch import nn
 
+from halfwise._core import map_tensors
 from halfwise._errors import type_name
 from halfwise.policy._choices import choose_dtype
-from halfwise.runtime._containers import map_tensors
 
 
 @final

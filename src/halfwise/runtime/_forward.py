@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from halfwise import _torch, _torch_compile
+from halfwise._core import map_tensors, tensors_in
 from halfwise._torch_compile import at_trace_time, never_a_frame, not_a_frame
 from halfwise.ops._floats import HALVES
 from halfwise.ops._large import converted
 from halfwise.policy import Policy
 from halfwise.policy._arguments import Args
 from halfwise.runtime import _traced
-from halfwise.runtime._containers import map_tensors, tensors_in
 from halfwise.runtime._flags import half_types
 from halfwise.runtime._fusions import fused_forward
 from halfwise.runtime._gradient_hooks import unscale_for_hooks

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from halfwise import _torch, _torch_compile
+from halfwise._core import tensors_in
 from halfwise.policy._policy import accumulator
-from halfwise.runtime._containers import tensors_in
 from halfwise.runtime._flags import Flags
 from halfwise.runtime._mode import current_scope, mode_among, without_policy
 from halfwise.runtime._scope import Scope

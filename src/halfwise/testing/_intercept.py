@@ -11,11 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch
+from halfwise._core import map_tensors, tensors_in
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.runtime import autocast
-from halfwise.runtime._containers import tensors_in
 from halfwise.testing._isolation import Surroundings
-from halfwise.testing._tensors import address, map_arguments
+from halfwise.testing._tensors import address
 
 Call = Callable[[Any, Args, Kwargs], Any]
 # Given the next step to call, and an ATen op with its arguments.
@@ -71,11 +71,11 @@ def widen(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
             return copy
         return value
 
-    args, kwargs = map_arguments(wide, (args, kwargs))
+    args, kwargs = map_tensors(wide, (args, kwargs), (Tensor, torch.dtype))
     result = call(func, args, kwargs)
     if id(result) in originals:  # It was in place.
         return originals[id(result)].copy_(result)
-    return map_arguments(wide, result)
+    return map_tensors(wide, result)
 
 
 class _WidenArguments(TorchFunctionMode):
@@ -89,8 +89,8 @@ class _WidenArguments(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if self._surroundings:
-            self._surroundings.note_modules(_torch.running_modules())
-        args, kwargs = map_arguments(self._wide, (args, kwargs or {}))
+            self._surroundings.add_attributes(_torch.running_modules())
+        args, kwargs = map_tensors(self._wide, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _wide(self, value: Any) -> Any:
@@ -139,7 +139,8 @@ def same_draws(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
     without_generator = {k: None if k == "generator" else v for k, v in kwargs.items()}
-    drawn = func(*map_arguments(on_cpu, args), **map_arguments(on_cpu, without_generator))
+    moved = map_tensors(on_cpu, (args, without_generator), (Tensor, torch.dtype, torch.device))
+    drawn = func(*moved[0], **moved[1])
     if drawn.dtype == torch.float32:
         drawn.view(torch.int32).bitwise_and_(-(2**16))  # Now exact in both half types.
     like = next(iter(tensors_in(args)), drawn)

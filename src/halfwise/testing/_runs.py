@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halfwise._core import seeded
 from halfwise.testing._intercept import (
     Intercept,
     Step,
@@ -17,7 +18,6 @@ from halfwise.testing._intercept import (
     same_draws,
     widen,
 )
-from halfwise.testing._isolation import seeded
 from halfwise.testing._subject import Subject, gradients
 from halfwise.testing._tensors import Directions, copy_like, leaves_of
 from halfwise.testing._trace import Phase
@@ -110,8 +110,9 @@ class Runner:
         mode = Intercept(steps) if steps else contextlib.nullcontext()
         self.phase.backward_passes = 0
         with contextlib.ExitStack() as stack:
-            stack.enter_context(seeded(self.seed))
-            stack.enter_context(subject.surroundings.restored())
+            # The offset keeps the draws unlike inputs that the user made from the same seed.
+            stack.enter_context(seeded((self.seed + 0x7F4A7C15) % 2**32))
+            stack.enter_context(subject.surroundings)
             stack.callback(subject.unbind)
             if is_wide or self.is_random:
                 stack.enter_context(plain_kernels())

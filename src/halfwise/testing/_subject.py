@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from halfwise.runtime._containers import map_tensors, tensors_in
+from halfwise._core import map_tensors, tensors_in
 from halfwise.testing._isolation import Surroundings
 from halfwise.testing._tensors import copy_like, is_dense_float
 
@@ -53,7 +53,7 @@ class Function:
         module = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
         self._slots: list[tuple[nn.Module, str, Tensor]] = []
         if isinstance(module, nn.Module):
-            self.surroundings.note_modules(module.modules())
+            self.surroundings.add_attributes(module.modules())
             for path, inner in module.named_modules():
                 for kind, members in (
                     ("parameter", inner.named_parameters(recurse=False, remove_duplicate=False)),
@@ -80,7 +80,7 @@ class Function:
         copies: dict[int, Tensor] = {}
 
         def own_copy(tensor: Tensor) -> Tensor:
-            # Not the leaf itself, which the function could not change in place.
+            # The function gets a copy, since autograd forbids changing a leaf in place.
             if id(tensor) not in copies:
                 copies[id(tensor)] = copy_like(leaves[self._positions[id(tensor)]], tensor)
             return copies[id(tensor)]
@@ -95,7 +95,7 @@ class Function:
                 if t.is_floating_point() or t.is_complex()
             }
 
-        # They stay in place through backward, where a checkpoint reads them again.
+        # The module keeps the leaves until `unbind`, since a checkpoint reads them in backward.
         for module, name, tensor in self._slots:
             setattr(module, name, leaves[self._positions[id(tensor)]])
         return call, list(copies.values())

@@ -1,23 +1,13 @@
 """Small tensor utilities that the checks share."""
 
 import contextlib
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from halfwise import _torch
 from halfwise.ops._floats import FLOATS
-
-
-def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `change` to everything in an op's arguments or results, tensor or not."""
-    if type(value) in (list, tuple):
-        return type(value)(map_arguments(change, item) for item in value)
-    if type(value) is dict:
-        return {key: map_arguments(change, item) for key, item in value.items()}
-    return change(value)
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise._core import tensors_in
 from halfwise.ops._floats import FLOATS, HALVES
 from halfwise.policy._arguments import Args, Kwargs
-from halfwise.runtime._containers import tensors_in
 from halfwise.testing._intercept import Call, op_name
 from halfwise.testing._tensors import (
     address,

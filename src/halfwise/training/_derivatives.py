@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfwise import _torch_distributed
-from halfwise.runtime._containers import map_tensors, tensors_in
+from halfwise._core import map_tensors, tensors_in
 from halfwise.runtime._gradient_hooks import running
 from halfwise.training._agreement import least
 from halfwise.training._graph import Graph, nodes_of

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from halfwise import _torch
+from halfwise._core import tensors_in
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime._containers import tensors_in
 from halfwise.runtime._gradient_hooks import running_backward
 from halfwise.training._loss_scale import scaled, unscaled
 from halfwise.training._verdict import Norms

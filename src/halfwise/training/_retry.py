@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise._core import saved_random_state
 from halfwise._torch_distributed import is_fsdp, is_running, saved_partial_sums
 from halfwise.runtime._mode import outside_policy
 from halfwise.training._agreement import least
@@ -27,7 +28,8 @@ def evaluate(closure: Callable[[], Any], stepper: Any) -> Any:
 
     scale_before = scaler.value, scaler.good_steps
     changes_before = {stepper.batch: len(stepper.batch.changes)} if stepper.batch else {}
-    restorers = [_saved_generators(stepper.weights())]
+    # Rewinding the generators makes dropout repeat too.
+    restorers = [saved_random_state({w.device for w in stepper.weights()}, torch_only=True)]
     for model in (tracker.model() for tracker in stepper.trackers) if is_running() else ():
         restorers += map(saved_partial_sums, filter(is_fsdp, model.modules() if model else ()))
     while True:
@@ -62,17 +64,3 @@ def _all_finite(grads: dict[Tensor, Tensor | None], stepper: Any) -> bool:
     found = [grad for grad in grads.values() if grad is not None]
     are_finite = not found or bool(Norms.of_gradients(found, found).are_finite())
     return bool(least(stepper.scaler.value.new_tensor(are_finite), stepper.groups()))
-
-
-def _saved_generators(weights: list[Tensor]) -> Callable[[], None]:
-    """Return a function that rewinds the random streams, so that dropout repeats too."""
-    host = torch.get_rng_state()
-    devices = {w.device for w in weights if not (w.is_cpu or w.is_meta)}
-    states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-
-    def restore() -> None:
-        torch.set_rng_state(host)
-        for device, state in states.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    return restore

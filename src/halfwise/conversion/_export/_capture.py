@@ -14,9 +14,9 @@ from torch.export import Dim, ExportedProgram
 from torch.nn.utils.rnn import PackedSequence
 
 from halfwise import _torch_export
+from halfwise._core import MOST_DRIFT, distance, has_nan
 from halfwise._errors import LIBRARIES, first_line
 from halfwise.conversion import _variants
-from halfwise.conversion._distance import MOST_DRIFT, distance, has_nan
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _calls
 from halfwise.conversion._export._calls import Call

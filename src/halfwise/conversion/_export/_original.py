@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from halfwise import _torch_export
+from halfwise._core import Snapshot
 from halfwise._errors import first_line
 from halfwise.conversion._export._calls import Call
 from halfwise.conversion._export._programs import leaves, repeatable
@@ -31,16 +32,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 module.training = True
 
 
-@contextlib.contextmanager
-def attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what a run sets on a model. Swin's window shrinks for good on a small image."""
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for attributes, before in saved:
-            attributes.clear()
-            attributes.update(before)
+def attributes_kept(model: nn.Module) -> Snapshot:
+    """Undo what a run sets on a model. For example, a small image shrinks Swin's window."""
+    snapshot = Snapshot()
+    snapshot.add_attributes(model.modules())
+    return snapshot
 
 
 def outputs(module: nn.Module, call: Call, failure: str) -> list[Any]:

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from halfwise import _torch, _torch_export
+from halfwise._core import as_array, flattened, seeded
 from halfwise._torch_export import HigherOrderOperator, OpOverload
 from halfwise.policy._names import canonical
 
@@ -150,21 +151,10 @@ def _tidy(node: fx.Node, value: Tensor) -> None:
 @contextlib.contextmanager
 def repeatable() -> Iterator[None]:
     """Run as in inference, with the same random numbers each time, and leave the user's alone."""
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.no_grad(), _torch.without_autocast(), torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(0)
-        if devices:
-            torch.cuda.manual_seed_all(0)
+    with torch.no_grad(), _torch.without_autocast(), seeded(0, torch_only=True):
         yield
 
 
 def leaves(outputs: Any) -> list[Any]:
     """Return the numbers in a model's outputs, as arrays."""
-
-    def array(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True).copy()
-
-    flat = _torch_export.flatten(outputs)[0]
-    return [array(leaf) for leaf in flat if isinstance(leaf, Tensor | int | float)]
+    return [as_array(leaf) for leaf in flattened(outputs) if isinstance(leaf, Tensor | int | float)]

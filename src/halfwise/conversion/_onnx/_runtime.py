@@ -17,6 +17,7 @@ import onnx_ir as ir
 import onnxruntime  # noqa: F401 (The worker needs it, and a missing extra is best named now.)
 import torch
 
+from halfwise._core import flattened
 from halfwise._files import naming_full_disk
 from halfwise.conversion._memory_limit import OUT_OF_MEMORY, bytes_allowed
 from halfwise.conversion._onnx import _blobs, _ops
@@ -182,9 +183,7 @@ def _naming_temporary_folder() -> contextlib.AbstractContextManager[None]:
 
 
 def _bytes_in(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
-    return value.nbytes if isinstance(value, np.ndarray) else 0
+    return sum(item.nbytes for item in flattened(value) if isinstance(item, np.ndarray))
 
 
 def _has_loop(main: onnx.GraphProto) -> bool:

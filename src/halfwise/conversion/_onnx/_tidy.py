@@ -82,11 +82,11 @@ def _check(model: ir.Model) -> None:
 
 def _upgraded(model: ir.Model, half: ir.DataType, notes: list[str]) -> ir.Model:
     opset = model.opset_imports[""]
-    if opset == 8 and any(is_op(node, "Scan") for node in _walk.nodes(model.graph)):
+    if opset == 8 and any(is_op(node, "Scan") for node in model.graph.all_nodes()):
         return model  # ONNX's converter would drop its batch dimension.
     targets = [_USUAL_OPSET] if opset < _OLDEST_OPSET else []
     if half == ir.DataType.BFLOAT16 and opset < _BFLOAT16_OPSET:
-        ops = {node.op_type for node in _walk.nodes(model.graph) if not node.domain}
+        ops = {node.op_type for node in model.graph.all_nodes() if not node.domain}
         gains = any(_takes_bfloat16(op, _BFLOAT16_OPSET) > _takes_bfloat16(op, opset) for op in ops)
         targets = [_BFLOAT16_OPSET] * gains + [_USUAL_OPSET] * (opset < _USUAL_OPSET)
     if not targets:
@@ -204,7 +204,7 @@ def _simplify(graph: ir.Graph, types: dict[str, Type]) -> None:
     def element(value: ir.Value | None) -> int:
         return types.get(str(value and value.name), Type(0)).element
 
-    for node in _walk.nodes(graph):
+    for node in list(graph.all_nodes()):
         if is_op(node, "CastLike") and (target := element(node.inputs[1])):
             node.op_type = "Cast"
             node.resize_inputs(1)

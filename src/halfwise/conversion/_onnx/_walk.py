@@ -4,11 +4,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 FLOAT = ir.DataType.FLOAT
+# The attributes that a `Constant` has, unless it is sparse or text.
+_DENSE_NUMBERS = [["value"], ["value_float"], ["value_floats"], ["value_int"], ["value_ints"]]
 
 
 def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
@@ -20,16 +21,9 @@ def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
             yield from ((f"{name}{i}", graph) for i, graph in enumerate(attribute.as_graphs()))
 
 
-def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """Yield a graph and all inside it, outer ones first."""
-    yield graph
-    for node in list(graph):
-        for _, body in bodies(node):
-            yield from graphs(body)
-
-
-def nodes(graph: ir.Graph) -> list[ir.Node]:
-    return [node for inner in graphs(graph) for node in inner]
+def graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """Return a graph and all inside it, outer ones first."""
+    return [graph, *graph.subgraphs()]
 
 
 def own_values(graph: ir.Graph) -> list[ir.Value]:
@@ -57,15 +51,8 @@ def schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 def constant_of(value: ir.Value) -> ir.TensorProtocol | None:
     """Return the tensor of an initializer, or of a `Constant` node."""
     node = value.producer()
-    if node is None:
-        return None if value.is_graph_input() else value.const_value
-    if not is_op(node, "Constant") or len(node.attributes) != 1:
-        return None
-    ((name, attribute),) = node.attributes.items()
-    if name == "value":
-        return attribute.as_tensor()
-    kind = {"value_float": np.float32, "value_int": np.int64}.get(name.removesuffix("s"))
-    return kind and ir.tensor(np.array(attribute.value, kind))
+    is_readable = [*node.attributes] in _DENSE_NUMBERS if node else not value.is_graph_input()
+    return ir.convenience.get_const_tensor(value) if is_readable else None
 
 
 class Names:
@@ -73,7 +60,7 @@ class Names:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._taken = {value.name for inner in graphs(graph) for value in own_values(inner)}
-        self._taken |= {node.name for node in nodes(graph)}
+        self._taken |= {node.name for node in graph.all_nodes()}
         self._counts: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfwise._core import Found, Progress, checked_number, saved_random_state
 from halfwise._errors import PrecisionWarning, type_name, warn
-from halfwise.conversion._progress import Progress
-from halfwise.conversion._tolerance import checked_number
-from halfwise.diagnosis._tune._borrow import Lender, saved_streams
 from halfwise.diagnosis._tune._layout import Layout
-from halfwise.diagnosis._tune._reach import Found
 from halfwise.diagnosis._tune._runs import Runs
-from halfwise.diagnosis._tune._stages import Tuner
+from halfwise.diagnosis._tune._stand_ins import StandIns
+from halfwise.diagnosis._tune._tuner import Tuner
 from halfwise.diagnosis._tune._values import as_loss, read_examples, read_targets
 from halfwise.policy._module_patterns import unmatched_modules
 from halfwise.policy._policy import Policy, PolicyLike, as_policy
@@ -74,22 +72,22 @@ def tune(
     for complaint in unmatched_modules(given.modules, paths):
         warn(complaint)
     with outside_policy(), torch.inference_mode(False), torch.no_grad(), ExitStack() as end:
-        end.callback(saved_streams(set()))  # A `DataLoader` of examples draws a seed.
-        lender = Lender(model)
-        inputs = read_examples(examples, lender.device)
-        labels = None if targets is None else read_targets(targets, len(inputs), lender.device)
+        end.callback(saved_random_state())  # A `DataLoader` of examples draws a seed.
+        stand_ins = StandIns(model)
+        inputs = read_examples(examples, stand_ins.device)
+        labels = None if targets is None else read_targets(targets, len(inputs), stand_ins.device)
         objective = None if function is None else as_loss(function, labels)
         if given.dtype == torch.float32:
             return given
-        lender.snapshot.add([Found(function), Found((inputs, labels), is_state=True)])
-        end.callback(lender.restore)  # Ctrl-C may cut short the restoring after a run.
+        stand_ins.snapshot.add([Found(function), Found((inputs, labels), is_state=True)])
+        end.callback(stand_ins.restore)  # Ctrl-C may cut short the restoring after a run.
         # The policies that are tried and dropped have nothing to tell the user.
         quiet = warnings.catch_warnings(action="ignore", category=PrecisionWarning)
         with Progress(progress) as show, quiet, _uncompiled():
-            # A compiled critic complains of the hook that finds it, though it runs eagerly here.
+            # A compiled module in the loss warns of our global hook, though it runs eagerly here.
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
-            runs = Runs(lender, inputs, objective, show)
-            layout = Layout(model, given, runs.traces.values(), lender.prepared_parts)
+            runs = Runs(stand_ins, inputs, objective, show)
+            layout = Layout(model, given, runs.traces.values(), stand_ins.prepared_parts)
             tuned, is_useful = Tuner(runs, layout, given, tolerance).run(headroom)
     if not is_useful:
         warn(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from halfwise.conversion._tolerance import lost_gain
+from halfwise._core import lost_gain
+from halfwise.diagnosis._tune._op_recorder import LOSS, OpRecorder, Site
 from halfwise.diagnosis._tune._patterns import ancestors, role, shortened
-from halfwise.diagnosis._tune._trace import LOSS, Site, Trace
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.policy._rules import op_rules
@@ -30,7 +30,11 @@ class Layout:
     """
 
     def __init__(
-        self, model: nn.Module, policy: Policy, traces: Iterable[Trace], apart: Iterable[nn.Module]
+        self,
+        model: nn.Module,
+        policy: Policy,
+        traces: Iterable[OpRecorder],
+        prepared: Iterable[nn.Module],
     ) -> None:
         self._policy = policy
         self._modules = dict(model.named_modules())
@@ -56,8 +60,8 @@ class Layout:
         for path in self._modules:
             for outer in ancestors(path):
                 self._inside[outer].append(path)
-        rules, own = Rules(policy), {part for module in apart for part in module.modules()}
-        # Modules that the user has made half, which stay so.
+        rules, own = Rules(policy), {part for module in prepared for part in module.modules()}
+        # `bound` has the modules that the user made half, which stay so. `free` may be promoted.
         self.bound = [
             path
             for path in used
@@ -102,7 +106,7 @@ class Layout:
 
     def cost(self, units: Collection[Unit]) -> float:
         """Return the share of half's gain, in speed and in size, that these rules lose."""
-        # A rule for the root is the last resort. On a tie, a module's rule says more than an op's.
+        # A rule for the root is the last resort. On a tie, a rule for a module beats one for an op.
         extra = sum(2e-9 if unit.is_op else 1e-9 if unit.name else 1.0 for unit in units)
         return self._cost(*self._covered(units)) + extra
 

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halfwise._core import as_array, distance, has_nan, least_passing, saved_random_state
 from halfwise._errors import PrecisionError, first_line
-from halfwise.conversion._distance import distance, has_nan
 from halfwise.conversion._examples import Example
-from halfwise.conversion._tolerance import least_passing
-from halfwise.diagnosis._tune._borrow import Lender, saved_streams
-from halfwise.diagnosis._tune._steady import Steady, backward
-from halfwise.diagnosis._tune._trace import LOSS, Trace
-from halfwise.diagnosis._tune._values import Loss, array, arrays, fresh, tensors_within
+from halfwise.diagnosis._tune._fixed_noise import FixedNoise, backward
+from halfwise.diagnosis._tune._op_recorder import LOSS, OpRecorder
+from halfwise.diagnosis._tune._stand_ins import StandIns
+from halfwise.diagnosis._tune._values import Loss, arrays, fresh, tensors_within
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime._attach import attach
@@ -33,7 +32,7 @@ WAYS = ("prepare", "autocast")
 
 # A float32 gradient that moves this much with the loss scale is the rounding noise of a true zero.
 _NOISE = 0.02
-_ODD_SCALE = 1.2345  # A power of two would round alike.
+_ODD_SCALE = 1.2345  # A power of two would not change any rounding.
 
 
 class _Result(NamedTuple):
@@ -41,10 +40,10 @@ class _Result(NamedTuple):
     gradients: list[Any]  # `None` where the true one is zero, and has no relative error
 
 
-class _OwnCode(ModelRules):
+class _OwnCodeRules(ModelRules):
     """A policy, plus float32 for the code of some modules but not for the modules inside them.
 
-    No policy can say that, but it lets a search round each module alone.
+    A `Policy` cannot express that, but the search needs it to measure each module alone.
     """
 
     def __init__(self, policy: Policy, paths: Collection[str]) -> None:
@@ -61,20 +60,20 @@ class Runs:
 
     def __init__(
         self,
-        lender: Lender,
+        stand_ins: StandIns,
         examples: list[Example],
         loss: Loss | None,
         show: Callable[[str], None],
     ) -> None:
-        self._lender, self._examples, self._loss, self._show = lender, examples, loss, show
+        self._stand_ins, self._examples, self._loss, self._show = stand_ins, examples, loss, show
         self.step, self.count = "running in float32", 0
         self.last_failure: str | None = None
         self._needs_grad = loss is not None
-        tensors = (*lender.model.parameters(), *tensors_within(examples))
-        self._rewind = saved_streams(
-            {tensor.device for tensor in tensors} | lender.snapshot.devices
+        tensors = (*stand_ins.model.parameters(), *tensors_within(examples))
+        self._rewind = saved_random_state(
+            {tensor.device for tensor in tensors} | stand_ins.snapshot.devices
         )
-        self.traces = {way: Trace(sizes=True) for way in WAYS}
+        self.traces = {way: OpRecorder(sizes=True) for way in WAYS}
         exact = Policy("float32", accumulate="float32")
 
         def reference(way: str, scale: float) -> Generator[_Result, None, None]:
@@ -85,8 +84,8 @@ class Runs:
         except RuntimeError as error:
             if self._needs_grad or "require grad" not in str(error):
                 raise
-            # Its forward takes a gradient, as a force field's does.
-            self._needs_grad, self.count, self.traces["prepare"] = True, 0, Trace(sizes=True)
+            # The model's forward takes a gradient, as one that derives forces from energy does.
+            self._needs_grad, self.count, self.traces["prepare"] = True, 0, OpRecorder(sizes=True)
             self._wanted = list(reference("prepare", 1.0))
         self._check_reference()
         self.noise = 0.0  # between two float32 runs
@@ -102,7 +101,7 @@ class Runs:
         policy: Policy,
         ways: Sequence[str],
         own_code: Collection[str] = (),
-        trace: Trace | None = None,
+        trace: OpRecorder | None = None,
     ) -> float:
         """Return the worst error. The modules in `own_code` run their own code in float32."""
         scale = as_loss_scale("auto", policy.dtype)
@@ -114,7 +113,7 @@ class Runs:
             try:
                 with contextlib.closing(results):
                     for got, wanted in zip(results, self._wanted, strict=True):
-                        worst = max(worst, _distance(got, wanted))
+                        worst = max(worst, _worst_error(got, wanted))
                         if worst == math.inf and trace is None:
                             return worst
             except (MemoryError, torch.OutOfMemoryError):
@@ -129,16 +128,16 @@ class Runs:
         policy: Policy,
         own_code: Collection[str],
         way: str,
-        trace: Trace | None,
+        trace: OpRecorder | None,
         scales: list[float],
     ) -> Generator[_Result, None, None]:
         self.count += 1
         self._show(f"{self.step}, run {self.count}")
-        model, is_exact = self._lender.model, policy.dtype == torch.float32
-        with self._lender.lent(widen=is_exact):
-            for part, own in () if is_exact else self._lender.prepared_parts.items():
+        model, is_exact = self._stand_ins.model, policy.dtype == torch.float32
+        with self._stand_ins.swapped_in(widen=is_exact):
+            for part, own in () if is_exact else self._stand_ins.prepared_parts.items():
                 store_weights(attach(part, own), own)
-            rules = _OwnCode(policy, own_code) if own_code else ModelRules(policy)
+            rules = _OwnCodeRules(policy, own_code) if own_code else ModelRules(policy)
             if way == "prepare":
                 store_weights(attach(model, policy, rules), policy)
             for weight in model.parameters():
@@ -160,7 +159,7 @@ class Runs:
                 finally:
                     self._rewind()
             if self.count == 1:
-                self._lender.note_writes()
+                self._stand_ins.note_writes()
 
     def _run(
         self,
@@ -168,24 +167,24 @@ class Runs:
         example: Example,
         scope: Scope,
         loss_scope: Scope,
-        trace: Trace | None,
+        trace: OpRecorder | None,
         scales: list[float],
     ) -> _Result:
-        model: nn.Module = self._lender.model
+        model: nn.Module = self._stand_ins.model
         dtype, watch = scope.rules.policy.dtype, trace or contextlib.nullcontext()
         leaves = [t for t in (*model.parameters(), *tensors_within(example)) if t.requires_grad]
         with torch.set_grad_enabled(self._needs_grad):
             if trace:
                 trace.is_in_loss = False
-            with Steady(), entered(scope, dtype), watch:
+            with FixedNoise(), entered(scope, dtype), watch:
                 output = model(*example) if isinstance(example, tuple) else model(**example)
             outputs = arrays(output)
             if self._loss is None:
                 return _Result(outputs, [])
             if trace:
                 trace.is_in_loss = True
-            guard = self._lender.late_snapshot.adding_called_modules()
-            with guard, Steady(), entered(loss_scope, dtype), watch:
+            guard = self._stand_ins.saving_called_modules()
+            with guard, FixedNoise(), entered(loss_scope, dtype), watch:
                 loss = self._loss(output, example, number)
             _check_loss(loss, leaves)
             return _Result(outputs, _gradients(loss, list(dict.fromkeys(leaves)), scales))
@@ -218,7 +217,9 @@ def _gradients(loss: Tensor, leaves: list[Tensor], scales: list[float]) -> list[
 
     def at(scale: float) -> list[Any]:
         backward(scaled(loss, torch.tensor(scale)), leaves)
-        found = [array(torch.zeros_like(t) if t.grad is None else t.grad) / scale for t in leaves]
+        found = [
+            as_array(torch.zeros_like(t) if t.grad is None else t.grad) / scale for t in leaves
+        ]
         for leaf in leaves:
             leaf.grad = None
         return found
@@ -241,7 +242,7 @@ def _are_finite(gradients: list[Any]) -> bool:
     return all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-def _distance(got: _Result, wanted: _Result) -> float:
+def _worst_error(got: _Result, wanted: _Result) -> float:
     if len(got.gradients) != len(wanted.gradients) or not _are_finite(got.gradients):
         return math.inf
     pairs = zip(got.gradients, wanted.gradients, strict=True)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halfwise._core import as_array, map_tensors
 from halfwise.conversion import _example_files
 from halfwise.conversion._examples import Example, listed
 from halfwise.ops._floats import HALVES
-from halfwise.runtime._containers import map_tensors
 
 Loss = Callable[[Any, Example, int], Any]  # of an output, its example, and that one's number
 
@@ -60,7 +60,7 @@ def fresh(example: Example, widen: bool) -> Example:
 
 
 def tensors_within(value: Any) -> list[Tensor]:
-    """Return the tensors in a value, including those that objects such as caches hold."""
+    """Return a value's tensors. Unlike `tensors_in`, it looks inside objects such as caches."""
     return [leaf for leaf in _leaves(value, set(), True) if isinstance(leaf, Tensor)]
 
 
@@ -69,16 +69,8 @@ def arrays(output: Any) -> list[Any]:
     found: list[Any] = []
     for leaf in _leaves(output, set(), True):
         is_nested = isinstance(leaf, Tensor) and leaf.is_nested
-        found += map(array, leaf.unbind() if is_nested else [leaf])
+        found += map(as_array, leaf.unbind() if is_nested else [leaf])
     return found
-
-
-def array(value: Any) -> Any:
-    """Return a tensor or a number as a NumPy array of its own."""
-    if not isinstance(value, Tensor):
-        return np.array(value)
-    dtype = torch.float32 if value.dtype in HALVES else value.dtype
-    return value.detach().to_dense().to("cpu", dtype, copy=True).numpy(force=True)
 
 
 def _leaves(value: Any, above: set[int], with_numbers: bool) -> Iterator[Any]:
@@ -137,5 +129,5 @@ def _wants_example(function: Any) -> bool:
     except ValueError:  # A builtin, such as `torch.sum`.
         return False
     by_place = [p for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
-    # `lambda output, target=target:` does not.
+    # A second parameter with a default, as in `lambda output, y=y:`, is not for the example.
     return any(p.default is p.empty or p.name == "example" for p in by_place[1:2])

@@ -1,10 +1,14 @@
 """How far one run's outputs are from another's."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from halfwise._core._nested import flattened
 
 # Two float32 forms of a model may differ by this much, from the order of their sums.
 MOST_DRIFT = 1e-3
@@ -34,7 +38,8 @@ def distance(got: Any, wanted: Any) -> float:
     finite = np.isfinite(wanted)
     if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
         return math.inf
-    error, size = (float(np.linalg.norm(a[finite])) for a in (_less(got, wanted), wanted))
+    got, wanted = got[finite], wanted[finite]
+    error, size = float(np.linalg.norm(got - wanted)), float(np.linalg.norm(wanted))
     if error == 0:
         return 0.0
     return error / size if size and math.isfinite(error) else math.inf
@@ -46,20 +51,19 @@ def has_nan(outputs: Any) -> bool:
 
 def is_blank(outputs: Any) -> bool:
     """Tell whether outputs hold no finite float to compare; or, if none is a float, nothing."""
-    arrays = list(_arrays(outputs))
+    arrays = _arrays(outputs)
     if floats := [array for array in arrays if array.dtype.kind in "fc"]:
         return not any(np.isfinite(array).any() for array in floats)
     return not any(array.size for array in arrays)
 
 
-def _arrays(outputs: Any) -> Iterator[Any]:
-    if isinstance(outputs, list | tuple | dict):
-        for item in outputs.values() if isinstance(outputs, dict) else outputs:
-            yield from _arrays(item)
-    elif outputs is not None:
-        yield np.asarray(outputs)
+def as_array(value: Any) -> Any:
+    """Return a tensor or a number as a NumPy array that shares no memory with it."""
+    if not isinstance(value, Tensor):
+        return np.array(value)
+    dtype = torch.float32 if value.dtype in (torch.float16, torch.bfloat16) else value.dtype
+    return value.detach().to_dense().to("cpu", dtype, copy=True).numpy(force=True)
 
 
-def _less(a: Any, b: Any) -> Any:
-    with np.errstate(invalid="ignore"):
-        return a - b
+def _arrays(outputs: Any) -> list[Any]:
+    return [np.asarray(item) for item in flattened(outputs) if item is not None]

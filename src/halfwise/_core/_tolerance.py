@@ -2,12 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
+from halfwise._core._bisection import Group
 from halfwise._errors import PrecisionError
 
-# Promotion aims at this share of the tolerance, since it fits the result to the examples.
+# A search aims at this share of the tolerance, to leave room for inputs unlike the examples.
 MARGIN = 0.85
 _MOST_BLAMED = 5
 
@@ -26,20 +27,12 @@ def lost_gain(work: float, weights: float, traffic: float) -> float:
     return work + 0.5 * weights + 0.1 * traffic
 
 
-def least_passing(low: int, high: int, passes: Callable[[int], bool]) -> int:
-    """Bisect between a number that fails and one that is taken to pass. Neither is tried."""
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if passes(middle) else (middle, high)
-    return high
-
-
 def unmet(
-    tolerance: float, best: float, culprits: Iterable[tuple[str, float]], fix: str
+    tolerance: float, best: float, groups: list[Group], name: Callable[[Any], str], fix: str
 ) -> PrecisionError:
-    """Return the error for a missed tolerance. A culprit is a name, and its error alone."""
-    worst = sorted(culprits, key=lambda culprit: -culprit[1])[:_MOST_BLAMED]
-    blamed = "; ".join(f"{name}, {figure(error)}" for name, error in worst)
+    """Return the error for a missed tolerance. `name` describes a group's parts."""
+    worst = sorted(groups, key=lambda group: -group.error)[:_MOST_BLAMED]
+    blamed = "; ".join(f"{name(group.parts)}, {figure(group.error)}" for group in worst)
     return PrecisionError(
         f"The tolerance of {tolerance:g} cannot be met: the best error reached is "
         f"{figure(best)}. Most to blame, with the error from each alone: "

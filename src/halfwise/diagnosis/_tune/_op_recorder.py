@@ -35,25 +35,27 @@ class Site(NamedTuple):
 
 
 @dataclasses.dataclass
-class Call:
+class CallRecord:
+    """What one call of an op did."""
+
     is_half: bool
     is_product: bool = False
     work: float = 0.0  # multiplications, in a product
     size: int = 0  # elements of the result
     peak: float = 0.0  # the largest value that it would hold in half
-    is_echo: bool = False  # an input was about as large already
+    had_large_input: bool = False  # an input was already over half of `peak`
 
 
-class Trace(TorchFunctionMode):
-    """Enter it inside a policy. Without `sizes`, it notes only which calls give half results."""
+class OpRecorder(TorchFunctionMode):
+    """Records calls under a policy. Without `sizes`, it notes only which give half results."""
 
     def __init__(self, sizes: bool) -> None:
-        self.calls: dict[tuple[int, Site], list[Call]] = collections.defaultdict(list)
+        self.calls: dict[tuple[int, Site], list[CallRecord]] = collections.defaultdict(list)
         self.example = 0
         self.is_in_loss = False
         self.refused: str | None = None  # the op at which a strict policy raised
         self._sizes = sizes
-        self._inner: list[Call] | None = None
+        self._inner: list[CallRecord] | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -71,7 +73,7 @@ class Trace(TorchFunctionMode):
         with _torch.without_modes(), _torch.without_autocast(), torch.no_grad():
             inputs, outputs = float_tensors((*args, *kwargs.values())), float_tensors([result])
             if inputs:
-                call = Call(any(tensor.dtype in HALVES for tensor in outputs))
+                call = CallRecord(any(tensor.dtype in HALVES for tensor in outputs))
                 if self._sizes and outputs and _torch.is_ordinary(*inputs, *outputs):
                     call.is_product = op.rule == "half" and not is_outer_product(
                         op, args, kwargs, inputs
@@ -90,10 +92,10 @@ class Trace(TorchFunctionMode):
             self._inner = None
         work, size = sum(call.work for call in inner), sum(call.size for call in inner)
         peak = max((call.peak for call in inner if call.is_product), default=0.0)
-        self._note(op, Call(False, False, work, size, peak))
+        self._note(op, CallRecord(False, False, work, size, peak))
         return result
 
-    def _note(self, op: Op, call: Call) -> None:
+    def _note(self, op: Op, call: CallRecord) -> None:
         if self._inner is not None:
             self._inner.append(call)
         elif scope := current_scope():
@@ -101,7 +103,7 @@ class Trace(TorchFunctionMode):
             self.calls[self.example, Site(path, op.name)].append(call)
 
 
-def _measure(call: Call, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+def _measure(call: CallRecord, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
     call.size = sum(tensor.numel() for tensor in outputs)
     if op.kind in (Kind.MOVE, Kind.COPY):
         return
@@ -113,7 +115,7 @@ def _measure(call: Call, op: Op, inputs: list[Tensor], outputs: list[Tensor]) ->
         call.work = _work(op, inputs, outputs[0])
         call.peak = max(call.peak, _peak(varying, is_signed))
     else:
-        call.is_echo = _peak(varying, is_signed) > call.peak / 2
+        call.had_large_input = _peak(varying, is_signed) > call.peak / 2
 
 
 def _is_two_factors(op: Op, tensors: list[Tensor]) -> bool:

@@ -31,6 +31,8 @@ _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
 
 class Found(NamedTuple):
+    """An object that the search has reached, or starts from."""
+
     value: Any
     is_state: bool = False  # a module or an optimizer holds it, with no function between
     place: tuple[Callable[[], Any], Callable[[Any], None]] | None = None  # reads and rebinds it
@@ -43,9 +45,9 @@ class Search:
     mentions. A method of a trainer thus leads to its critic, and not to its data.
     """
 
-    def __init__(self, lent: Collection[int], earlier: "Search | None" = None) -> None:
-        """`lent` has the ids of the containers whose tensors are out of the code's reach."""
-        self._lent = lent
+    def __init__(self, replaced: Collection[int], earlier: "Search | None" = None) -> None:
+        """`replaced` has the ids of containers whose tensors are skipped."""
+        self._replaced = replaced
         self._seen: collections.ChainMap[tuple[int, bool], Any]
         self._seen = earlier._seen.new_child() if earlier else collections.ChainMap()
         self._names = {"__call__", "__getattr__", "__getitem__", "__wrapped__", "forward"}
@@ -77,7 +79,7 @@ class Search:
         elif kind is weakref.ref:
             yield Found(value())
         elif issubclass(kind, type):
-            for base in filter(is_users, value.__mro__):
+            for base in filter(_is_users_class, value.__mro__):
                 yield from self._named(vars(base), functools.partial(setattr, base))
         elif issubclass(kind, types.ModuleType):
             if _is_users_module(value):
@@ -92,7 +94,7 @@ class Search:
         for key, item in [*(dict.items(holder) if isinstance(holder, dict) else enumerate(holder))]:
             if not issubclass(type(item), Tensor):
                 yield Found(item, is_state)
-            elif id(holder) not in self._lent:
+            elif id(holder) not in self._replaced:
                 place = _place(holder, holder.__setitem__, key) if is_mutable else None
                 yield Found(item, is_state, None if is_state else place)
 
@@ -100,7 +102,7 @@ class Search:
         kind, attributes = type(value), {}
         with contextlib.suppress(AttributeError):  # No `__getattr__` of the user's may run.
             attributes = object.__getattribute__(value, "__dict__")
-        is_own = is_users(kind) or kind is types.SimpleNamespace
+        is_own = _is_users_class(kind) or kind is types.SimpleNamespace
         if is_state and (is_own or issubclass(kind, _OWNERS)):
             yield Found(attributes, True)
         elif attributes:
@@ -139,7 +141,7 @@ class Search:
                 self._waiting[name].append(found)
 
 
-def is_users(kind: type) -> bool:
+def _is_users_class(kind: type) -> bool:
     """Tell whether a class comes from the user's code, and not from an installed library."""
     name = str(kind.__module__)
     return name.partition(".")[0] not in sys.stdlib_module_names and (

@@ -1,4 +1,4 @@
-"""Running someone's model many times, and leaving no trace on it or on the random streams.
+"""Running the user's model many times, and leaving it as it was.
 
 The model itself runs, with stand-ins for its tensors. A deep copy would fail on a lock or a
 computed weight, and its closures would still reach the original.
@@ -6,29 +6,26 @@ computed weight, and its closures would still reach the original.
 
 import contextlib
 import functools
-import random
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from halfwise import _torch
-from halfwise.diagnosis._tune._reach import Found
-from halfwise.diagnosis._tune._snapshot import Snapshot
+from halfwise._core import Found, containers_of
 from halfwise.ops._floats import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime._attach import detach
 from halfwise.runtime._forward import forward_of
+from halfwise.testing._isolation import Surroundings
 from halfwise.training._weight_types import NARROWED
 
-_CONTAINERS = (dict, OrderedDict, list, set)
 
-
-class Lender:
-    """Lends out a model as if it had never been prepared."""
+class StandIns:
+    """Swaps a model's tensors for copies during a run, and sets aside any policy that it has."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -53,16 +50,16 @@ class Lender:
         self._written = set(self._weights)
         self._stand_ins: dict[int, Tensor] = {}
         self._places = list(_places(self._modules))
-        self._lent = {*map(id, _holders(self._modules)), *map(id, self._modules)}
-        self.snapshot = Snapshot(self._lent)
+        self._replaced = {*map(id, _holders(self._modules)), *map(id, self._modules)}
+        self.snapshot = Surroundings(self._replaced)
         self.snapshot.add([Found(model)])
-        # It holds the modules that only a run has shown the loss to call.
-        self.late_snapshot = Snapshot(self._lent)
+        # This one is for modules that no search found, but that the loss calls during a run.
+        self._late_snapshot = Surroundings(self._replaced)
 
     @contextlib.contextmanager
-    def lent(self, widen: bool) -> Iterator[None]:
+    def swapped_in(self, widen: bool) -> Iterator[None]:
         """Undo all that the block does to the model. With `widen`, its half tensors are float32."""
-        self.late_snapshot = Snapshot(self._lent, self.snapshot)
+        self._late_snapshot = Surroundings(self._replaced, self.snapshot)
         try:
             self.snapshot.hide_from_training()
             for put, tensor in self._places:
@@ -75,18 +72,30 @@ class Lender:
         finally:
             self.restore()
 
+    def saving_called_modules(self) -> contextlib.AbstractContextManager[Any]:
+        """Save each module as this thread calls it, however the code came by it."""
+        thread = threading.get_ident()
+
+        def save(module: nn.Module, _: object) -> None:
+            if threading.get_ident() == thread:
+                known = len(self._late_snapshot.modules)
+                self._late_snapshot.add([Found(module)])
+                self._late_snapshot.hide_from_training(known)
+
+        return nn.modules.module.register_module_forward_pre_hook(save)
+
     def restore(self) -> None:
         """Put everything back. If this is interrupted, calling it again completes it."""
         self._stand_ins = {}
         try:
-            self.late_snapshot.restore()
+            self._late_snapshot.restore()
         finally:
             self.snapshot.restore()
             for put, tensor in self._places:
                 put(tensor)
 
     def note_writes(self) -> None:
-        """Share every weight that this float32 loan has left as it was. Call it inside `lent`."""
+        """Stop copying the weights that a float32 run left unchanged. Call it in `swapped_in`."""
         self._written = {
             key
             for key, weight in self._weights.items()
@@ -112,10 +121,8 @@ def _value(weight: Tensor, widen: bool) -> Tensor:
 
 
 def _holders(modules: list[nn.Module]) -> list[Any]:
-    """Return the containers of the modules' attributes, tensors and hooks, and of most caches."""
-    found = [vars(module) for module in modules]
-    found += [value for held in found for value in held.values() if type(value) in _CONTAINERS]
-    return list({id(holder): holder for holder in found}.values())
+    """Return the modules' containers that can take a stand-in. A subclass might refuse one."""
+    return [held for held in containers_of(modules) if type(held) in (dict, OrderedDict, list, set)]
 
 
 def _places(modules: list[nn.Module]) -> Iterator[tuple[Callable[[Tensor], None], Tensor]]:
@@ -130,19 +137,3 @@ def _places(modules: list[nn.Module]) -> Iterator[tuple[Callable[[Tensor], None]
             weights = module.named_parameters(recurse=False)
             for name, value in (*weights, *module.named_buffers(recurse=False)):
                 yield functools.partial(setattr, module, name), value
-
-
-def saved_streams(devices: set[torch.device]) -> Callable[[], None]:
-    """Return a function that rewinds PyTorch's, NumPy's and Python's random streams to now."""
-    host, arrays, python = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    others = [device for device in devices if device.type not in ("cpu", "meta")]
-    states = {device: torch.get_device_module(device).get_rng_state(device) for device in others}
-
-    def rewind() -> None:
-        torch.set_rng_state(host)
-        np.random.set_state(arrays)
-        random.setstate(python)
-        for device, state in states.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    return rewind

@@ -1,15 +1,10 @@
-"""Putting back the state that a model, a loss and the examples can reach.
-
-That is all that a module or an optimizer holds, and every tensor and random generator. A plain
-list or counter outside them is left to the user, who may be keeping a log in it.
-"""
+"""Saving the state of modules, tensors and generators, to put it back after a trial run."""
 
 import collections
 import contextlib
 import functools
 import operator
 import random
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -18,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from halfwise import _torch
-from halfwise.diagnosis._tune._reach import CONTAINERS, Found, Search
-from halfwise.runtime._forward import ModelRules, forward_of
+from halfwise._core._reachable import CONTAINERS, Found, Search
 
 # A larger tensor that is no parameter or buffer is taken for a data set, and is not copied.
 MAX_DATA_BYTES = 256 << 20
@@ -29,18 +23,29 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Undo = Callable[[], object]
 
 
-class Snapshot:
-    def __init__(self, lent: Collection[int], earlier: "Snapshot | None" = None) -> None:
-        """`lent` has the ids of the containers and modules whose tensors have stand-ins."""
-        self._lent = lent
-        self._search: Search = Search(lent, earlier._search if earlier else None)
+class Snapshot(contextlib.AbstractContextManager[Any]):
+    """Saved state. It starts empty, and saves each thing only the first time that it is added.
+
+    Leaving a `with` block restores it. `replaced` has the ids of modules and containers whose
+    tensors have stand-ins, and need no copy. What an `earlier` snapshot has is left to that one.
+    """
+
+    def __init__(self, replaced: Collection[int] = (), earlier: "Snapshot | None" = None) -> None:
+        self._replaced = replaced
+        self._search: Search = Search(replaced, earlier._search if earlier else None)
         self._tensors: set[int] = set(earlier._tensors if earlier else ())
         self._undos: list[Undo] = []
-        self._prepared: set[ModelRules] = set()
+        self.modules: dict[int, nn.Module] = {}
         self.devices: set[torch.device] = set()
 
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
     def add(self, roots: Iterable[Found]) -> None:
-        """Save what the roots lead to, unless it is saved already."""
+        """Save every tensor and generator that the roots lead to, and all state of the modules.
+
+        A list or a counter outside modules and optimizers is left alone: it may be the user's log.
+        """
         with _torch.without_modes():
             for found, is_new in self._search.walk(roots):
                 if found.place and issubclass(type(found.value), Tensor | nn.Module):
@@ -48,29 +53,23 @@ class Snapshot:
                 if is_new:
                     self._undos += self._undos_for(found.value, found.is_state)
 
-    def hide_from_training(self) -> None:
-        """Until `restore`, keep a prepared module's passes out of its optimizer's open batch."""
-        for rules in self._prepared:
-            rules.watcher = None
+    def add_attributes(self, modules: Iterable[nn.Module]) -> None:
+        """Save which objects the modules and their containers hold, and copy no tensor."""
+        for module in modules:
+            if id(module) not in self.modules:
+                self.modules[id(module)] = module
+                for held in containers_of([module]):
+                    self._undos.append(functools.partial(_refill, held, _contents(held)))
+
+    def add_values(self, tensor: Tensor) -> None:
+        """Save the values of a dense tensor."""
+        self._undos += _for_dense(tensor, True)
 
     def restore(self) -> None:
         """Undo every change. What has not changed is not written, so this can be repeated."""
         with _torch.without_modes():
             for undo in self._undos:
                 undo()
-
-    @contextlib.contextmanager
-    def adding_called_modules(self) -> Iterator[None]:
-        """Save each module as this thread calls it, however the code came by it."""
-        thread = threading.get_ident()
-
-        def add(module: nn.Module, _: object) -> None:
-            if threading.get_ident() == thread:
-                self.add([Found(module)])
-                self.hide_from_training()
-
-        with nn.modules.module.register_module_forward_pre_hook(add):
-            yield
 
     def _undos_for(self, value: Any, is_state: bool) -> Iterator[Undo]:
         kind = type(value)
@@ -92,11 +91,9 @@ class Snapshot:
 
     def _for_module(self, module: nn.Module) -> Iterator[Undo]:
         yield _attribute(module, "__class__")  # A lazy module changes class when it first runs.
-        if id(module) in self._lent:
+        if id(module) in self._replaced:
             return
-        if (forward := forward_of(module)) and forward.rules not in self._prepared:
-            yield _attribute(forward.rules, "watcher")
-            self._prepared.add(forward.rules)
+        self.modules[id(module)] = module
         held = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for _, tensor in held:
             yield from self._for_tensor(tensor, True)
@@ -127,8 +124,15 @@ class Snapshot:
             yield _attribute(tensor, "grad")
 
 
+def containers_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """Return the containers of the modules' attributes, tensors and hooks, and of most caches."""
+    found: list[Any] = [vars(module) for module in modules]
+    found += [value for held in found for value in held.values() if isinstance(value, CONTAINERS)]
+    return list({id(holder): holder for holder in found}.values())
+
+
 def _for_dense(tensor: Tensor, is_weight: bool) -> Iterator[Undo]:
-    # A write through `.data` is not counted, so a graph that has saved the tensor stays valid.
+    # A write through `.data` keeps the tensor's version, so a graph that saved it stays valid.
     memory = tensor.data
     if memory.is_meta:
         return
@@ -140,7 +144,8 @@ def _for_dense(tensor: Tensor, is_weight: bool) -> Iterator[Undo]:
     yield rebind
     # An expanded tensor cannot be written, and may be far larger than its memory.
     values = memory[tuple(slice(None if step else 1) for step in memory.stride())]
-    if not (values.is_complex() or values.is_neg()):  # A NaN or a packed type does not compare.
+    # The values are compared as bits, since NaN is unequal to itself and packed types have no `==`.
+    if not (values.is_complex() or values.is_neg()):
         values = values.view(_BITS[values.itemsize])
     if is_weight or values.nbytes <= MAX_DATA_BYTES:
         yield functools.partial(_refill_tensor, values, values.clone())

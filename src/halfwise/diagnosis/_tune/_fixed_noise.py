@@ -24,12 +24,12 @@ _DROPOUTS = {
 }
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like}
-# A mode does not see the fill inside these.
+# A mode sees these calls, but not the random fill that each makes inside.
 _INITS = {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
 _FILLS = {Tensor.normal_, Tensor.uniform_, Tensor.exponential_, Tensor.bernoulli_, *_INITS}
 
 
-class Steady(TorchFunctionMode):
+class FixedNoise(TorchFunctionMode):
     """Switches dropout off, and draws other noise in float32."""
 
     def __torch_function__(
@@ -77,18 +77,18 @@ def backward(loss: Tensor, leaves: list[Tensor]) -> None:
     """
     run = _torch.body_of(torch.autograd.backward)
     try:
-        with _torch.only_modes([Steady()]):
+        with _torch.only_modes([FixedNoise()]):
             run(loss, retain_graph=True, inputs=leaves)
     except RuntimeError as error:
-        if "use_reentrant" not in str(error):  # That kind of checkpoint refuses `inputs`.
+        if "use_reentrant" not in str(error):  # A reentrant checkpoint refuses `inputs`.
             raise
-        # So backward also reaches tensors that the loss closes over, which are the user's own.
+        # Without `inputs`, backward also reaches the user's tensors that the loss closes over.
         ours = set(map(id, leaves))
         others = [(leaf, leaf.grad) for leaf in leaves_of([loss]) if id(leaf) not in ours]
         for leaf in (*leaves, *(leaf for leaf, _ in others)):
             leaf.grad = None
         try:
-            with _torch.only_modes([Steady()]):
+            with _torch.only_modes([FixedNoise()]):
                 run(loss, retain_graph=True)
         finally:
             for leaf, gradient in others:

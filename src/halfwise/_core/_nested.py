@@ -1,4 +1,8 @@
-"""Casting the tensors inside whatever a module takes or returns."""
+"""Finding and replacing the tensors inside whatever a module or an op takes or returns.
+
+PyTorch's pytree would not do for that: it sees only registered dataclasses and mappings, and it
+rebuilds every container, even one in which nothing changes.
+"""
 
 import copy
 import dataclasses
@@ -8,27 +12,34 @@ from typing import Any
 
 from torch import Tensor
 
+from halfwise import _torch_export
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply `change` inside tuples, lists, dicts and dataclasses, copying only what changes."""
-    if isinstance(value, Tensor):
+
+def map_tensors(change: Callable[[Any], Any], value: Any, kinds: Any = Tensor) -> Any:
+    """Apply `change` inside tuples, lists, dicts and dataclasses, copying only what changes.
+
+    It is applied to each instance of `kinds`, which may name other classes besides `Tensor`.
+    """
+    if isinstance(value, kinds):
         return change(value)
+    if value is None or isinstance(value, (int, float, str)):
+        return value
     if isinstance(value, list | tuple):
-        if not (changed := _changed(change, enumerate(value))):
+        if not (changed := _changed(change, enumerate(value), kinds)):
             return value
         items = [changed.get(position, item) for position, item in enumerate(value)]
         return getattr(type(value), "_make", type(value))(items)
     if isinstance(value, MutableMapping):
-        if changed := _changed(change, value.items()):
+        if changed := _changed(change, value.items(), kinds):
             value = copy.copy(value)
             for key, item in changed.items():
                 value[key] = item
         return value
     if isinstance(value, SimpleNamespace):
-        return SimpleNamespace(**map_tensors(change, vars(value)))
+        return SimpleNamespace(**map_tensors(change, vars(value), kinds))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
-        if changed := _changed(change, fields):
+        if changed := _changed(change, fields, kinds):
             value = copy.copy(value)
             for name, item in changed.items():
                 object.__setattr__(value, name, item)  # It may be frozen.
@@ -51,5 +62,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def _changed(change: Callable[[Tensor], Tensor], items: Any) -> dict[Any, Any]:
-    return {key: new for key, old in items if (new := map_tensors(change, old)) is not old}
+def flattened(value: Any) -> list[Any]:
+    """Return all that is inside tuples, lists and dicts, tensor or not, in order."""
+    return _torch_export.flatten(value)[0]
+
+
+def _changed(change: Callable[[Any], Any], items: Any, kinds: Any) -> dict[Any, Any]:
+    return {key: new for key, old in items if (new := map_tensors(change, old, kinds)) is not old}

@@ -1,59 +1,65 @@
 """The stages of tuning: ranges, then which modules to blame, then the cheapest rules for them."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 
 import torch
 
+from halfwise._core import MARGIN, Group, blame, figure, pruned, shortest_prefix, too_noisy, unmet
 from halfwise._errors import PrecisionError, type_name
-from halfwise.conversion._tolerance import MARGIN, figure, too_noisy, unmet
 from halfwise.diagnosis._tune._layout import Layout, Unit
+from halfwise.diagnosis._tune._op_recorder import LOSS, OpRecorder, Site
 from halfwise.diagnosis._tune._runs import WAYS, Runs
-from halfwise.diagnosis._tune._search import Group, blame, pruned, shortest_prefix
-from halfwise.diagnosis._tune._trace import LOSS, Site, Trace
 from halfwise.policy import Policy
 
-_MOST_WAVES = 8
+# Promoting an op can move an overflow to the next one, so ranges are checked again.
+_MOST_RANGE_CHECKS = 8
+_MOST_SPLITS = 32
+_pruned = functools.partial(pruned, most_runs=48, most_failures=16, last_first=True)
 
 
 class Tuner:
+    """Searches for the cheapest rules to add to the given policy."""
+
     def __init__(self, runs: Runs, layout: Layout, given: Policy, tolerance: float) -> None:
         self._runs, self._layout, self._given, self._tolerance = runs, layout, given, tolerance
         self._errors: dict[tuple[Policy, str, frozenset[str]], float] = {}
-        self._fixed: list[Unit] = []  # what the ranges call for
+        self._fixed: list[Unit] = []  # the rules that prevent overflow, which always stay
 
     def run(self, headroom: float) -> tuple[Policy, bool]:
         """Return the policy, and whether it keeps a product in half. Raise if there is none."""
         if self._runs.noise > self._tolerance:
             raise too_noisy(self._tolerance, self._runs.noise)
         self._runs.step = "checking ranges"
-        self._make_room(torch.finfo(self._given.dtype).max / headroom)
+        self._prevent_overflow(torch.finfo(self._given.dtype).max / headroom)
         units = self._fixed
-        # The ways nearly always agree, so search on one, and on both only if they do not.
+        # `prepare` and `autocast` nearly always agree, so both are searched only if they do not.
         for ways in WAYS[:1], WAYS:
             if self._error(self._finished(units), ways) > self._tolerance:
                 units = self._search(ways)
         return self._finished(units), not units or self._layout.keeps_a_product(units)
 
-    def _make_room(self, limit: float) -> None:
-        """Promote the ops that hold half values which, in float32, pass the limit."""
+    def _prevent_overflow(self, limit: float) -> None:
+        """Promote the ops with half results whose values, in the float32 run, exceed the limit."""
         for way in WAYS:
             sizes = self._runs.traces[way].calls
-            for _ in range(_MOST_WAVES):
-                trace, policy = Trace(sizes=False), self._lenient(self._fixed)
+            for _ in range(_MOST_RANGE_CHECKS):
+                trace, policy = OpRecorder(sizes=False), self._non_strict(self._fixed)
                 self._errors[policy, way, frozenset()] = self._runs.error(policy, [way], (), trace)
                 sources: dict[Site, bool] = {}
                 for key, calls in trace.calls.items():
                     for call, exact in zip(calls, sizes.get(key, ()), strict=False):
                         if call.is_half and exact.peak > limit:
-                            sources[key[1]] = sources.get(key[1]) or not exact.is_echo
+                            sources[key[1]] = sources.get(key[1]) or not exact.had_large_input
                 choices = {site: self._layout.units(site) for site in sources}
                 left = [
                     s for s, units in choices.items() if units and not {*units} & {*self._fixed}
                 ]
                 if not left:
                     break
-                # An echo mostly follows its source into float32, with no rule of its own.
+                # An op that only passes a large value on usually needs no rule of its own: it
+                # runs in float32 once the op that made the value does.
                 sites = [site for site in left if sources[site]] or left
                 self._fixed += self._cheapest([choices[site] for site in sites])
 
@@ -69,61 +75,72 @@ class Tuner:
         return list(dict.fromkeys(picked))
 
     def _search(self, ways: Sequence[str]) -> list[Unit]:
-        layout, base, tolerance = self._layout, self._lenient(self._fixed), self._tolerance
-
-        def error_with(paths: Collection[str]) -> float:
-            return self._error(base, ways, paths)
+        layout, base, tolerance = self._layout, self._non_strict(self._fixed), self._tolerance
 
         self._runs.step = "finding the modules to blame"
-        floor = error_with(layout.free)
+        floor = self._error(base, ways, layout.free)
         if floor > tolerance:
-            raise self._out_of_reach(floor, ways)
+            raise self._unmet_in_float32(floor, ways)
         target = max(MARGIN * tolerance, floor)
-        groups = blame(layout, error_with, target)
-        groups.sort(key=lambda group: -(group.error**2) / layout.own_cost(group.paths))
-        ranked = [path for group in groups for path in group.paths]
+        groups = self._blame(ways, target)
+        groups.sort(key=lambda group: -(group.error**2) / layout.own_cost(group.parts))
+        ranked = [path for group in groups for path in group.parts]
 
         def passes(paths: list[str]) -> bool:
-            return error_with(paths) <= target
+            return self._error(base, ways, paths) <= target
 
         self._runs.step = "choosing the modules to promote"
-        start = set(shortest_prefix(ranked, passes))
-        parts = [[path for path in group.paths if path in start] for group in groups]
-        paths = pruned(parts, layout.own_cost, passes)
+        start = shortest_prefix(ranked, passes, guess=1)  # A few modules are usually enough.
+        paths = _pruned(start, (group.parts for group in groups), layout.own_cost, passes)
 
         self._runs.step = "choosing the rules"
         units, extra = self._rules_for(paths, ways, target), 1
         # Rules promote more than the search did, which can move the error either way.
         while (error := self._error(self._finished(units), ways)) > tolerance:
             if not (more := [path for path in ranked if path not in paths][:extra]):
-                raise self._failure(error, groups, "No rule reaches the cause. Raise")
+                raise unmet(tolerance, error, groups, _name, "No rule reaches the cause. Raise")
             paths, extra = [*paths, *more], 4 * extra
             units = [*self._fixed, *layout.all_units(paths)]
         if not layout.keeps_a_product(units) and tolerance < torch.finfo(base.dtype).eps / 2:
-            raise self._too_fine(groups, ways)
+            raise self._below_one_rounding(groups, ways)
         return units
+
+    def _blame(self, ways: Sequence[str], target: float) -> list[Group]:
+        """Split the modules by role, since what fails in one layer tends to fail in all."""
+        base, role = self._non_strict(self._fixed), functools.cache(self._layout.role)
+        paths = sorted(self._layout.free, key=role)
+
+        def error_alone(rounded: list[str]) -> float:
+            return self._error(base, ways, set(paths).difference(rounded))
+
+        def worth_splitting(groups: list[Group]) -> list[Group]:
+            uneven = [group for group in groups if group.even_splits < 2]
+            return uneven if math.hypot(*(group.error for group in uneven)) > 0.7 * target else []
+
+        return blame([paths], error_alone, worth_splitting, _MOST_SPLITS, role, target)
 
     def _rules_for(self, paths: list[str], ways: Sequence[str], target: float) -> list[Unit]:
         """Return rules for these modules, with rules for their ops where those cost less."""
         layout = self._layout
-        sure: list[Unit] = [*self._fixed]
-        rivals: dict[object, list[Unit]] = {}
+        certain: list[Unit] = [*self._fixed]
+        alternatives: dict[object, list[Unit]] = {}
         for path in paths:
             units = layout.all_units([path])
             if not any(unit.is_op for unit in units):
-                sure += units
+                certain += units
                 continue
             for unit in units:
-                group = rivals.setdefault(unit if unit.is_op else layout.role(path), [])
+                group = alternatives.setdefault(unit if unit.is_op else layout.role(path), [])
                 if unit not in group:
                     group.append(unit)
 
         def passes(units: list[Unit]) -> bool:
-            return self._error(self._lenient([*sure, *units]), ways) <= target
+            return self._error(self._non_strict([*certain, *units]), ways) <= target
 
-        return [*sure, *pruned(list(rivals.values()), layout.cost, passes)]
+        offered = [unit for group in alternatives.values() for unit in group]
+        return [*certain, *_pruned(offered, alternatives.values(), layout.cost, passes)]
 
-    def _lenient(self, units: Collection[Unit]) -> Policy:
+    def _non_strict(self, units: Collection[Unit]) -> Policy:
         return self._layout.policy(units).replace(strict=False)
 
     def _finished(self, units: Collection[Unit]) -> Policy:
@@ -131,7 +148,7 @@ class Tuner:
         policy = self._layout.policy(units)
         for way in WAYS if policy.strict else ():
             while (key := (policy, way, frozenset[str]())) not in self._errors:
-                trace = Trace(sizes=False)
+                trace = OpRecorder(sizes=False)
                 error = self._runs.error(policy, [way], (), trace)
                 if trace.refused and trace.refused not in policy.ops:
                     policy = policy.replace(ops={**policy.ops, trace.refused: "follow"})
@@ -146,9 +163,9 @@ class Tuner:
                 self._errors[key] = self._runs.error(policy, [key[1]], key[2])
         return max(self._errors[key] for key in keys)
 
-    def _out_of_reach(self, floor: float, ways: Sequence[str]) -> Exception:
-        """Explain an error that remains with all that is free promoted."""
-        layout, base = self._layout, self._lenient(self._fixed)
+    def _unmet_in_float32(self, floor: float, ways: Sequence[str]) -> Exception:
+        """Explain an error that remains when every module that may be promoted is."""
+        layout, base = self._layout, self._non_strict(self._fixed)
         if not layout.bound:
             raised = self._runs.last_failure if floor == math.inf else None
             return PrecisionError(
@@ -162,25 +179,23 @@ class Tuner:
         parts = [layout.bound[at : at + step] for at in range(0, len(layout.bound), step)]
         groups = [Group(part, self._error(base, ways, everything - {*part})) for part in parts]
         fix = "They are half because a policy of yours says so: change that, or raise"
-        return self._failure(floor, groups, fix)
+        return unmet(self._tolerance, floor, groups, _name, fix)
 
-    def _too_fine(self, groups: list[Group], ways: Sequence[str]) -> Exception:
+    def _below_one_rounding(self, groups: list[Group], ways: Sequence[str]) -> Exception:
         """Explain a tolerance that is below one rounding of the type."""
         layout = self._layout
         useful = [
             group.error
             for group in groups
-            if layout.keeps_a_product([Unit(p) for p in {*layout.free} - {*group.paths, LOSS}])
+            if layout.keeps_a_product([Unit(p) for p in {*layout.free} - {*group.parts, LOSS}])
         ]
-        best = min(useful, default=self._error(self._lenient(self._fixed), ways))
+        best = min(useful, default=self._error(self._non_strict(self._fixed), ways))
         name = type_name(self._given.dtype)
         advice = "Use float16, or raise" if name == "bfloat16" else "Raise"
-        return self._failure(best, groups, f"It leaves no product in {name}. {advice}")
+        fix = f"It leaves no product in {name}. {advice}"
+        return unmet(self._tolerance, best, groups, _name, fix)
 
-    def _failure(self, best: float, groups: list[Group], fix: str) -> Exception:
-        def blamed(group: Group) -> tuple[str, float]:
-            name = {"": "the model's own forward", LOSS: "the loss"}.get(group.paths[0])
-            more = f" with {len(group.paths) - 1} more" if len(group.paths) > 1 else ""
-            return f"{name or group.paths[0]}{more}", group.error
 
-        return unmet(self._tolerance, best, map(blamed, groups), fix)
+def _name(paths: list[str]) -> str:
+    first = {"": "the model's own forward", LOSS: "the loss"}.get(paths[0], paths[0])
+    return f"{first} with {len(paths) - 1} more" if len(paths) > 1 else first
