@@ -10,7 +10,7 @@ from onnx_models import F32, convert, half_nodes, model, nodes, normal
 from onnx_tools import element_types, run
 
 import halfwise as hw
-from halfwise.conversion._cut import HALF, WIDE, half_side
+from halfwise.conversion._min_cut import HALF, WIDE, half_side
 from halfwise.conversion._plan import CAST_OVERHEAD
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -5,33 +5,10 @@ Examples cannot show that a choice is safe: they may hold no value near its boun
 
 from collections.abc import Iterable
 
-from halfwise.conversion import _traits
-from halfwise.conversion._graph import (
-    BOUNDARY,
-    Graph,
-    Node,
-    Role,
-    Value,
-    downstream,
-    upstream,
-)
+from halfwise.conversion._graph import BOUNDARY, Graph, Node, Role, Value, downstream, upstream
 from halfwise.conversion._piecewise import floats, makes_no_jump, variables
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
-from halfwise.policy._names import op_set
-
-_COMPARES = op_set("lt le gt ge")
-# Their values are continuous. They choose only if their indices are used.
-_SORTS = op_set("sort topk kthvalue")
-_JUMPS = op_set("""
-    threshold hardshrink copysign histc histogram fake_quantize_per_tensor_affine
-    fake_quantize_per_channel_affine
-""")
-# No near tie makes a NaN or an infinity, and the others only pass on what they are given.
-_NEVER_CHOOSES = op_set(f"""
-    isnan isinf isfinite isposinf isneginf clone dropout native_dropout {BOUNDARY}
-""")
-_FINDS_ZEROS = op_set("any all logical_not logical_and logical_or count_nonzero to")
-_CLIPS = {*_traits.LIMITS, "relu", "relu6", "hardsigmoid", "softshrink"}
+from halfwise.policy._table import Trait
 
 
 def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
@@ -56,7 +33,7 @@ def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
     nodes = cone(deciding, Force.WILDCARD)
     yield from pinned([*choices, *nodes], "feeds a discrete choice", Force.DEFAULT, exact=True)
 
-    products = [n for n in nodes if _traits.is_product(n.op) and rules[n].force is Force.DEFAULT]
+    products = [n for n in nodes if n.is_product and rules[n].force is Force.DEFAULT]
     fed = set(
         downstream((v for n in products if n not in held for v in n.outputs), lambda *_: True)
     )
@@ -70,29 +47,32 @@ def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
 def _rounded(node: Node) -> list[Value]:
     """Return the values that a node turns into whole numbers, or into a shape."""
     to_integer = node.op == "to" and any(value.kind == "integer" for value in node.outputs)
-    if node.op in _traits.ROUNDS or to_integer:
+    if node.op in Trait.ROUNDS or to_integer:
         return floats(node)
     if node.op in ("interpolate", "one_hot"):  # Scales or a depth give the shape.
         fixed = [port.value for port in node.ports if port.role is Role.FIXED]
         return [value for value in fixed if value.kind in ("float32", "float")]
-    if node.op in _traits.SHAPES:
+    if node.op in Trait.SETS_SIZE:
         return [value for value in node.sources() if value.kind in ("float32", "float", "bool")]
     return []
 
 
 def _chooses(node: Node) -> bool:
-    if not (read := floats(node)) or node.op in _NEVER_CHOOSES:
+    # No near tie makes a NaN or an infinity, and the others only pass on what they are given.
+    passes_on = node.op in ("clone", "dropout", "native_dropout", BOUNDARY)
+    if not (read := floats(node)) or node.op in Trait.FINDS_NON_FINITE or passes_on:
         return False
-    if node.op in _FINDS_ZEROS:
+    if node.op in Trait.FINDS_ZEROS:
         is_test = any(value.kind in ("integer", "bool") for value in node.outputs)
         return is_test and any(map(_is_clipped, read))
     if node.op in ("eq", "ne"):  # A computed value equals a constant only by design.
         return len(set(variables(node))) > 1 or any(map(_is_clipped, read))
-    if node.op in _COMPARES or node.op == "sign":
+    if node.op in Trait.COMPARES or node.op == "sign":
         return not makes_no_jump(node)
     if node.op == "threshold" and len(node.literals) == 2:
         return node.literals[0] != node.literals[1]
-    if node.snaps or node.op in _JUMPS or (node.op in _traits.CHOOSES and node.op not in _SORTS):
+    always_chooses = node.op in Trait.CHOOSES and node.op not in Trait.SORTS
+    if node.snaps or node.op in Trait.JUMPS or always_chooses:
         return True
     return any(value.kind in ("integer", "bool") and value.ports for value in node.outputs)
 
@@ -101,6 +81,6 @@ def _is_clipped(value: Value, steps: int = 4) -> bool:
     """Tell whether a near tie decides if a value is at a limit, as a ReLU's is at zero."""
     if (node := value.writer) is None or not steps:
         return False
-    if node.op in _CLIPS:
+    if node.op in Trait.CLAMPS or node.op in Trait.RECTIFIES:
         return True
-    return _traits.moves(node.op) and any(_is_clipped(v, steps - 1) for v in floats(node)[:2])
+    return node.moves and any(_is_clipped(v, steps - 1) for v in floats(node)[:2])

@@ -18,7 +18,7 @@ from halfwise.conversion._examples import Example, checked_file
 MAX_BYTES = 4 << 30
 MAX_ARRAYS = 100_000
 MAX_INDEX_BYTES = 16 << 20
-# A mask of zeros shrinks as much as anything can, so only its size tells it from a trap.
+# A mask of zeros compresses as well as a zip bomb does, so the ratio counts only above this size.
 FREE_EXPANSION, MAX_RATIO = 256 << 20, 20
 
 _MAX_NPY_HEADER = 10_000  # NumPy's own limit, which it checks only after reading the header
@@ -53,7 +53,7 @@ def read(path: Path) -> list[Example]:
 
 
 def _positional(arrays: dict[str, Any]) -> Example:
-    """`numpy.savez` gives these names to arrays that have none."""
+    """Arrays that `numpy.savez` was given by position are named `arr_0`, `arr_1` and so on."""
     names = [f"arr_{index}" for index in range(len(arrays))]
     return tuple(arrays[name] for name in names) if set(names) == set(arrays) else arrays
 

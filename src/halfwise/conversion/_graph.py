@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from halfwise.conversion._numbers import Contents
+from halfwise.conversion._constants import Contents
 from halfwise.policy._rules import OpRule
+from halfwise.policy._table import Kind, Trait, default_entry
 
 INPUT, OUTPUT, BOUNDARY = "<input>", "<output>", "<boundary>"
 
@@ -36,7 +37,7 @@ TIED_ROLES = (Role.TIED, Role.FACTOR, Role.ADDEND)
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor, or a container of them."""
+    """A tensor, or a container of them. A tied one has the type chosen for its node."""
 
     name: str
     key: Any  # how the front end finds it again
@@ -62,7 +63,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Port:
-    """One reading of a value."""
+    """One input of a node: the value that it reads, and in what role."""
 
     node: "Node" = field(repr=False)
     value: Value
@@ -91,6 +92,15 @@ class Node:
     @property
     def is_real(self) -> bool:
         return self.op not in (INPUT, OUTPUT, BOUNDARY)
+
+    @property
+    def is_product(self) -> bool:
+        return default_entry(self.op).kind is Kind.PRODUCT
+
+    @property
+    def moves(self) -> bool:
+        """Tell whether it only passes on numbers that it is given, as dropout does in inference."""
+        return self.op in Trait.MOVES or self.op in (BOUNDARY, "dropout")
 
     def sources(self) -> list[Value]:
         """Return the values whose numbers it reads."""
@@ -165,10 +175,7 @@ def static_values(graph: Graph) -> set[Value]:
     static = {value for value in graph.values if value.contents is not None}
     for node in graph.nodes:
         floats = [value for value in node.sources() if value.kind in ("float32", "float")]
-        if floats and all(value in static for value in floats) and node.op not in _LOOKUPS:
+        picks = node.op in Trait.LOOKS_UP or node.op == "where"  # The input says what it picks.
+        if floats and all(value in static for value in floats) and not picks:
             static.update(node.outputs)
     return static
-
-
-# What these pick from a constant depends on the model's input.
-_LOOKUPS = {"embedding", "embedding_bag", "index_select", "getitem", "gather", "take", "where"}

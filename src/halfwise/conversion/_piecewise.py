@@ -1,7 +1,7 @@
-"""Telling a test that makes no jump, as in a hand-written leaky ReLU, from one that does.
+"""Telling whether a comparison makes a function jump. In a hand-written leaky ReLU it does not.
 
-The pieces that it picks among are evaluated at its boundary. Where they meet, a near tie may go
-either way. Whatever cannot be evaluated gets an arbitrary number, and so meets only itself.
+Both branches are evaluated at the comparison's boundary. If they agree there, a near tie may go
+either way. A value that cannot be evaluated gets an arbitrary number, and so equals only itself.
 """
 
 import math
@@ -9,30 +9,15 @@ from collections.abc import Iterator
 
 import torch
 
-from halfwise.conversion import _traits
 from halfwise.conversion._graph import Node, Value, readers
 from halfwise.policy._names import op_set
+from halfwise.policy._table import Trait
 
 Known = dict[Value, float]
 
-_COPIES = op_set("to clone alias detach lift_fresh_copy expand expand_as unsqueeze")
-_FILLS = {
-    **dict.fromkeys(op_set("scalar_tensor full full_like new_full zeros zeros_like new_zeros"), 0),
-    **dict.fromkeys(op_set("ones ones_like new_ones"), 1),
-}
-_LINEAR = op_set("add sub mul div neg")
-_POINTWISE = op_set("""
-    add sub mul div neg abs square sqrt rsqrt reciprocal pow exp expm1 log log1p log2 log10 sin tanh
-    atan sigmoid erf softplus relu leaky_relu elu gelu silu clamp clamp_min clamp_max maximum
-    minimum
-""")
-_POSITIVE = op_set("abs square sqrt exp sigmoid softmax softplus norm var std")
 # How the result of a comparison is turned or combined before it is used. ONNX's have no op name.
 _AND = {"logical_and", "bitwise_and", "and", "And"}
-_LOGIC = _AND | {
-    *("logical_not", "logical_or", "bitwise_not", "bitwise_or", "or", "invert", "to", "sub"),
-    *("Not", "Or"),
-}
+_LOGIC = _AND | op_set("logical_not logical_or bitwise_not bitwise_or or invert to sub Not Or")
 _MOST_STEPS = 32  # This keeps the cost of one test independent of the graph's size.
 _EPSILON, _LEAST_JUMP = 1e-5, 1e-3
 
@@ -51,9 +36,9 @@ def makes_no_jump(test: Node) -> bool:
     tested = variables(test)
     given = [*test.literals, *(c for v in floats(test) if (c := _constant(v)) is not None)]
     boundary = given[0] if given else 0.0 if len(tested) == 1 else _arbitrary(0)
-    if not tested or abs(boundary) >= 1e30:  # It looks for an infinity.
+    if not tested or abs(boundary) >= 1e30:  # The test looks for an infinity.
         return True
-    if abs(boundary) <= _EPSILON and _is_positive(tested[0]):  # It guards a division.
+    if abs(boundary) <= _EPSILON and _is_positive(tested[0]):  # The test guards a division.
         return True
     if (uses := _uses(test)) is None:
         return False
@@ -97,9 +82,10 @@ def _ties(tested: list[Value], boundary: float) -> Iterator[Known]:
                 if not node or len(read := variables(node)) != 1 or read[0] in known:
                     break
                 at = [_computed(node, {read[0]: x}) for x in (0, 1)]
+                is_linear = node.op in Trait.ARITHMETIC or node.op in Trait.COPIES
                 if node.op == "abs":
                     known[read[0]] = sign * known[value]
-                elif node.op in _LINEAR | _COPIES and 0 < abs(at[1] - at[0]) < math.inf:
+                elif (is_linear or node.op == "neg") and 0 < abs(at[1] - at[0]) < math.inf:
                     known[read[0]] = (known[value] - at[0]) / (at[1] - at[0])
                 else:
                     break
@@ -121,15 +107,15 @@ def _number(value: Value, known: Known) -> float:
         known[value] = _arbitrary(len(known))
         if (constant := _constant(value)) is not None:
             known[value] = constant
-        elif (node := value.writer) and node.op in _POINTWISE | _COPIES:
+        elif (node := value.writer) and (node.op in Trait.POINTWISE or node.op in Trait.COPIES):
             known[value] = _computed(node, known) if len(known) < _MOST_STEPS else math.nan
     return known[value]
 
 
 def _computed(node: Node, known: Known) -> float:
-    if node.op in _COPIES:
+    if node.op in Trait.COPIES:
         return _number(node.sources()[0], known)
-    if node.op not in _POINTWISE:
+    if node.op not in Trait.POINTWISE:
         return math.nan
     given = [*(_number(value, known) for value in node.sources()), *node.literals]
     numbers = torch.tensor(given[::-1] if node.is_reversed else given, dtype=torch.float64)
@@ -148,9 +134,9 @@ def _constant(value: Value, steps: int = 4) -> float | None:
     if value.contents is not None:
         return value.contents.filling
     node = value.writer
-    if node and node.op in _FILLS and all(v.kind != "float32" for v in node.sources()):
-        return [*node.literals, _FILLS[node.op]][0]
-    if node is None or (node.op not in _COPIES and node.op != "neg") or not steps:
+    if node and node.op in Trait.FILLS and all(v.kind != "float32" for v in node.sources()):
+        return [*node.literals, float("ones" in node.op)][0]
+    if node is None or (node.op not in Trait.COPIES and node.op != "neg") or not steps:
         return None
     number = _constant(node.sources()[0], steps - 1)
     return -number if number and node.op == "neg" else number
@@ -159,7 +145,7 @@ def _constant(value: Value, steps: int = 4) -> float | None:
 def _is_positive(value: Value, steps: int = 4) -> bool:
     if (node := value.writer) is None or not steps or not (read := node.sources()):
         return False
-    if node.op in _traits.SUMS or node.op in _COPIES:
+    if node.op in Trait.SUMS or node.op in Trait.COPIES:
         return _is_positive(read[0], steps - 1)
     powers = [*node.literals, *map(_constant, read[1:])] if node.op == "pow" else []
-    return node.op in _POSITIVE or powers == [2] or (node.op == "mul" and read == read[:1] * 2)
+    return node.op in Trait.POSITIVE or powers == [2] or (node.op == "mul" and read == read[:1] * 2)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from halfwise.conversion import _care, _choices, _cut, _ranges, _unmeasured
+from halfwise.conversion import _choices, _min_cut, _ranges, _sensitive_nodes, _unmeasured
 from halfwise.conversion._graph import (
     INPUT,
     OUTPUT,
@@ -18,7 +18,6 @@ from halfwise.conversion._graph import (
     upstream,
 )
 from halfwise.conversion._rules import Force, Rule, rules_of
-from halfwise.conversion._traits import is_product
 from halfwise.policy import Policy
 
 Unit = Node | Value  # what can be promoted: a node's arithmetic, or a weight's storage
@@ -77,7 +76,7 @@ class Planner:
         self.notes: list[str] = []
         for node, pin in [
             *_choices.pins(graph, self.rules, self.notes),
-            *_care.pins(graph, self.rules, dtype, headroom, measured),
+            *_sensitive_nodes.pins(graph, self.rules, dtype, headroom, measured),
         ]:
             self._pin(node, pin)
         for node, pin in list(_unmeasured.pins(graph, self.rules, ranges, self.notes)):
@@ -86,7 +85,7 @@ class Planner:
         for node in graph.nodes if ranges else ():
             is_open = self.rules[node].rule != "float32" and node.op not in (INPUT, OUTPUT)
             if ranges and is_open and (why := _ranges.trouble(node, ranges, dtype, room)):
-                if shifts := is_product(node.op) and _ranges.rescaling(node, ranges, dtype, room):
+                if shifts := node.is_product and _ranges.rescaling(node, ranges, dtype, room):
                     self._shifts[node] = shifts
                 else:
                     self._pin(node, Rule("float32", Force.WILDCARD, why))
@@ -107,9 +106,9 @@ class Planner:
             raised.update(node for node in readers(weight) if not self.is_binding(node))
         plan = Plan(stored=self._stored - raised)
         sides = self._sides(raised, plan.reasons)
-        plan.shifts = {n: shifts for n, shifts in self._shifts.items() if sides[n] == _cut.HALF}
-        count = max(sides.values(), default=0) + _cut.FIRST_FREE
-        half = _cut.half_side(count, *self._nets(plan, sides))
+        plan.shifts = {n: shifts for n, shifts in self._shifts.items() if sides[n] == _min_cut.HALF}
+        count = max(sides.values(), default=0) + _min_cut.FIRST_FREE
+        half = _min_cut.half_side(count, *self._nets(plan, sides))
         for node in self._typed:
             if sides[node] in half:
                 plan.half.add(node)
@@ -169,14 +168,14 @@ class Planner:
             rule = self.rules[node]
             if rule.rule == "float32" or node in raised or _has_fixed_container(node):
                 reasons[node] = PROMOTED if node in raised else rule.reason or _IN_A_SEQUENCE
-                settled[leader] = _cut.WIDE
+                settled[leader] = _min_cut.WIDE
             elif rule.rule == "half" or node in self._shifts:
-                settled.setdefault(leader, _cut.HALF)
-        free = _cut.FIRST_FREE
+                settled.setdefault(leader, _min_cut.HALF)
+        free = _min_cut.FIRST_FREE
         for node, leader in self._leaders.items():
             if leader not in settled:
                 settled[leader], free = free, free + 1
-            elif settled[leader] == _cut.WIDE:
+            elif settled[leader] == _min_cut.WIDE:
                 reasons.setdefault(node, _IN_A_SEQUENCE)
         return {node: settled[leader] for node, leader in self._leaders.items()}
 
@@ -188,7 +187,7 @@ class Planner:
         def written(value: Value) -> int:
             if value.writer and value.tied and value.writer not in plan.shifts:
                 return sides[value.writer]
-            return _cut.HALF if value in plan.stored else _cut.WIDE
+            return _min_cut.HALF if value in plan.stored else _min_cut.WIDE
 
         def is_flexible(value: Value) -> bool:
             return value.contents is not None and not value.is_weight
@@ -197,13 +196,13 @@ class Planner:
         for value in self.graph.values:
             if value.kind == "float32" and not is_flexible(value):
                 ports = (port for port in value.ports if port.role is not Role.SHAPE)
-                read = {sides[p.node] if _is_direct(plan, p) else _cut.WIDE for p in ports}
+                read = {sides[p.node] if _is_direct(plan, p) else _min_cut.WIDE for p in ports}
                 nets.append((CAST_OVERHEAD + value.size, {written(value), *read}))
-        preferred = {_cut.HALF}
+        preferred = {_min_cut.HALF}
         for node in self._typed:
             values = [p.value for p in node.ports if p.role in TIED_ROLES]
             given = {written(value) for value in values if not is_flexible(value)}
-            if sides[node] != _cut.WIDE and given and given <= preferred:
+            if sides[node] != _min_cut.WIDE and given and given <= preferred:
                 preferred.add(sides[node])
         return nets, preferred
 

@@ -17,7 +17,7 @@ from halfwise._core import (
 )
 from halfwise.conversion._graph import Node, Value, readers
 from halfwise.conversion._plan import Plan, Planner, Unit
-from halfwise.conversion._traits import work
+from halfwise.conversion._products import work
 
 
 class Trial(NamedTuple):

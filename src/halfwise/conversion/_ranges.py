@@ -8,7 +8,7 @@ import torch
 
 from halfwise._errors import type_name
 from halfwise.conversion._graph import INPUT, Graph, Node, Port, Role, Value
-from halfwise.conversion._traits import BOUNDED, WAVES, is_product
+from halfwise.policy._table import Trait
 
 Ranges = Mapping[Value, float]  # the largest finite magnitude that each value took
 Headrooms = Mapping[Value, float]
@@ -16,7 +16,6 @@ Shifts = dict[Port, int]  # each is divided by 2 to this power
 
 # A factor that is scaled below this has too many subnormal elements.
 _LEAST_SCALED = 2.0**-6
-_LOOKUPS = {"embedding", "embedding_bag", "index_select", "getitem", "gather"}
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 
 
@@ -34,7 +33,7 @@ def headrooms(graph: Graph, ranges: Ranges, headroom: float) -> Headrooms:
 
 def _unread_rows(node: Node, ranges: Ranges) -> float:
     """Return how much larger a table's numbers are than those that the examples looked up."""
-    if node.op not in _LOOKUPS or not node.outputs or not (seen := ranges.get(node.outputs[0])):
+    if not (node.op in Trait.LOOKS_UP and node.outputs and (seen := ranges.get(node.outputs[0]))):
         return 0.0
     table, *indices = node.sources()
     is_varied = any(index.writer for index in indices)
@@ -42,14 +41,14 @@ def _unread_rows(node: Node, ranges: Ranges) -> float:
 
 
 def _powers(graph: Graph, starts: Container[Node]) -> dict[Value, float]:
-    """Return the power of the starts' scale that each value grows with. A norm's does not."""
+    """Return k for each value that grows as s**k when the results of `starts` grow by s."""
     powers: dict[Value, float] = defaultdict(float)
     for node in graph.nodes:
         read = [powers[value] for value in node.sources()] or [0.0]
         factors = [powers[port.value] for port in node.ports if port.role is Role.FACTOR]
         if node in starts:
             power = 1.0
-        elif node.op in BOUNDED or node.op in WAVES or node.op.startswith(("lstm", "gru")):
+        elif node.op in Trait.BOUNDED or node.op == "tan" or node.op.startswith(("lstm", "gru")):
             power = 0.0
         elif node.op == "mul":
             power = sum(read)
@@ -65,7 +64,7 @@ def _powers(graph: Graph, starts: Container[Node]) -> dict[Value, float]:
         floats = [value for value in node.outputs if value.kind not in ("integer", "bool")]
         powers.update(dict.fromkeys(floats, min(max(power, -2), 2)))
         if node.inner:  # Scores and squares are products of two values that may both grow.
-            pair = read[:2] if is_product(node.op) else read[:1] * 2
+            pair = read[:2] if node.is_product else read[:1] * 2
             powers[node.inner] = min(sum(pair), 2)
     return powers
 
@@ -90,7 +89,7 @@ def _trouble_inside(node: Node, ranges: Ranges, dtype: torch.dtype, room: Headro
     info, size = torch.finfo(dtype), ranges.get(node.inner, 0.0)
     if size * room[node.inner] > info.max:
         return f"values inside it may overflow {type_name(dtype)}"
-    is_lost = 0 < size < info.tiny and not is_product(node.op)
+    is_lost = 0 < size < info.tiny and not node.is_product
     return f"values inside it underflow {type_name(dtype)}" if is_lost else None
 
 

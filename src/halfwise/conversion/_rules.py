@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from halfwise._errors import warn
-from halfwise.conversion import _traits
 from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node
 from halfwise.policy import Policy
 from halfwise.policy._module_patterns import ModulePatterns, unmatched_modules
 from halfwise.policy._rules import enclosing, op_patterns
-from halfwise.policy._table import default_entry
+from halfwise.policy._table import Trait, default_entry
 
 
 class Force(enum.IntEnum):
@@ -28,7 +27,7 @@ class Rule(NamedTuple):
     exact: bool = False  # the weights that it reads are not rounded either
 
 
-Pins = Iterator[tuple[Node, Rule]]
+Pins = Iterator[tuple[Node, Rule]]  # requests that nodes stay in float32
 
 
 def pinned(nodes: Iterable[Node], reason: str, force: Force, exact: bool = False) -> Pins:
@@ -38,7 +37,7 @@ def pinned(nodes: Iterable[Node], reason: str, force: Force, exact: bool = False
 
 
 def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
-    """Return each node's rule, before any care for its numbers."""
+    """Return each node's rule, before its numbers are considered."""
     if policy.modules:
         paths = {p for node in graph.nodes for path in node.paths for p in enclosing(path)}
         for message in unmatched_modules(policy.modules, paths):
@@ -75,11 +74,11 @@ def _asked(node: Node, policy: Policy, modules: ModulePatterns, patterns: list[s
 
 
 def _default(node: Node) -> Rule:
-    if node.op in _traits.UNSAFE:
+    if (node.op in Trait.SCATTERS and not node.moves) or node.op in Trait.SUMS_IN_HALF:
         return Rule("float32", Force.DEFAULT, "the half kernel may sum in half")
     if node.op == "grid_sample":
         return Rule("float32", Force.DEFAULT, "reads coordinates")
-    if node.op in _traits.CHOOSES:
+    if node.op in Trait.CHOOSES:
         return Rule("float32", Force.DEFAULT, "compares values")
     if node.depth == 1:
         return Rule("float32", Force.DEFAULT, "an outer product gains nothing from half")

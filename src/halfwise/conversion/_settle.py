@@ -9,11 +9,11 @@ from halfwise._errors import PrecisionError, type_name, warn
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Feed
 from halfwise.conversion._plan import Options, Plan, Planner
+from halfwise.conversion._products import work
 from halfwise.conversion._promote import Search, Trial
 from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._source import Source
 from halfwise.conversion._time_limit import TookTooLong
-from halfwise.conversion._traits import work
 
 
 class Settled(NamedTuple):

@@ -1,6 +1,6 @@
 """How long a model may run on one example. A loop in a file need never end."""
 
-# A model with a loop gets the first, and the second for each MB of its weights and its example.
+# A model with a loop gets a fixed time, and more for each MB of its weights and its example.
 _SECONDS, _SECONDS_PER_MB = 15.0, 2.0
 # Any other model ends by itself, though it may have been built to take years.
 _SECONDS_WITHOUT_A_LOOP = 600.0

@@ -1,38 +1,27 @@
-"""What the examples say nothing about. It computes in float32."""
+"""Finding the nodes whose values no example measured. They compute in float32."""
 
 import math
 from collections.abc import Iterator
 
-from halfwise.conversion import _traits
-from halfwise.conversion._graph import (
-    INPUT,
-    OUTPUT,
-    Graph,
-    Node,
-    Role,
-    Value,
-    downstream,
-    upstream,
-)
+from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node, Role, Value, downstream, upstream
 from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
+from halfwise.policy._table import Trait
 
 REASON = "no example measured it"
-# Whatever these read, their results have the size that they had on the examples.
-_SETS_SCALE = _traits.BOUNDED - {"batch_norm", "exp"}
 
 
 def pins(graph: Graph, rules: dict[Node, Rule], ranges: Ranges | None, notes: list[str]) -> Pins:
     """Yield the nodes whose values may be of any size."""
     if ranges is None:
-        # A policy that asks for half gets it: there is nothing to hold against it.
+        # A policy that asks for half gets it, since no measurement argues against it.
         yield from pinned((node for node in graph.nodes if node.is_real), REASON, Force.DEFAULT)
         return
     unrun = [node for node in graph.nodes if _unseen(node, ranges)]
     starved, silent = _blank(graph, ranges)
     unknown = list(_of_unknown_size(unrun, ranges))
     starts = [*unknown, *starved]
-    after = downstream(_floats(starts), lambda node, _: node.op not in _SETS_SCALE)
+    after = downstream(_floats(starts), lambda node, _: not _sets_scale(node))
     before = upstream((value for node in silent for value in node.sources()), lambda _: True)
     inside = [node for node in unrun if node.is_real]
     yield from pinned([*inside, *starts, *after, *before], REASON, Force.WILDCARD)
@@ -42,13 +31,18 @@ def pins(graph: Graph, rules: dict[Node, Rule], ranges: Ranges | None, notes: li
             "what follows from it. Add an example that does."
         )
     held = (*starved, *after, *before)
-    costs = any(_traits.is_product(node.op) and rules[node].rule != "float32" for node in held)
+    costs = any(node.is_product and rules[node].rule != "float32" for node in held)
     if costs and (names := _names(starved or silent)):
         notes.append(
             f"The examples give {names} only zeros, NaN or nothing, so "
             f"{'what follows from' if starved else 'all that feeds'} it computes in float32. "
             "Add an example with real values."
         )
+
+
+def _sets_scale(node: Node) -> bool:
+    """Tell whether its results have the size that they had on the examples, whatever it reads."""
+    return node.op in Trait.BOUNDED and node.op not in ("batch_norm", "exp")
 
 
 def _unseen(node: Node, ranges: Ranges) -> bool:
@@ -66,7 +60,7 @@ def _of_unknown_size(unrun: list[Node], ranges: Ranges) -> Iterator[Node]:
     for node in unrun:
         read = [value for value in node.sources() if value.kind not in ("integer", "bool")]
         size = max((sizes.get(value, math.inf) for value in read), default=math.inf)
-        is_known = _traits.moves(node.op) and size < math.inf
+        is_known = node.moves and size < math.inf
         if is_known and all(size <= ranges.get(value, size) for value in node.outputs):
             sizes.update(dict.fromkeys(node.outputs, size))
         else:
@@ -99,7 +93,7 @@ def _blank(graph: Graph, ranges: Ranges) -> tuple[list[Node], list[Node]]:
         factors = [p.value for p in node.ports if p.role is Role.FACTOR] or node.sources()[:1]
         return node not in off and not blank.isdisjoint([*factors, *node.outputs[:1]])
 
-    starved = [node for node in graph.nodes if _traits.is_product(node.op) and is_starved(node)]
+    starved = [node for node in graph.nodes if node.is_product and is_starved(node)]
     empty = given - filled
     silent = [n for n in graph.nodes if n.op == OUTPUT and not empty.isdisjoint(n.sources())]
     return starved, silent

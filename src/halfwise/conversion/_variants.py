@@ -11,7 +11,7 @@ from halfwise.conversion._examples import Feed, Input
 
 Axis = tuple[str, int]  # an input's name, and a dimension
 
-# One more changes the parity. Doubling keeps multiples and sums. Fewer stays under a maximum.
+# Sizes to try: one more changes the parity, double keeps multiples, and less stays under a maximum.
 _STEPS: list[Callable[[int], int]] = [
     lambda size: size + 1,
     lambda size: 2 * size,

@@ -1,4 +1,4 @@
-"""Telling whether one op, given sound inputs, has done damage."""
+"""Telling whether one op, given undamaged inputs, has done damage."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwise.diagnosis import _measure, _ops
+from halfwise.diagnosis import _measure
 from halfwise.diagnosis._findings import (
     DATA,
     FORWARD,
@@ -19,9 +19,10 @@ from halfwise.diagnosis._findings import (
     UNDERFLOW,
     UPDATE,
 )
-from halfwise.diagnosis._ops import Call
+from halfwise.diagnosis._ops import OpCall
 from halfwise.diagnosis._records import Record, Records, Suspect
 from halfwise.diagnosis._sites import Site, Sites
+from halfwise.policy._table import Trait
 
 # Relative errors that are damage, and not just rounding.
 _KERNEL_ERROR = {torch.float16: 0.01, torch.bfloat16: 0.03}
@@ -32,16 +33,11 @@ _LARGE = 64.0
 # One line that adds to its own result this often is a running sum.
 _RUNNING_SUM = 4
 
-_KEEPS_ZEROS = {"sqrt", "mul", "div", "add", "mean", "sum", "pow", "clamp_min", "clamp"}
-_NEARS_ONE = {"sigmoid", "tanh", "softmax", "clamp", "clamp_max", "erf", "cos"}
-_KEEPS_ONES = {*_KEEPS_ZEROS, "sub", "rsub"}
-_MAKES_ANGLES = {"mul", "div", "add", "sub", "outer"}
-
 
 class Outcome(NamedTuple):
     """One tensor that a call wrote."""
 
-    call: Call
+    call: OpCall
     site: Site
     tensor: Tensor
     low: Tensor  # its values in half precision: the tensor itself, unless this is a forecast
@@ -79,14 +75,14 @@ class Causes:
                 yield Suspect(UPDATE, place, outcome.dtype, variant, share, layers={path: share})
         if site.phase != FORWARD:
             return
-        if true is not None and call.op.name in (*_ops.CASTS, "arange", "cumsum", "add"):
+        if true is not None and call.op.name in ("to", "copy", "arange", "cumsum", "add"):
             yield from positions(outcome.low, true, site, outcome.dtype, outcome.peak)
         if "batch_norm" in call.op.name:
             yield from _running_variance(call, site)
-        if call.op.name in _ops.WAVES:
+        if call.op.name in Trait.READS_ANGLES:
             yield from self.angles(call, site)
 
-    def angles(self, call: Call, site: Site) -> Iterator[Suspect]:
+    def angles(self, call: OpCall, site: Site) -> Iterator[Suspect]:
         angles = call.inputs[-1] if call.inputs else None
         record = None if angles is None else self._records.find(angles)
         coarse = record and record.coarse
@@ -107,25 +103,25 @@ class Causes:
         flushed = coarse = None
         if outcome.dtype == torch.float16 and outcome.true is not None and not call.op.is_product:
             flushed = site if _measure.share_flushed(outcome.low, outcome.true) else None
-        if not flushed and (call.op.moves or name in _KEEPS_ZEROS):
+        if not flushed and (call.op.moves or name in Trait.KEEPS_ZEROS):
             flushed = next((record.flushed for record in given if record.flushed), None)
         is_outer = call.op.is_product and bool(call.inputs) and call.inputs[0].shape[-1:] == (1,)
-        if call.op.moves or name in _MAKES_ANGLES or is_outer:
+        if call.op.moves or name in Trait.ARITHMETIC or name == "outer" or is_outer:
             coarse = next((record.coarse for record in given if record.coarse), None)
             if not coarse and outcome.tensor.itemsize == 2 and outcome.true is not None:
                 is_exact = _is_exact(outcome.true, outcome.dtype)
-                coarse = None if is_exact else (site, outcome.dtype, name not in _ops.CASTS)
+                coarse = None if is_exact else (site, outcome.dtype, not call.op.is_cast)
             elif not coarse and outcome.tensor.itemsize > 2:
                 halves = [t for t in call.inputs if t.itemsize == 2 and not _is_exact(t, t.dtype)]
                 coarse = (site, halves[0].dtype, True) if halves else None
         saturated = (site, outcome.dtype) if _saturates(outcome) else None
-        if not saturated and (call.op.moves or name in _KEEPS_ONES):
+        if not saturated and (call.op.moves or name in Trait.KEEPS_ZEROS or name == "sub"):
             saturated = next((record.saturated for record in given if record.saturated), None)
         if flushed or coarse or saturated or self._records.find(outcome.tensor):
             record = self._records.of(outcome.tensor)
             record.flushed, record.coarse, record.saturated = flushed, coarse, saturated
 
-    def _given(self, call: Call) -> list[Record]:
+    def _given(self, call: OpCall) -> list[Record]:
         return [record for tensor in call.inputs if (record := self._records.find(tensor))]
 
     def _non_finite(self, outcome: Outcome) -> tuple[Suspect, Tensor | None] | None:
@@ -180,7 +176,7 @@ class Causes:
         is_large = site.phase == FORWARD and _LARGE < outcome.peak < 1e30
         if (
             is_large
-            and name in (*_ops.CASTS, "add", "sub", "linspace", "arange")
+            and name in ("to", "copy", "add", "sub", "linspace", "arange")
             and low.numel() > 1
             and self._run_so_far(outcome)[0] < _RUNNING_SUM
         ):
@@ -228,15 +224,15 @@ def overflow(outcome: Outcome) -> Suspect | None:
 def _may_mask(outcome: Outcome) -> bool:
     """A mask starts from a huge constant. Ordinary values that grow too negative are not one."""
     call, huge = outcome.call, torch.finfo(outcome.dtype).max / 2
-    if call.op.is_product or call.op.name in _ops.TOTALS or outcome.site.is_backward:
+    if call.op.is_product or call.op.name in Trait.TOTALS or outcome.site.is_backward:
         return False
     given = [outcome.before if t is outcome.tensor else t for t in call.inputs]
     peaks = (_measure.finite_peak(tensor) for tensor in given if tensor is not None)
     return call.has_literal_beyond(huge) or any(peak >= huge for peak in peaks)
 
 
-def _running_variance(call: Call, site: Site) -> Iterator[Suspect]:
-    """An infinite one shows in no result until evaluation, and then as zeros."""
+def _running_variance(call: OpCall, site: Site) -> Iterator[Suspect]:
+    """An infinite running variance shows in no result until evaluation, where it gives zeros."""
     stored = call.named.get("running_var")
     is_half = stored is not None and stored.dtype == torch.float16
     if stored is None or not is_half or _measure.peak(stored) != math.inf:
@@ -252,7 +248,7 @@ def _running_variance(call: Call, site: Site) -> Iterator[Suspect]:
 def _saturates(outcome: Outcome) -> bool:
     """Tell whether values just short of 1 were rounded to it."""
     low, true = outcome.low, outcome.true
-    if outcome.peak != 1 or true is None or outcome.call.op.name not in _NEARS_ONE:
+    if outcome.peak != 1 or true is None or outcome.call.op.name not in Trait.NEARS_ONE:
         return False
     return outcome.dtype.itemsize == 2 and bool(((low.abs() == 1) & (true.abs() < 1)).any())
 

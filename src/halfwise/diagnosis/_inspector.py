@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfwise.diagnosis import _causes, _measure, _ops
+from halfwise.diagnosis import _causes, _measure
 from halfwise.diagnosis._causes import Causes, Outcome
 from halfwise.diagnosis._findings import DATA, FORWARD, OVERFLOW, STEP
-from halfwise.diagnosis._follow import Follower
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._magnitudes import Layers
-from halfwise.diagnosis._ops import Call, is_examinable
+from halfwise.diagnosis._ops import OpCall, is_examinable
+from halfwise.diagnosis._propagation import Follower
 from halfwise.diagnosis._records import Damage, Records, Suspect
 from halfwise.diagnosis._rerun import rerun, results
 from halfwise.diagnosis._sites import Site, Sites
 from halfwise.ops._floats import HALVES
-from halfwise.policy._table import Kind, default_entry
+from halfwise.policy._table import Kind, Trait, default_entry
 
-# These come from `finfo(x.dtype).min`, which fits whatever type the run has.
+# Values beyond this come from `finfo(x.dtype).min`, which fits whatever type the run has.
 _EXTREME = 1e38
 
 
@@ -39,7 +39,7 @@ class Inspector:
         self.halves: dict[torch.dtype, int] = {}
         self._causes, self._ledger, self._target = Causes(self.records, sites), ledger, target
 
-    def before(self, call: Call, site: Site) -> Notes:
+    def before(self, call: OpCall, site: Site) -> Notes:
         if site.phase == STEP or call.op.name == "local_scalar_dense":
             for tensor in call.inputs:
                 self.follower.reach(tensor)
@@ -51,14 +51,14 @@ class Inspector:
             other = self._on_shadows(call) if all(d.shadow is not None for d in damages) else None
         elif self._target is None and self._rounds(call):
             other = rerun(call, torch.float32)
-            if call.op.name in _ops.ADDS:
+            if call.op.name in Trait.ADDS:
                 before = [target.clone() for target in call.targets]
         if call.targets and not call.op.moves:
             changed = [t for t in call.targets if any(t is given for given in call.inputs)]
             were_finite = all(map(_measure.is_finite, changed))
         return Notes(damages, other, before, were_finite)
 
-    def after(self, call: Call, site: Site, notes: Notes, returned: Any) -> None:
+    def after(self, call: OpCall, site: Site, notes: Notes, returned: Any) -> None:
         for index, tensor in enumerate(results(call, returned)):
             other = notes.other[index] if notes.other and index < len(notes.other) else None
             if not isinstance(other, Tensor) or not isinstance(tensor, Tensor):
@@ -72,7 +72,13 @@ class Inspector:
                 self._examine(call, site, notes, index, tensor, other)
 
     def _examine(
-        self, call: Call, site: Site, notes: Notes, index: int, tensor: Tensor, other: Tensor | None
+        self,
+        call: OpCall,
+        site: Site,
+        notes: Notes,
+        index: int,
+        tensor: Tensor,
+        other: Tensor | None,
     ) -> None:
         if tensor.dtype in HALVES:
             self.halves[tensor.dtype] = self.halves.get(tensor.dtype, 0) + 1
@@ -102,7 +108,7 @@ class Inspector:
         if notes.damages:
             self._follow(outcome, notes.damages)
         else:
-            self._judge(outcome, is_minor or call.op.name in _ops.ACCUMULATES)
+            self._judge(outcome, is_minor or call.op.name in Trait.SCATTERS)
         is_total = not tensor.dim() and bool(call.inputs) and call.inputs[0].dim() > 0
         if is_total and site.phase == FORWARD and not site.in_module and not call.targets:
             self.follower.reach(tensor)
@@ -162,7 +168,7 @@ class Inspector:
         is_next = is_half and (
             (largest > limit and call.op.is_product) or largest <= limit < highest
         )
-        if call.op.name in _ops.CASTS and site.op not in _ops.CASTS:
+        if call.op.is_cast and site.op not in Trait.CASTS:
             # An op that halfwise widens meets the half type in its casts, and not in its kernel.
             is_read = call.inputs[0].itemsize == 2 and default_entry(site.op).kind is Kind.PRODUCT
             is_next = (is_half or is_read) and highest > torch.finfo(torch.float16).max
@@ -176,30 +182,31 @@ class Inspector:
         record = self.records.find(outcome.tensor)
         return outcome.dtype.itemsize > 2 or (record is not None and record.is_wide)
 
-    def _rounds(self, call: Call) -> bool:
+    def _rounds(self, call: OpCall) -> bool:
         """Tell whether a call may round to a half type."""
         dtype = call.named.get("dtype")
         types = {tensor.dtype for tensor in (*call.inputs, *call.targets)} | {dtype}
         if types.isdisjoint(HALVES):
             return False
-        if call.op.name not in _ops.CASTS:
+        if not call.op.is_cast:
             return not call.op.moves
         source = call.args[call.op.name == "copy"]
         written = call.targets[0].dtype if call.targets else dtype
         return written in HALVES and getattr(source, "dtype", written) != written
 
-    def _on_shadows(self, call: Call) -> list[Any] | None:
-        if self._target is None and call.op.name in _ops.CLAMPS and _hides_overflow(call):
+    def _on_shadows(self, call: OpCall) -> list[Any] | None:
+        if self._target is None and call.op.name in Trait.CLAMPS and _hides_overflow(call):
             shadow = self.records.shadow(call.inputs[0])
             return [shadow.float().clone()]
         return rerun(call, torch.float32, self.records.shadow)
 
     def _compare_choices(
-        self, call: Call, tensor: Any, other: Tensor, damages: list[Damage]
+        self, call: OpCall, tensor: Any, other: Tensor, damages: list[Damage]
     ) -> None:
-        """Integers have no shadows, so an index that changes is a result."""
-        is_choice = call.op.name in _ops.CHOOSES
-        if tensor.layout != torch.strided or not (is_choice or call.op.name in _ops.COMPARES):
+        """Damage cannot be followed through integers, so it counts if an index changes."""
+        is_index = call.op.name in Trait.CHOOSES and tensor.dtype != torch.bool
+        is_choice = is_index or call.op.name == "to"
+        if tensor.layout != torch.strided or not (is_choice or call.op.name in Trait.COMPARES):
             return
         is_same = torch.equal(tensor, other.to(tensor.dtype))
         for damage in damages:
@@ -208,7 +215,7 @@ class Inspector:
             elif is_same and all(map(_measure.is_finite, call.inputs)):
                 damage.is_loose_end = False
 
-    def _stays_wide(self, call: Call, site: Site, tensor: Tensor) -> bool:
+    def _stays_wide(self, call: OpCall, site: Site, tensor: Tensor) -> bool:
         """Tell whether mixed precision would keep this result in float32."""
         given = (self.records.find(t) for t in call.inputs if t.dim())
         is_wide = call.op.is_wide or default_entry(site.op).rule == "float32"
@@ -219,7 +226,7 @@ class Inspector:
         return is_wide
 
     def _forecast(
-        self, call: Call, site: Site, index: int, true: Tensor, other: Tensor | None, as_is: bool
+        self, call: OpCall, site: Site, index: int, true: Tensor, other: Tensor | None, as_is: bool
     ) -> Tensor:
         """Return the values that a result would have in the target type."""
         half = self._target
@@ -229,7 +236,7 @@ class Inspector:
             is_over = call.op.is_product and any(
                 limit < _measure.finite_peak(t) < _EXTREME for t in call.inputs
             )
-            if call.op.name in _ops.ACCUMULATES:
+            if call.op.name in Trait.SCATTERS:
                 other = (rerun(call, half) or [None])[0]
             elif is_over and "attention" not in call.op.name:
                 again = rerun(call, torch.float32, lambda tensor: tensor.to(half))
@@ -258,7 +265,7 @@ def _rounded(values: Tensor, half: torch.dtype) -> Tensor:
     return rounded.where(values.abs() < _EXTREME, values)
 
 
-def _hides_overflow(call: Call) -> bool:
+def _hides_overflow(call: OpCall) -> bool:
     """Tell whether a clamp only cuts at the type's limit, as T5's does. That heals nothing."""
     first, *rest = call.args
     if not is_examinable(first) or first.dtype != torch.float16 or call.targets:

@@ -108,7 +108,7 @@ class Ledger:
         return [self._finding(entry, largest_gradient) for entry in shown], len(probes)
 
     def _is_probe(self, entry: _Entry) -> bool:
-        """A dynamic scale rises until gradients overflow, and that step is skipped."""
+        """Tell whether a loss scaler caused this overflow, as it does to find its limit."""
         first = entry.first
         if self.scale is None or first.kind != OVERFLOW or not first.site.is_backward:
             return False
@@ -171,9 +171,9 @@ def _rank(entry: _Entry) -> tuple[bool, int, int]:
 
 
 def _saving_scale(faintest: float, largest: float, dtype: torch.dtype) -> float | None:
-    """Return a power of two that lifts the faintest gradients, and leaves the largest room."""
+    """Return a power of two that lifts the faintest gradients, with room for the largest."""
     info = torch.finfo(dtype)
     wanted = math.ceil(math.log2(16 * info.tiny / faintest)) if faintest < math.inf else 16
     allowed = math.floor(math.log2(info.max / 4 / largest)) if largest else wanted
-    # A power of two short leaves a digit less. Ten short leave none.
+    # Each power of two below `wanted` costs one of float16's ten bits.
     return 2.0 ** max(min(wanted, allowed), 1) if allowed > max(wanted - 10, 0) else None

@@ -23,13 +23,13 @@ class Suspect:
     value: float | None = None
     detail: str = ""
     is_mask: bool = False  # it only made some values minus infinity
-    is_minor: bool = False  # in a forecast: it needs more in half than mixed precision puts there
+    is_minor: bool = False  # in a forecast: mixed precision would avoid it
     is_in_place: bool = False  # the op writes to a tensor that it is given
     order: int = 0
     call: int = 0  # the number of the op's call, which may write many tensors
     step: int = 1
-    policy: Policy | None = None  # that the run is under, which a fix builds on
-    key: object = None  # of its finding, once it is confirmed
+    policy: Policy | None = None  # the one in force, which a fix builds on
+    key: object = None  # identifies its finding, once it is confirmed
     spoils_loss: bool = False
     carriers: set[tuple[str, str]] = field(default_factory=set)  # ops that would overflow next
     layers: dict[str, float] = field(default_factory=dict)
@@ -38,9 +38,10 @@ class Suspect:
 
 @dataclass(eq=False)
 class Damage:
-    """`shadow` holds the block's other values: the true ones; or, in a forecast, the half ones.
+    """What is wrong in a block of memory. `shadow` holds the values that it should have.
 
-    Without it, all that is known is that the NaNs and infinities come from the suspects.
+    In a forecast, where the run is float32, it holds the half values instead. Without a shadow,
+    we know only that the NaNs and infinities come from the suspects.
     """
 
     suspects: list[Suspect]
@@ -55,9 +56,9 @@ class Record:
     damage: Damage | None = None
     flushed: Site | None = None  # where some of its zeros were not zero
     saturated: tuple[Site, torch.dtype] | None = None  # where values near 1 became exactly 1
-    # Where it had only half's digits, and whether it came there with no more.
+    # Where it was held in half, and whether its inputs were already half there.
     coarse: tuple[Site, torch.dtype, bool] | None = None
-    sums: tuple[Site, int, Tensor | None] | None = None  # who keeps adding, how often, and the loss
+    sums: tuple[Site, int, Tensor | None] | None = None  # a running sum: its site, steps and error
     is_wide: bool = False  # in a forecast: mixed precision would keep it in float32
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from halfwise._core import flattened
-from halfwise.diagnosis._ops import Call, is_examinable
+from halfwise.diagnosis._ops import OpCall, is_examinable
 
 
-def results(call: Call, returned: Any) -> list[Any]:
+def results(call: OpCall, returned: Any) -> list[Any]:
     """Return what a call wrote: the tensors that it changed, or else all that it returned."""
     if call.op.written:
         return list(call.targets)
@@ -19,7 +19,7 @@ def results(call: Call, returned: Any) -> list[Any]:
 
 
 def rerun(
-    call: Call, dtype: torch.dtype, values: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    call: OpCall, dtype: torch.dtype, values: Callable[[Tensor], Tensor] = lambda tensor: tensor
 ) -> list[Any] | None:
     """Return the call's results in `dtype`, from `values` of its tensors; `None` if it fails."""
     if not call.can_repeat:
@@ -46,6 +46,6 @@ def rerun(
     args = tuple(named.pop(name) for name in call.op.arguments[: len(call.args)])
     try:
         with warnings.catch_warnings(action="ignore"):
-            return results(Call(call.func, args, named), call.func(*args, **named))
+            return results(OpCall(call.func, args, named), call.func(*args, **named))
     except (RuntimeError, TypeError, ValueError, IndexError):  # No such kernel, or no room.
         return None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from halfwise import _torch
 from halfwise._errors import LIBRARIES, user_line
 from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STEP
-from halfwise.diagnosis._ops import CASTS, Op
+from halfwise.diagnosis._ops import Op
 from halfwise.policy import Policy
 from halfwise.policy._names import canonical
 from halfwise.runtime._apply import apply
@@ -62,7 +62,7 @@ class Site(NamedTuple):
     @property
     def is_written_cast(self) -> bool:
         """Tell whether the user's own line asks for a type, which no policy overrides."""
-        is_cast = self.op in (*CASTS, "arange", "linspace") and not self.is_backward
+        is_cast = self.op in ("to", "copy", "arange", "linspace") and not self.is_backward
         return is_cast and bool(_WRITTEN_CAST.search(self.line))
 
     @property
@@ -106,7 +106,7 @@ class Sites:
             code = frame.f_code
             if code is _torch.MODULE_CALL:
                 modules.append(frame.f_locals["self"])
-            elif code.co_name in _LOADERS and code.co_filename == _MODULE and op.name in CASTS:
+            elif op.is_cast and code.co_name in _LOADERS and code.co_filename == _MODULE:
                 names, name = frame.f_locals, _LOADERS[code.co_name]
                 modules.append(names["module" if code.co_name == "load" else "self"])
             elif not code.co_filename.startswith(_LIBRARIES):
@@ -159,7 +159,7 @@ class Sites:
             path = (self.weight_name(leaf) or "").rpartition(".")[0]
             return Site(BACKWARD, path, source or user_line(), "accumulate_grad", op.name)
         number = _torch.node_number(node)
-        # The threads number their nodes apart. The one that has only just passed it made it.
+        # Each thread numbers its own nodes. The maker is the one whose count is just past this.
         threads = [t for t, count in self._counts.items() if 0 < count - number <= _REMEMBERED]
         thread = min(threads, key=self._counts.__getitem__, default=None)
         made: Site | None = None if thread is None else self._made[thread][number % _REMEMBERED]

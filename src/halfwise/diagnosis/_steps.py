@@ -55,7 +55,7 @@ class Steps:
         finished, outputs = self._last.get(module, (0, set()))
         if self._infers and _descend_from(inputs, outputs):
             if not self._has_cell:
-                # The cell marks the steps from now on. An embedding ahead of it began one in vain.
+                # The cell marks the steps from now on. Undo any that an embedding before it began.
                 self.finished, self._model, self._has_cell = finished, weakref.ref(module), True
         elif self.has_stepped or (is_repeat and not self._will_train):
             self._finish()

@@ -18,7 +18,7 @@ from halfwise.diagnosis import _autocast, _ops
 from halfwise.diagnosis._findings import MISMATCH, STEP
 from halfwise.diagnosis._inspector import Inspector
 from halfwise.diagnosis._ledger import Ledger
-from halfwise.diagnosis._ops import Call, floats
+from halfwise.diagnosis._ops import OpCall, floats
 from halfwise.diagnosis._records import Suspect
 from halfwise.diagnosis._sites import Site, Sites, module_arguments
 from halfwise.diagnosis._steps import Steps
@@ -64,7 +64,7 @@ class Watch(_torch.DispatchMode):
             scaler, self.sites.scaler = self.sites.scaler, None
             if scaler and scaler.is_dynamic:
                 self._note_scale(scaler.value.item())
-            call = Call(func, args, kwargs)
+            call = OpCall(func, args, kwargs)
             if site.is_ours or op.name.startswith("amp_"):
                 self._loss_scaling(call)
             else:
@@ -120,7 +120,7 @@ class Watch(_torch.DispatchMode):
         except Exception as error:
             self.unchecked.setdefault(name, first_line(error))
 
-    def _loss_scaling(self, call: Call) -> None:
+    def _loss_scaling(self, call: OpCall) -> None:
         """Gradients that get here are results, and what a scaler makes of them is no damage."""
         for tensor in call.inputs:
             self.inspector.follower.reach(tensor)
@@ -133,7 +133,7 @@ class Watch(_torch.DispatchMode):
     def _note_scale(self, scale: float) -> None:
         self.ledger.scale = max(self.ledger.scale or 0.0, scale)
 
-    def _note_mismatch(self, call: Call, site: Site, error: RuntimeError) -> None:
+    def _note_mismatch(self, call: OpCall, site: Site, error: RuntimeError) -> None:
         tensors = [*call.targets, *call.inputs]
         types = sorted({tensor.dtype for tensor in tensors}, key=lambda dtype: dtype.itemsize)
         if len(types) > 1 and "type" in str(error).lower():

@@ -76,7 +76,7 @@ def reduce_hook(state: Reducer, bucket) -> Future[Tensor]:  # type: ignore[no-un
         state._advance()
         if ranks == 1 or not buffer.numel():
             future.set_result(buffer)
-        elif buffer.is_sparse:  # It has no equal shares, so it is sent as it is.
+        elif buffer.is_sparse:  # It cannot be cut into equal shares, so it is sent whole.
             dist.all_reduce(buffer, group=state.group)
             future.set_result(buffer.div_(ranks))
         else:

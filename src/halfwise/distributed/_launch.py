@@ -78,12 +78,12 @@ def init(
 def _arrange_clean_exit() -> None:
     """Keep gloo's threads from aborting the process as it ends.
 
-    They take the GIL to free a collective's tensors, which is fatal once Python is shutting down.
+    In PyTorch 2.13 they take the GIL to free a collective's tensors, which is fatal during exit.
     """
     # Making an optimizer imports this, and its default arguments would then hold the group for
     # good. With no such holder, `destroy_process_group` joins the threads.
     importlib.import_module("torch.distributed.nn")
-    # A DDP wrapper holds the group too. Joining could hang on a dead rank, so only lend the GIL.
+    # A DDP wrapper holds the group too. A join could hang on a dead rank, so sleep to free the GIL.
     atexit.register(time.sleep, 0.1)
 
 

@@ -80,7 +80,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def _largest(rows: Tensor) -> Tensor:
     """Return each row's largest finite magnitude, as a column."""
-    if rows.is_cpu:  # Elsewhere, asking whether this short cut held would make the host wait.
+    if rows.is_cpu:  # On a GPU, the `isfinite` test below would make the host wait.
         largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
         if largest.isfinite().all():
             return largest

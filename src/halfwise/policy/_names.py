@@ -70,6 +70,12 @@ def canonical(spelling: str) -> str:
     return _ALIASES.get(name, family)
 
 
+@functools.cache
+def kernel_name(spelling: str) -> str:
+    """Return the canonical name of an op that the dispatcher runs. `_foreach_add_` gives add."""
+    return canonical(spelling.removeprefix("_foreach")).replace("to_copy", "to")
+
+
 def op_set(names: str) -> frozenset[str]:
     """Return the ops in a list of canonical names with spaces between."""
     return frozenset(names.split())

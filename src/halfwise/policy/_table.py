@@ -1,11 +1,12 @@
-"""The default rule of every op, and how its sums are kept in float32. A new rule is one word here.
+"""One record for each op: its default rule, how its sums are kept in float32, and its traits.
 
-An op that is not listed follows its inputs on the stock kernel.
+The lists hold canonical names and globs. An op on none follows its inputs on the stock kernel.
 """
 
 import enum
+import fnmatch
 import functools
-from fnmatch import fnmatchcase
+import re
 from typing import NamedTuple
 
 
@@ -24,9 +25,80 @@ class Kind(enum.Enum):
     COMPOSITE = enum.auto()  # written in Python from other ops, which get their own rules
 
 
-class Entry(NamedTuple):
+@enum.unique
+class Trait(enum.Enum):
+    """What an op does to numbers, with the ops that do it. Ask with `op in Trait.SUMS`."""
+
+    # These only pass on numbers, as the kinds UNTOUCHED, MOVE and COPY do.
+    MOVES = """cat stack where flip roll tril triu neg abs slice alias lift_fresh_copy unsafe_view
+        full full_like new_full scalar_tensor pixel_*shuffle constant_pad_nd slice_backward
+        select_backward"""
+    CASTS = "to copy"
+    COPIES = "to clone alias detach lift_fresh_copy expand expand_as unsqueeze"
+    FILLS = "scalar_tensor full full_like new_full zeros zeros_like new_zeros ones* new_ones"
+    LOOKS_UP = "embedding embedding_bag index_select getitem gather take"
+    # These read no numbers from their first argument.
+    CREATES = "empty* new_* zeros* ones* full* rand* resize* set set_* sym_* is_* *_like"
+    DRAWS = """bernoulli cauchy exponential geometric log_normal multinomial normal poisson rand
+        rand_like randint* randn* random randperm uniform"""
+
+    ARITHMETIC = "add sub mul div"
+    ADDS = "add sub addcdiv addcmul lerp fused_adam fused_adamw fused_sgd fused_adagrad"
+    SUMS = "sum nansum mean nanmean cumsum avg_pool?d adaptive_avg_pool?d"
+    TOTALS = SUMS + " nll_loss prod"  # A loss ends in one of these.
+    # These add many values into one element, and may round after each.
+    SCATTERS = """index_add index_reduce scatter_add scatter_reduce segment_reduce put index_put
+        index_put_impl unsafe_index_put embedding_*backward"""
+    # The stock half kernels of these may sum or square in half too.
+    SUMS_IN_HALF = """fold embedding_bag normalize local_response_norm lp_pool[12]d weight_norm
+        sum_to_size cumprod addbmm bilinear conv_tbc"""
+    # The dispatcher runs these for the ops of the kind PRODUCT.
+    PRODUCT_KERNELS = "convolution_backward addmm_activation mkldnn_rnn_layer *attention*"
+    ATTENTION = "scaled_dot_product_attention"
+    BIAS_FIRST = "addmm addmv addbmm baddbmm"
+    RECURRENT = "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_*_cell"
+    # ATen can work these out from their operands alone, one element at a time.
+    POINTWISE = """add sub mul div neg abs square sqrt rsqrt reciprocal pow exp expm1 log log1p log2
+        log10 sin tanh atan sigmoid erf softplus relu leaky_relu elu gelu silu clamp clamp_min
+        clamp_max maximum minimum"""
+
+    # Moderate inputs can give results outside a half type's range.
+    GROWS = """exp exp2 expm1 pow square reciprocal rsqrt sinh cosh prod cumprod sum nansum cumsum
+        var norm var_mean dot vdot linalg_vecdot linalg_det ldexp"""
+    # Their results are moderate whatever they read.
+    BOUNDED = """softmax softmin sigmoid hardsigmoid tanh hardtanh softsign erf sin cos atan sign
+        normalize log log2 log10 log1p exp batch_norm instance_norm layer_norm group_norm
+        rms_norm"""
+    POSITIVE = "abs square sqrt exp sigmoid softmax softplus norm var std"
+    NEARS_ONE = "sigmoid tanh softmax clamp clamp_max erf cos"
+    KEEPS_ZEROS = "sqrt mul div add mean sum pow clamp_min clamp"
+    CLAMPS = "clamp clamp_min clamp_max hardtanh maximum minimum"
+    RECTIFIES = "relu relu6 hardsigmoid softshrink"
+    READS_ANGLES = "sin cos tan polar"
+
+    ROUNDS = "ceil floor round trunc frac floor_divide remainder fmod"
+    COMPARES = "lt le gt ge"
+    # The least change in an input can change their whole result.
+    CHOOSES = """argmax argmin argsort sort topk kthvalue sign signbit heaviside eq ne lt le gt ge
+        equal isclose allclose searchsorted bucketize unique unique2 unique_consecutive
+        unique_dim"""
+    SORTS = "sort topk kthvalue"  # Their values are continuous, and only their indices jump.
+    JUMPS = "threshold hardshrink copysign histc histogram fake_quantize_per_*_affine"
+    FINDS_ZEROS = "any all logical_not logical_and logical_or count_nonzero to"
+    FINDS_NON_FINITE = "isnan isinf isfinite isposinf isneginf"
+    SETS_SIZE = "arange linspace nonzero argwhere"  # The numbers read give the result's shape.
+
+    def __contains__(self, op: str) -> bool:
+        return self in default_entry(op).traits
+
+
+class _Default(NamedTuple):
     rule: str
     kind: Kind
+
+
+class Entry(_Default):
+    traits: tuple[Trait, ...]
 
 
 # The first line that matches wins.
@@ -82,7 +154,7 @@ _LINES = [
         *softmax *softmax_backward_data softmin normalize weight_norm local_response_norm
         embedding_bag index_add index_reduce scatter_add scatter_reduce segment_reduce fold
         avg_pool?d adaptive_avg_pool?d lp_pool?d interpolate sum_to_size diff gradient
-        unsafe_masked_* cross tanhshrink
+        unsafe_masked_* cross tanhshrink addcdiv atanh polygamma
     """),
     ("follow", Kind.COPY, """
         embedding take getitem index_select gather take_along_dim repeat repeat_interleave tile
@@ -100,7 +172,14 @@ _LINES = [
 @functools.cache
 def default_entry(op: str) -> Entry:
     """Return the built-in entry for an op, given by its canonical name."""
-    for rule, kind, patterns in _LINES:
-        if any(fnmatchcase(op, pattern) for pattern in patterns.split()):
-            return Entry(rule, kind)
-    return Entry("follow", Kind.STOCK)
+    lines = (line[:2] for line in _LINES if _matcher(line[2]).match(op))
+    entry = Entry(*next(lines, ("follow", Kind.STOCK)))
+    is_move = entry.kind in (Kind.UNTOUCHED, Kind.MOVE, Kind.COPY) and "batch_norm" not in op
+    traits = (t for t in Trait if _matcher(t.value).match(op) or (is_move and t is Trait.MOVES))
+    entry.traits = tuple(traits)
+    return entry
+
+
+@functools.cache
+def _matcher(globs: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs.split())))

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from halfwise.testing._findings import Finding, describe
+from halfwise.testing._rounding import Round
 from halfwise.testing._runs import Result, Runner, as_float64
 from halfwise.testing._tensors import Directions, finite, norm, rms, unit
-from halfwise.testing._trace import Round
 
 # Relative to the tensor's size, in the order tried. Small ones step over fewer kinks, and large
 # ones see a slope that is tiny beside the output.
@@ -32,7 +32,7 @@ class _Slope(NamedTuple):
 
     step: float
     central: Tensor
-    # Half the gap between the slopes on the two sides.
+    # This is half the gap between the slopes on the two sides.
     bend: float
 
 

@@ -13,29 +13,25 @@ from torch.overrides import TorchFunctionMode
 from halfwise import _torch
 from halfwise._core import map_tensors, tensors_in
 from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._names import kernel_name
+from halfwise.policy._table import Trait
 from halfwise.runtime import autocast
 from halfwise.testing._isolation import Surroundings
 from halfwise.testing._tensors import address
 
-Call = Callable[[Any, Args, Kwargs], Any]
-# Given the next step to call, and an ATen op with its arguments.
-Step = Callable[[Call, Any, Args, Kwargs], Any]
+NextStep = Callable[[Any, Args, Kwargs], Any]
+# A step is given the next step to call, and an ATen op with its arguments.
+Step = Callable[[NextStep, Any, Args, Kwargs], Any]
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
     **dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
 }
-_DRAWS = {
-    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
-    *("poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random"),
-    *("randperm", "uniform"),
-}
 
 
-@functools.cache
 def op_name(func: Any) -> str:
     """Return `add` for `aten.add_.Tensor`."""
-    return func.__name__.partition(".")[0].removesuffix("_")
+    return kernel_name(func.__name__.partition(".")[0])
 
 
 class Intercept(_torch.DispatchMode):
@@ -43,7 +39,7 @@ class Intercept(_torch.DispatchMode):
 
     def __init__(self, steps: list[Step]) -> None:
         super().__init__()
-        self._call: Call = lambda func, args, kwargs: func(*args, **kwargs)
+        self._call: NextStep = lambda func, args, kwargs: func(*args, **kwargs)
         for step in reversed(steps):
             self._call = functools.partial(step, self._call)
 
@@ -54,7 +50,7 @@ class Intercept(_torch.DispatchMode):
             return self._call(func, args, kwargs or {})
 
 
-def widen(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def widen(call: NextStep, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Run an op in float64, whatever its inputs are and whatever type it is asked for."""
     if func.is_view:
         return call(func, args, kwargs)
@@ -119,7 +115,7 @@ def plain_kernels() -> Iterator[None]:
         yield
 
 
-def same_draws(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def same_draws(call: NextStep, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Draw the same random numbers for every dtype and device, which PyTorch does not."""
     name = op_name(func)
     if name == "native_dropout" and args[2] is not False and args[1] < 1:
@@ -127,7 +123,7 @@ def same_draws(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
         mask = torch.empty(source.shape, dtype=torch.float32, device="cpu").bernoulli_(kept)
         mask = mask.to(source.device, torch.bool)
         return source * mask / kept, mask
-    if name not in _DRAWS or "out" in kwargs:
+    if name not in Trait.DRAWS or "out" in kwargs:
         return call(func, args, kwargs)
 
     def on_cpu(value: Any) -> Any:
@@ -162,9 +158,9 @@ class Survey:
         """Note tensors that belong to the run."""
         self._own.update(map(address, tensors_in(value)))
 
-    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, call: NextStep, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = op_name(func)
-        self.is_random |= name in _DRAWS or name == "native_dropout"
+        self.is_random |= name in Trait.DRAWS or name == "native_dropout"
         if name != "lift_fresh":  # `torch.tensor(...)`
             for tensor in tensors_in((args, kwargs)):
                 if address(tensor) and address(tensor) not in self._own:

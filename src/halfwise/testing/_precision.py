@@ -16,10 +16,10 @@ from torch import Tensor
 from halfwise._errors import type_name
 from halfwise.ops._floats import HALVES
 from halfwise.testing._findings import Finding, describe
+from halfwise.testing._rounding import Follow, Record, Round, rounded
 from halfwise.testing._runs import Result, Runner, as_float64
 from halfwise.testing._subject import BackwardError
 from halfwise.testing._tensors import finite, is_dense_float, norm, peak, rms, unit
-from halfwise.testing._trace import Follow, Record, Round, rounded
 
 # Roundings of relative error that are always allowed: 1.6% in bfloat16 and 0.4% in float16. The
 # wide types sum in their own precision, so their error grows with the length of a sum.
@@ -123,7 +123,7 @@ class Comparison:
         scale: float = 1.0,
         size: float = 0.0,
     ) -> str | None:
-        """Say how `actual` is wrong. The costlier excuses are worked out only if it needs them."""
+        """Say how `actual` is wrong. Rounding is simulated only if the plain bound fails."""
         exact = references[0]()
         if not exact.numel():
             return None

@@ -18,9 +18,9 @@ from halfwise.testing._intercept import (
     same_draws,
     widen,
 )
+from halfwise.testing._rounding import Phase
 from halfwise.testing._subject import Subject, gradients
 from halfwise.testing._tensors import Directions, copy_like, leaves_of
-from halfwise.testing._trace import Phase
 
 # Outputs are differentiated apart, so that a large one cannot hide a small one's error.
 _MOST_GROUPS = 6

@@ -17,7 +17,7 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from halfwise import _torch_export, _torch_kernels
 from halfwise._errors import first_line, type_name
 from halfwise._torch_export import HigherOrderOperator
-from halfwise.conversion import _traits, _variants
+from halfwise.conversion import _variants
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _archive, _calls, _original, _programs, _saving, _trial
 from halfwise.conversion._export._capture import capture, defaults
@@ -29,6 +29,7 @@ from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._rewrite import rewrite
 from halfwise.conversion._source import MARK, Built
 from halfwise.conversion._time_limit import TookTooLong, seconds_allowed
+from halfwise.policy._table import Trait
 
 
 class ExportSource:
@@ -104,10 +105,10 @@ class ExportSource:
         return [self._untouched(module, name, feed) for name, feed in examples.items()], ranges
 
     def run(self, plan: Plan, examples: dict[str, Feed], quick: bool) -> list[Any]:
-        """Slow half products are widened. Unless it is quick, one example runs unchanged."""
+        """Run slow half products in float32. Unless `quick`, one example runs as converted."""
         editor = self._edited(plan)
         for node in () if _torch_kernels.cpu_multiplies(self._dtype) else plan.half:
-            if _traits.is_product(node.op) and node.op not in _traits.RECURRENT:
+            if node.is_product and node.op not in Trait.RECURRENT:
                 call = editor.places[node.key]
                 if call.meta["val"].is_cpu:
                     call.target = _named(functools.partial(_widened, call.target, self._dtype))

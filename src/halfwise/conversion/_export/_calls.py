@@ -15,7 +15,7 @@ from halfwise._errors import type_name
 from halfwise.conversion import _examples
 from halfwise.conversion._examples import Example, Feed, Input
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def user_inputs(program: ExportedProgram, graph: fx.Graph) -> list[fx.Node]:
@@ -83,7 +83,7 @@ class Signature:
             *kwargs,
         ]
 
-    def call(self, flat: Sequence[Any]) -> Call:
+    def call(self, flat: Sequence[Any]) -> Arguments:
         return _torch_export.unflatten(flat, self._spec)
 
     def paths(self) -> list[str]:
@@ -110,13 +110,13 @@ class Signature:
                 flat[index] = value.to(node.meta["val"].device)
         return {node.name: value for node, value in zip(inputs, flat, strict=True)}
 
-    def __call__(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def __call__(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """As a hook, this lets a caller pass any argument by position or by name."""
         given = dict(zip(self._names, args, strict=False)) | kwargs
         is_whole = len(args) + len(kwargs) == len(given) and set(given) == set(self._names)
         return self._arranged(given, "The call") if is_whole else (args, kwargs)
 
-    def _arranged(self, example: Example, place: str) -> Call:
+    def _arranged(self, example: Example, place: str) -> Arguments:
         values = _examples.by_name(example, self._names, place)
         named = zip(self._names[self._count :], values[self._count :], strict=True)
         return tuple(values[: self._count]), dict(named)

@@ -19,7 +19,7 @@ from halfwise._errors import LIBRARIES, first_line
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _calls
-from halfwise.conversion._export._calls import Call
+from halfwise.conversion._export._calls import Arguments
 from halfwise.conversion._export._encoders import zeros_at_padding
 from halfwise.conversion._export._original import (
     attributes_kept,
@@ -116,7 +116,7 @@ def _cause(error: Exception | None) -> str:
     return "".join([*own[-1:], cause])
 
 
-def _alike(module: nn.Module, examples: list[Example]) -> list[Call]:
+def _alike(module: nn.Module, examples: list[Example]) -> list[Arguments]:
     """Return the examples as calls: all by position, or else all by name."""
     signature, calls = inspect.signature(module.forward), []
     is_named = any(isinstance(example, dict) for example in examples)
@@ -141,7 +141,7 @@ def _agree(got: list[Any], wanted: list[Any], name: str, module: nn.Module) -> N
 
 
 def _other_sizes(
-    module: nn.Module, program: ExportedProgram, exported: nn.Module, call: Call
+    module: nn.Module, program: ExportedProgram, exported: nn.Module, call: Arguments
 ) -> list[str]:
     """Compare on a size of 1 and on a larger one, for each dynamic dimension. Return notes."""
     signature, inputs = _calls.Signature(program), _calls.user_inputs(program, program.graph)
@@ -179,13 +179,15 @@ def _other_sizes(
     return refusals[:1]
 
 
-def _attempts(module: nn.Module, calls: list[Call], asked: Any) -> Iterator[tuple[Call, Any]]:
+def _attempts(
+    module: nn.Module, calls: list[Arguments], asked: Any
+) -> Iterator[tuple[Arguments, Any]]:
     """Yield calls to export, each with its dynamic shapes, the most general first."""
 
-    def ones(call: Call) -> int:
+    def ones(call: Arguments) -> int:
         return sum(size <= 1 for tensor in tensors_in(call) for size in tensor.shape)
 
-    def runs(call: Call) -> bool:
+    def runs(call: Arguments) -> bool:
         with contextlib.suppress(ValueError):
             return bool(outputs(module, call, ""))
         return False

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from halfwise import _torch, _torch_export
 from halfwise._torch_export import HigherOrderOperator, OpOverload
+from halfwise.conversion._constants import CHUNK, inspect
 from halfwise.conversion._export import _ops
 from halfwise.conversion._export._programs import arguments, op_name
 from halfwise.conversion._graph import (
@@ -23,7 +24,6 @@ from halfwise.conversion._graph import (
     Role,
     Value,
 )
-from halfwise.conversion._numbers import CHUNK, inspect
 from halfwise.policy._table import Kind, default_entry
 
 _NEAREST = 1

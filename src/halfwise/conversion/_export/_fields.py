@@ -20,8 +20,8 @@ from halfwise.conversion._export._stored import MOST_DIMENSIONS, OWN_LOAD
 
 # A node's other metadata holds paths, lines of source and the history of passes.
 KEPT_METADATA = "custom", "nn_module_stack", "source_fn_stack", "torch_fn"
-# PyTorch only stores or looks up the first of these, or writes them with `repr`. The last three
-# are checked with the record that holds them.
+# These fields may hold any text, since PyTorch only stores them, looks them up or quotes them. The
+# metadata and the specs on the last line are checked with the record that holds them.
 _FREE = re.compile(
     r"ExportedProgram\.torch_version|GraphModule\.treespec_namedtuple_fields key"
     r"|ModuleCallEntry\.fqn|Argument\.as_string(s|_to_argument key)?|ConstantValue\.as_string"

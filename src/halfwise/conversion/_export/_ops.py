@@ -8,18 +8,17 @@ import torch
 from torch import fx
 
 from halfwise import _torch
-from halfwise.conversion import _traits
 from halfwise.conversion._export._programs import arguments, takes_only_shape
 from halfwise.conversion._graph import Role
+from halfwise.conversion._products import sums_nothing
 from halfwise.policy._choices import RULES, choose
 from halfwise.policy._conditions import holds
 from halfwise.policy._names import catalogue
 from halfwise.policy._rules import OpRule
-from halfwise.policy._table import Kind, default_entry
+from halfwise.policy._table import Kind, Trait, default_entry
 
-# These have no public function, and are as safe as the public ops that they come from.
+# These ATen ops have no public function, and are as safe as the public ops that they come from.
 _INTERNAL = {"to", "slice", "alias", "unsafe_view", "lift_fresh_copy", "unique2"}
-_BIAS_FIRST = {"addmm", "addmv", "addbmm", "baddbmm"}
 _BORROWS_SHAPE = {"expand_as", "view_as", "reshape_as"}
 
 
@@ -53,12 +52,12 @@ def _items(node: fx.Node) -> list[fx.Node]:
 def role(op: str, argument: str, is_first: bool) -> Role:
     if (is_first and takes_only_shape(op)) or (not is_first and op in _BORROWS_SHAPE):
         return Role.SHAPE
-    if op == _traits.ATTENTION and argument == "attn_mask":
+    if op in Trait.ATTENTION and argument == "attn_mask":
         return Role.MASK
-    if _traits.is_product(op) and op != _traits.ATTENTION and op not in _traits.RECURRENT:
-        return (
-            Role.ADDEND if argument == "bias" or (is_first and op in _BIAS_FIRST) else Role.FACTOR
-        )
+    is_fused = op in Trait.ATTENTION or op in Trait.RECURRENT
+    if default_entry(op).kind is Kind.PRODUCT and not is_fused:
+        is_bias = argument == "bias" or (is_first and op in Trait.BIAS_FIRST)
+        return Role.ADDEND if is_bias else Role.FACTOR
     return Role.TIED
 
 
@@ -80,7 +79,7 @@ def depth(node: fx.Node, op: str) -> int | None:
     first: Any = node.args[0] if node.args else None
     if op in ("matmul", "mm", "bmm") and isinstance(size := first.meta["val"].shape[-1], int):
         return size
-    is_outer = op == "einsum" and "," in first and _traits.sums_nothing(first)
+    is_outer = op == "einsum" and "," in first and sums_nothing(first)
     return 1 if is_outer else None
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from halfwise import _torch_export
 from halfwise._core import Snapshot
 from halfwise._errors import first_line
-from halfwise.conversion._export._calls import Call
+from halfwise.conversion._export._calls import Arguments
 from halfwise.conversion._export._programs import leaves, repeatable
 from halfwise.runtime._attach import detached
 
@@ -39,13 +39,13 @@ def attributes_kept(model: nn.Module) -> Snapshot:
     return snapshot
 
 
-def outputs(module: nn.Module, call: Call, failure: str) -> list[Any]:
+def outputs(module: nn.Module, call: Arguments, failure: str) -> list[Any]:
     """Run a module, and leave it as it was."""
     with attributes_kept(module):
         return first_outputs(module, call, failure)
 
 
-def first_outputs(module: nn.Module, call: Call, failure: str) -> list[Any]:
+def first_outputs(module: nn.Module, call: Arguments, failure: str) -> list[Any]:
     """Run a module on copies of its buffers and of the inputs. It may build what it left lazy."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     args, kwargs = _torch_export.map_only(Tensor, Tensor.clone, call)

@@ -6,18 +6,20 @@ from typing import Any
 from torch import Tensor
 
 from halfwise import _torch_export
-from halfwise.conversion._export._calls import Call
+from halfwise.conversion._export._calls import Arguments
 
 Axis = tuple[int, int]  # a tensor's place in the call, and a dimension
 
 _MOST_SPLITS = 4
 
 
-def tensors_in(call: Call) -> list[Tensor]:
+def tensors_in(call: Arguments) -> list[Tensor]:
     return [leaf for leaf in _torch_export.flatten(call)[0] if isinstance(leaf, Tensor)]
 
 
-def grown(call: Call, calls: list[Call], runs: Callable[[Call], bool]) -> list[Call]:
+def grown(
+    call: Arguments, calls: list[Arguments], runs: Callable[[Arguments], bool]
+) -> list[Arguments]:
     """Return larger forms of one of the calls that the model runs, the most general first."""
     tensors, others = tensors_in(call), [tensors_in(other) for other in calls]
     axes = [(place, dim) for place, tensor in enumerate(tensors) for dim in range(tensor.ndim)]
@@ -28,11 +30,11 @@ def grown(call: Call, calls: list[Call], runs: Callable[[Call], bool]) -> list[C
         return any(peer.shape[dim] > 1 for peer in peers)
 
     def batches() -> Iterator[list[Axis]]:
-        # Batch first; time first; then batch first, before recurrent states that have it second.
+        # The batch may be first in every tensor, second in all, or second only in recurrent states.
         for split in len(tensors), 0, *range(min(len(tensors) - 1, _MOST_SPLITS), 0, -1):
             yield [(p, d) for p, d in ones if d == (p >= split) or varies(p, d)]
 
-    found: list[Call] = []
+    found: list[Arguments] = []
     sizes: dict[Axis, int] = {}
 
     def takes(group: list[Axis]) -> bool:
@@ -45,13 +47,13 @@ def grown(call: Call, calls: list[Call], runs: Callable[[Call], bool]) -> list[C
         return False
 
     any(map(takes, batches()))
-    takes(empty)  # A cache, at the first step.
-    for dim in sorted({dim for _, dim in ones}):  # One token, at the later steps.
+    takes(empty)  # A decoder's cache is empty at its first step.
+    for dim in sorted({dim for _, dim in ones}):  # Its later steps take one token.
         takes([axis for axis in ones if axis[1] == dim])
     return found
 
 
-def _resized(call: Call, sizes: dict[Axis, int]) -> Call:
+def _resized(call: Arguments, sizes: dict[Axis, int]) -> Arguments:
     larger: dict[int, Any] = {}
     for place, tensor in enumerate(tensors_in(call)):
         shape = [sizes.get((place, dim), size) for dim, size in enumerate(tensor.shape)]

@@ -35,7 +35,7 @@ _CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceE
 
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """The garbage collector walks the whole graph again and again as it grows, to free nothing."""
+    """Pause the garbage collector, which would walk the growing graph often and free nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -15,11 +15,11 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
-from halfwise.conversion._numbers import CHUNK
+from halfwise.conversion._constants import CHUNK
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 LARGE_BYTES = 2048
-# What a small file may grow to, in each of the ways in which ONNX can say much in few bytes.
+# The most that any one expansion, such as inlining or making tensors dense, may add to a model.
 MAX_GROWTH_BYTES = 256 << 20
 # Tied weights may share their bytes, and each is then converted and written by itself.
 _MAX_SHARING = 8

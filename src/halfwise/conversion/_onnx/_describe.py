@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from halfwise.conversion._constants import inspect
 from halfwise.conversion._graph import (
     BOUNDARY,
     GUESSED_DIMENSION,
@@ -19,11 +20,10 @@ from halfwise.conversion._graph import (
     Role,
     Value,
 )
-from halfwise.conversion._numbers import inspect
 from halfwise.conversion._onnx import _blobs, _fused, _ops, _walk
 from halfwise.conversion._onnx._tidy import Type
 from halfwise.conversion._onnx._walk import FLOAT, is_op
-from halfwise.conversion._traits import sums_nothing
+from halfwise.conversion._products import sums_nothing
 from halfwise.policy._onnx_names import PREFIX, torch_names
 
 HALVES = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
@@ -211,7 +211,7 @@ class _Describer:
             return "draws random numbers"
         if node.op_type == "Einsum" and len(node.inputs) > 2 and self._dtype == torch.float16:
             return "its partial products cannot be measured"
-        # ONNX's definition of the second adds a float32 constant, whatever the type.
+        # ONNX defines MeanVarianceNormalization with a float32 constant, whatever the type.
         if not torch_names(node.op_type) or is_op(node, "CastLike", "MeanVarianceNormalization"):
             return "the op has no rule for half"
         for value, allowed in tied:

@@ -1,4 +1,4 @@
-"""The editing steps for ONNX: for the converted model, and for its twin."""
+"""The editing steps for ONNX: for the converted model, and for the float32 twin that checks it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,11 +10,11 @@ import torch
 from halfwise.conversion._graph import Node, Port, Value
 from halfwise.conversion._onnx import _blobs, _ops, _walk
 from halfwise.conversion._onnx._describe import HALVES, Use, arrays
-from halfwise.conversion._onnx._shield import shield_transposes
+from halfwise.conversion._onnx._runtime_workarounds import block_transpose_fusion
 from halfwise.conversion._onnx._tidy import bypass
 from halfwise.conversion._onnx._walk import FLOAT, is_op, set_attribute
 
-# The twin reads a larger weight ready rounded, from disk: a cast would hold two more copies of it.
+# A larger weight is rounded on disk for the twin, since casts would hold two more copies of it.
 _MOST_ROUNDED_ELEMENTS = 1 << 25
 
 
@@ -92,7 +92,7 @@ class OnnxEditor:
             self._pass_name(old, handle)
 
     def finish(self) -> None:
-        """Remove the model's own casts that now do nothing, and steer round a runtime's crash."""
+        """Remove the model's own casts that now do nothing, and avoid ONNX Runtime's crash."""
         for node in self._nodes.values():
             if is_op(node, "Cast") and node.attributes["to"].value == self._half:
                 given = node.inputs[0]
@@ -101,7 +101,7 @@ class OnnxEditor:
                     self._halves.add(node.outputs[0])
                     bypass(node)
         products = [node for node in self._nodes.values() if is_op(node, "MatMul")]
-        shield_transposes(products, self._is_half, self._names, self._main.opset_imports[""])
+        block_transpose_fusion(products, self._is_half, self._names, self._main.opset_imports[""])
 
     def _is_half(self, value: ir.Value) -> bool:
         node = value.producer()

@@ -109,7 +109,7 @@ def _before_the_root(node: ir.Node, add: Builder) -> ir.Value:
 
 
 def _before_the_log(node: ir.Node, add: Builder) -> ir.Value:
-    return add("Exp", add("Min", node.outputs[0], _number(80)))  # float32 holds no more.
+    return add("Exp", add("Min", node.outputs[0], _number(80)))  # exp(80) fits in float32.
 
 
 _INNER: dict[str, Inner] = {

@@ -59,7 +59,7 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
-class _Call(NamedTuple):
+class _Caller(NamedTuple):
     """What the nodes of a function take from one call of it."""
 
     names: ChainMap[str, str]
@@ -95,7 +95,7 @@ class _Inliner:
         self._values = _Names(name for graph in graphs for name in names_in(graph))
         self._nodes = _Names(node.name for graph in graphs for node in graph.node)
 
-    def copy_graph(self, source: Any, graph: onnx.GraphProto, call: _Call | None) -> None:
+    def copy_graph(self, source: Any, graph: onnx.GraphProto, call: _Caller | None) -> None:
         graph.CopyFrom(onnx.GraphProto(**_fields(source, "node", "value_info")))
         if call:
             given = [value.name for value in (*source.input, *source.initializer)]
@@ -109,7 +109,7 @@ class _Inliner:
                     parameter.value = call.names.get(parameter.value, "")
         self._copy_nodes(source, graph, call)
 
-    def _copy_nodes(self, source: Any, graph: onnx.GraphProto, call: _Call | None) -> None:
+    def _copy_nodes(self, source: Any, graph: onnx.GraphProto, call: _Caller | None) -> None:
         for node in source.node:
             if (function := self._functions.get(callee(node))) is not None:
                 self._inline(node, function, graph, call)
@@ -122,7 +122,7 @@ class _Inliner:
                 graph.value_info.append(value)
                 graph.value_info[-1].name = call.name(value.name) if call else value.name
 
-    def _copy_node(self, source: Any, graph: onnx.GraphProto, call: _Call | None) -> None:
+    def _copy_node(self, source: Any, graph: onnx.GraphProto, call: _Caller | None) -> None:
         node = graph.node.add(**_fields(source, "attribute"))
         if call:
             node.name = self._nodes.fresh(source.name or "node")
@@ -145,7 +145,7 @@ class _Inliner:
             for body in attribute.graphs:
                 self.copy_graph(body, copy.graphs.add(), call)
 
-    def _inline(self, node: Any, function: Any, graph: Any, outer: _Call | None) -> None:
+    def _inline(self, node: Any, function: Any, graph: Any, outer: _Caller | None) -> None:
         self._import(function)
         inputs = [*map(outer.name if outer else str, node.input)]
         outputs = [*map(outer.name if outer else str, node.output)]
@@ -159,7 +159,7 @@ class _Inliner:
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         metadata = {**(outer.metadata if outer else {})}
         metadata |= {entry.key: entry.value for entry in node.metadata_props}
-        call = _Call(ChainMap(names), defaults | dict(_bound(node, outer)), metadata)
+        call = _Caller(ChainMap(names), defaults | dict(_bound(node, outer)), metadata)
         start = len(graph.node)
         self._copy_nodes(function, graph, call)
         for position, (formal, actual) in results:
@@ -187,7 +187,7 @@ class _Inliner:
         return {name: self._values.fresh(name) for name in dict.fromkeys(names) if name}
 
 
-def _bound(node: onnx.NodeProto, call: _Call | None) -> Iterator[tuple[str, onnx.AttributeProto]]:
+def _bound(node: onnx.NodeProto, call: _Caller | None) -> Iterator[tuple[str, onnx.AttributeProto]]:
     """Yield a node's attributes by name. A reference to one that was not given is left out."""
     for attribute in node.attribute:
         if not call or not attribute.ref_attr_name:

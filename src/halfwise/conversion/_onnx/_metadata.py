@@ -1,4 +1,4 @@
-"""What a model says about itself. An exporter's traces go, and all the rest is kept."""
+"""A model's metadata. What an exporter recorded of the source code goes, and the rest is kept."""
 
 import re
 from collections import Counter, defaultdict

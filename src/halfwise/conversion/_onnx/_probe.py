@@ -114,7 +114,7 @@ class _Builder:
     def peak(self, value: ir.Value) -> ir.Value:
         size = self("Abs", value)
         finite = self("Where", self("Less", size, _INFINITY), size, _ZERO)
-        # An empty tensor's is -inf, and it did run.
+        # An empty tensor's maximum is -inf, which would be read as a body that did not run.
         return self("Max", self("ReduceMax", finite, keepdims=0), _ZERO)
 
     def _value(self, given: Any) -> ir.Value:

@@ -74,6 +74,7 @@ def _is_too_deep(data: bytes) -> bool:
         for field in fields:
             known = kind.fields_by_number.get(field.field_number)
             is_message = known and known.message_type and isinstance(field.data, bytes)
-            if is_message and len(field.data) >= 2 * (_PARSER_DEPTH - depth):  # A level takes two.
+            # Each level of nesting takes at least two bytes.
+            if is_message and len(field.data) >= 2 * (_PARSER_DEPTH - depth):
                 pending.append((known.message_type, field.data, depth + 1))
     return False

@@ -1,4 +1,4 @@
-"""Running a skeleton and its blobs in ONNX Runtime."""
+"""Running a model in ONNX Runtime, with its large tensors (blobs) mapped from disk."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ class Runtime:
     def __init__(self, time_limit: float | None = None) -> None:
         self._time_limit = time_limit
         self._process: subprocess.Popen[bytes] | None = None
-        # It has no name, so nothing is left of it however the processes end.
+        # The file has no name, so nothing is left of it however the processes end.
         self._spill_file: IO[bytes] | None = None
         self._spilled: dict[object, int] = {}
 
@@ -166,7 +166,7 @@ class Runtime:
                 self.close()
                 raise TookTooLong(seconds)
         try:
-            answer = pickle.load(self._process.stdout)  # It is our own worker's, never a file's.
+            answer = pickle.load(self._process.stdout)  # Only our worker writes this pickle.
         except (EOFError, pickle.UnpicklingError):
             status = self._process.wait()
             self.close()

@@ -14,7 +14,7 @@ from halfwise._errors import first_line
 from halfwise.conversion._onnx import _blobs, _inference, _inline, _metadata, _serde, _walk
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 
-# The nodes that we add need the first. From the last, convolutions and LSTMs take bfloat16.
+# The nodes that we add need opset 9. From opset 22, convolutions and LSTMs take bfloat16.
 _OLDEST_OPSET, _USUAL_OPSET, _BFLOAT16_OPSET = 9, 13, 22
 
 

@@ -1,4 +1,4 @@
-"""Putting a skeleton and its blobs together again, in memory or on disk."""
+"""Putting the large tensors (blobs) back into the model that lacks them (the skeleton)."""
 
 import contextlib
 import mmap
@@ -18,7 +18,7 @@ from halfwise.conversion._onnx._blobs import Blob
 _MOST_INLINE_BYTES = 1 << 30
 # Large tensors start on a page, so that a runtime can map them.
 _PAGE, _MAPPED_BYTES = 4096, 1 << 20
-# It is not hidden, since a model needs it if its save was killed at the wrong instant.
+# A model reads this copy of its weights in mid-save. It is not hidden, as a killed save needs it.
 _INTERIM = "halfwise-{}.data"
 
 
@@ -58,7 +58,7 @@ def save(skeleton: onnx.ModelProto, blobs: list[Blob], originals: list[Path], pa
         try:
             _install(drafts, interim, spent)
         except BaseException:
-            # Once an old file is gone, the way to a tidy folder is forward.
+            # Once an old file is replaced there is no way back, so try to finish the save.
             done = max((n for n, d in enumerate(drafts, 1) if d.is_installed()), default=0)
             if done:
                 _install(drafts[done:], interim, spent)

@@ -47,7 +47,7 @@ def render_fragment(summary: Summary, sources: Sources) -> str:
     """Return the report with no script, and with ids that no other cell has."""
     return "\n".join(
         [
-            # The last two stop MathJax from typesetting what lies between dollar signs.
+            # The last two classes stop MathJax from typesetting what lies between dollar signs.
             '<div class="hw-report hw-embedded tex2jax_ignore mathjax_ignore">',
             f"<style>{_asset('report.css')}</style>",
             *_contents(summary, sources, f"hw-{uuid.uuid4().hex[:8]}-"),

@@ -16,7 +16,8 @@ from torch import Tensor
 from halfwise._core import tensors_in
 from halfwise.ops._floats import FLOATS, HALVES
 from halfwise.policy._arguments import Args, Kwargs
-from halfwise.testing._intercept import Call, op_name
+from halfwise.policy._table import Trait
+from halfwise.testing._intercept import NextStep, op_name
 from halfwise.testing._tensors import (
     address,
     finite,
@@ -27,9 +28,6 @@ from halfwise.testing._tensors import (
     unit,
 )
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_CASTS = ("_to_copy", "copy")
-_MOVES = (*_CASTS, "clone", "_unsafe_view", "fill", "zero")
 # How many roundings apart two runs' tensors may be and still count as the same one.
 _NEAR = 6
 # The runs make different calls in places, so a call may be this far ahead in the record.
@@ -54,12 +52,18 @@ def _dense(value: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if is_dense(tensor)]
 
 
-def _is_followed(func: Any, phase: Phase) -> bool:
-    """Backward is what is being judged: only its masks and a checkpoint's rerun are followed."""
+def _only_copies(func: Any) -> bool:
     name = op_name(func)
-    if func.is_view or name in _MOVES or "empty" in name:
+    return func.is_view or name in Trait.COPIES or name in ("copy", "unsafe_view", "fill", "zero")
+
+
+def _is_followed(func: Any, phase: Phase) -> bool:
+    """Backward is under test, so only its masks and a checkpoint's rerun take recorded values."""
+    name = op_name(func)
+    if _only_copies(func) or "empty" in name:
         return False
-    return not phase.backward_passes or torch.is_grad_enabled() or name in _COMPARISONS
+    is_mask = name in Trait.COMPARES or name in ("eq", "ne")
+    return not phase.backward_passes or torch.is_grad_enabled() or is_mask
 
 
 class Record:
@@ -75,7 +79,7 @@ class Record:
         self._makers: dict[int, tuple[tuple[Any, ...], int]] = {}
         self._phase = phase
 
-    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, call: NextStep, func: Any, args: Args, kwargs: Kwargs) -> Any:
         is_followed = self._keeps_values and _is_followed(func, self._phase)
         inputs = [tensor.clone() for tensor in _dense(args)] if is_followed else []
         result = call(func, args, kwargs)
@@ -91,7 +95,7 @@ class Record:
         is_narrow = any(tensor.dtype in HALVES for tensor in outputs)
         inputs = _dense(args)
         key = (*_key(func, args, inputs), self._phase.backward_passes)
-        if is_narrow and op_name(func) in _CASTS:
+        if is_narrow and op_name(func) in Trait.CASTS:
             for maker, index in filter(None, (self._makers.get(address(t)) for t in inputs)):
                 self.narrowed[maker][index] = True
         for tensor in outputs:
@@ -114,7 +118,7 @@ class Follow:
         self._calls, self._dtype, self._phase = record.calls, dtype, phase
         self._used: Counter[tuple[Any, ...]] = Counter()
 
-    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, call: NextStep, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not _is_followed(func, self._phase):
             return call(func, args, kwargs)
         inputs = _dense(args)
@@ -146,7 +150,7 @@ class Follow:
 
 
 def rounded(tensor: Tensor, dtype: torch.dtype, stretch: float) -> Tensor:
-    """Round to the values of `dtype` over `stretch`.
+    """Multiply by `stretch`, round to `dtype`, and divide again.
 
     Each stretch gives other errors. Unlike added noise, it gives equal values equal errors, which
     then add up as they do in a real run.
@@ -170,9 +174,9 @@ class Round:
         self._seen: Counter[tuple[Any, ...]] = Counter()
         self._repeats: Counter[tuple[Any, ...]] = Counter()
 
-    def __call__(self, call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, call: NextStep, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = call(func, args, kwargs)
-        if func.is_view or op_name(func) in _MOVES:
+        if _only_copies(func):
             return result
         key = (*_key(func, args, _dense(args)), self._phase.backward_passes)
         index = self._seen[key]

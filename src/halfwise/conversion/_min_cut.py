@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-# Members of a net are these two, which are settled, and the free choices from FIRST_FREE up.
+# Members are numbered. Two stand for the fixed types, and those from FIRST_FREE up may take either.
 HALF, WIDE, FIRST_FREE = 0, 1, 2
 
 # SciPy's capacities are 32-bit, and a residual can be twice a capacity.
@@ -16,9 +16,9 @@ def half_side(
 ) -> set[int]:
     """Return which of `count` members are half, at the least total cost.
 
-    A net is a value: its cost, and its writer and readers. It is paid for once, unless its members
-    all agree. Where several answers are cheapest, as many as possible of `preferred` are half, and
-    as few as possible of the others.
+    Each net is one value: what casting it costs, and the members that write or read it. The cost
+    is paid once if they differ in type. Of several cheapest answers, this gives the one with the
+    most of `preferred` in half, and the fewest of the others.
     """
     from scipy.sparse import csgraph, csr_array
 

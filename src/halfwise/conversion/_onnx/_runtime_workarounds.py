@@ -1,7 +1,8 @@
-"""Steering round a crash in ONNX Runtime.
+"""Avoiding a crash in ONNX Runtime 1.32, as it loads a model at default options.
 
-It crashes as it fuses a transpose of the batch with a `MatMul` across a cast, which may be its own.
-A batch-first recurrent layer under a linear one is exported this way.
+It crashes when it fuses a transpose of the batch into a `MatMul` across a cast, even one that it
+added itself. A batch-first recurrent layer under a linear one is exported this way. The fault is
+gone once the tests named `test_a_transposed_batch_*` pass without this module.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,17 +18,17 @@ _REMOVABLE_WITH_A_SCALAR = "Add", "Sub", "Mul", "Div"
 _MOST_STEPS = 32
 
 
-def shield_transposes(
+def block_transpose_fusion(
     products: Iterable[ir.Node], is_half: Callable[[ir.Value], bool], names: _walk.Names, opset: int
 ) -> None:
-    """Flatten and restore each such factor. It copies nothing. A lone `Reshape` is removed."""
-    shielded: dict[tuple[ir.Graph, ir.Value], ir.Value] = {}
+    """Put `Flatten` and `Reshape` after the transpose. The runtime would drop `Reshape` alone."""
+    reshaped: dict[tuple[ir.Graph, ir.Value], ir.Value] = {}
     for node in products:
         assert node.graph is not None
         for position, value in enumerate(node.inputs):
             if value is None or not any(map(is_half, _since_batch_moved(value))):
                 continue
-            if (node.graph, value) not in shielded:
+            if (node.graph, value) not in reshaped:
                 shape = names.node(f"{value.name}_shape", "Shape", [value])
                 flat = names.node(f"{value.name}_flat", "Flatten", [value])
                 again = names.node(
@@ -36,8 +37,8 @@ def shield_transposes(
                 if opset >= 14:
                     _walk.set_attribute(again, "allowzero", 1)
                 node.graph.insert_before(node, [shape, flat, again])
-                shielded[node.graph, value] = again.outputs[0]
-            node.replace_input_with(position, shielded[node.graph, value])
+                reshaped[node.graph, value] = again.outputs[0]
+            node.replace_input_with(position, reshaped[node.graph, value])
 
 
 def _since_batch_moved(value: ir.Value | None) -> list[ir.Value]:

@@ -11,16 +11,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from halfwise.diagnosis import _measure, _ops
+from halfwise.diagnosis import _measure
 from halfwise.diagnosis._findings import ROUNDING, STEP, UNDERFLOW
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._records import Damage, Records, Suspect, fills_block
 from halfwise.diagnosis._sites import Site
+from halfwise.policy._table import Trait
 
 _HEALED = 0.01
 _MOST_SUSPECTS = 16
-# One number from these is a loss or a score. If it is minus infinity, that masks nothing.
-_SCORES = {*_ops.TOTALS, "add", "sub", "mul", "div"}
 
 
 class Follower:
@@ -51,8 +50,8 @@ class Follower:
                 loop.value, loop.detail = _measure.error(low, true), _measure.worst(low, true)
         if not is_damaged and true is not None and not _measure.only_masked(low):
             is_damaged, shadow = True, None  # The shadow has NaNs too, but these are not data.
-        if not tensor.dim() and site.kernel in _SCORES:
-            is_masked = False
+        if not tensor.dim() and (site.kernel in Trait.TOTALS or site.kernel in Trait.ARITHMETIC):
+            is_masked = False  # One number is a loss or a score, and masks nothing.
         if not is_damaged:
             self.heal(tensor, shadow)
             return
@@ -60,7 +59,7 @@ class Follower:
         self._hold(tensor, site, Damage(suspects, block, is_masked))
 
     def blame(self, tensors: list[Tensor], suspects: list[Suspect]) -> None:
-        """Put the NaNs and infinities that these tensors already hold down to the suspects."""
+        """Blame the suspects for the NaNs and infinities that these tensors already hold."""
         for tensor in tensors:
             if not self._records.damage(tensor) and not _measure.only_masked(tensor):
                 self._records.of(tensor).damage = Damage(suspects)
@@ -136,7 +135,7 @@ class Follower:
 
 
 def _tie_later(follower: "weakref.ref[Follower]", fields: dict[str, object]) -> None:
-    """A value that is dropped unread was the end of its computation."""
+    """A value that is freed before any op reads it was a result, so its damage counts."""
     if (alive := follower()) is not None:
         alive._tie(Damage(**fields))  # type: ignore[arg-type]
 

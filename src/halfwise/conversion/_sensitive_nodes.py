@@ -6,22 +6,19 @@ Examples do not replace this: they may hold no padding, and no value near a roun
 import torch
 
 from halfwise._errors import type_name
-from halfwise.conversion import _traits
+from halfwise.conversion._constants import inspect
 from halfwise.conversion._graph import INPUT, Graph, Node, Role, Value, downstream, upstream
-from halfwise.conversion._numbers import inspect
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
-from halfwise.conversion._traits import is_product, moves
+from halfwise.policy._table import Kind, Trait, default_entry
 
-# A single tiny element of a constant is lost in what these add it to.
-_ABSORBS = {"add", "sub", "batch_norm", "instance_norm", "layer_norm", "group_norm", "rms_norm"}
-_JOINS = {"add", "sub", "minimum", "where"}  # How a mask meets the scores.
+_JOINS = {"add", "sub", "minimum", "where"}  # These apply a mask to attention scores.
 _FLOATS = ("float32", "float")
 
 
 def pins(
     graph: Graph, rules: dict[Node, Rule], dtype: torch.dtype, headroom: float, measured: bool
 ) -> Pins:
-    """Yield the nodes that should stay in float32, the weightiest reasons first."""
+    """Yield the nodes that should stay in float32, the strongest reasons first."""
     yield from _constants(graph, dtype, headroom, measured)
     yield from _angles(graph)
     yield from _masks(graph)
@@ -46,40 +43,42 @@ def _constants(graph: Graph, dtype: torch.dtype, headroom: float, measured: bool
         for contents, port in [*held, *own]:
             if contents is None or (port and port.value.kind != "float32" and node.op != "to"):
                 continue
-            absorbs = is_product(node.op) or moves(node.op) or node.op in _ABSORBS
+            # One tiny element of a constant does not matter where it is added to larger values.
+            adds = node.op in ("add", "sub") or default_entry(node.op).kind is Kind.NORM
+            absorbs = adds or node.is_product or node.moves
             is_bias = port is not None and port.role is Role.ADDEND
             vanishes = (contents.underflows and not is_bias) or (contents.has_tiny and not absorbs)
             if contents.overflows or vanishes:
                 yield from pinned([node], unfit, Force.NAMED)
-            if vanishes and moves(node.op):
+            if vanishes and node.moves:
                 lost += node.outputs
             is_divisor = node.op == "div" and (port is None or port is not node.ports[0])
-            shows = not (is_divisor or node.op in _traits.LIMITS or node.op in _traits.BOUNDED)
-            if contents.largest > limit and shows and not is_product(node.op):
+            shows = not (is_divisor or node.op in Trait.CLAMPS or node.op in Trait.BOUNDED)
+            if contents.largest > limit and shows and not node.is_product:
                 yield from pinned([node], f"reads a constant near {name}'s limit", Force.WILDCARD)
                 large += [value for value in node.outputs if value.kind in _FLOATS]
-    yield from pinned(downstream(lost, lambda node, _: moves(node.op)), unfit, Force.NAMED)
+    yield from pinned(downstream(lost, lambda node, _: node.moves), unfit, Force.NAMED)
 
     adders: set[Node] = set()
 
     def spreads(node: Node, reached: set[Value]) -> bool:
-        if is_product(node.op):
+        if node.is_product:
             if any(port.role is Role.ADDEND and port.value in reached for port in node.ports):
                 adders.add(node)
-            return node in adders or (not measured and node.op != _traits.ATTENTION)
+            return node in adders or (not measured and node.op not in Trait.ATTENTION)
         if node.op == "div" and len(node.ports) > 1 and node.ports[1].value in reached:
             return False
-        return node.op not in _traits.BOUNDED
+        return node.op not in Trait.BOUNDED
 
-    reached = (n for n in downstream(large, spreads) if spreads(n, set()) or not is_product(n.op))
+    reached = (n for n in downstream(large, spreads) if spreads(n, set()) or not n.is_product)
     yield from pinned(reached, "carries a mask, or another very large constant", Force.WILDCARD)
 
 
 def _angles(graph: Graph) -> Pins:
     """An angle of 1,000 radians has no digits left in half. Rotary embeddings have such angles."""
-    waves = [node for node in graph.nodes if node.op in _traits.WAVES]
+    waves = [node for node in graph.nodes if node.op in Trait.READS_ANGLES]
     angles = (value for node in waves for value in node.sources())
-    cone = upstream(angles, lambda node: not is_product(node.op) or node.depth == 1)
+    cone = upstream(angles, lambda node: not node.is_product or node.depth == 1)
     return pinned([*waves, *cone], "computes or reads an angle", Force.DEFAULT, exact=True)
 
 
@@ -87,12 +86,12 @@ def _masks(graph: Graph) -> Pins:
     """A mask that the caller supplies may hold float32's minimum."""
     reason = "reads what may be an attention mask"
     masks = (port.value for port in graph.ports if port.role is Role.MASK)
-    builders = upstream(masks, lambda node: moves(node.op) or node.op in ("add", "sub", "mul"))
+    builders = upstream(masks, lambda node: node.moves or node.op in ("add", "sub", "mul"))
     yield from pinned(builders, reason, Force.WILDCARD)
 
     def keeps_masks(node: Node) -> bool:
         is_scaling = node.op in ("mul", "div") and len(_variables(node)) == 1
-        return moves(node.op) or node.op in _JOINS or is_scaling
+        return node.moves or node.op in _JOINS or is_scaling
 
     softmaxes = [node for node in graph.nodes if node.op in ("softmax", "log_softmax")]
     chain = {*softmaxes, *upstream((v for node in softmaxes for v in node.sources()), keeps_masks)}
@@ -101,7 +100,7 @@ def _masks(graph: Graph) -> Pins:
     for node in graph.nodes:
         if node in chain:
             terms = _variables(node) if node.op in _JOINS and len(_variables(node)) > 1 else []
-        elif is_product(node.op) and not logits.isdisjoint(node.outputs):
+        elif node.is_product and not logits.isdisjoint(node.outputs):
             terms = [port.value for port in node.ports if port.role is Role.ADDEND]
         else:
             continue
@@ -121,13 +120,13 @@ def _unbounded(graph: Graph) -> set[Value]:
     given, learned, found = set[Value](), set[Value](), set[Value]()
     for node in graph.nodes:
         sources = node.sources()
-        if is_product(node.op) or any(v.is_weight or v in learned for v in sources):
+        if node.is_product or any(v.is_weight or v in learned for v in sources):
             learned.update(node.outputs)
         elif node.op == INPUT or not given.isdisjoint(sources):
             given.update(node.outputs)
             # Choosing between constants, and adding such masks, makes no new magnitude.
-            is_plain = moves(node.op) or node.op == "add"
-            if (not is_plain or not found.isdisjoint(sources)) and node.op not in _traits.BOUNDED:
+            is_plain = node.moves or node.op == "add"
+            if (not is_plain or not found.isdisjoint(sources)) and node.op not in Trait.BOUNDED:
                 found.update(value for value in node.outputs if value.kind != "bool")
     return found
 
@@ -144,8 +143,8 @@ def _counts(graph: Graph) -> Pins:
         elif not counts.issuperset(_variables(node)):
             if node.op in ("mul", "div"):
                 yield from pinned([node], "computes with integers", Force.DEFAULT)
-        elif node.op in ("add", "sub", "mul", "div", "prod", *_traits.LIMITS) or (
-            moves(node.op) and node.op != "full" and sources[0] in counts
+        elif (node.op in Trait.ARITHMETIC or node.op in Trait.CLAMPS or node.op == "prod") or (
+            node.moves and node.op != "full" and sources[0] in counts
         ):
             counts.update(node.outputs)
 
@@ -155,14 +154,14 @@ def _integers(graph: Graph) -> Pins:
     counted: set[Value] = set()
     for node in graph.nodes:
         kinds, variables = {value.kind for value in node.sources()}, _variables(node)
-        if node.op in _traits.ROUNDS:
+        if node.op in Trait.ROUNDS:
             is_counted = True
         elif variables:
-            ends = is_product(node.op) or node.op in _traits.BOUNDED
+            ends = node.is_product or node.op in Trait.BOUNDED
             is_counted = counted.issuperset(variables) and not ends
         else:
-            is_counted = node.op in _traits.SHAPES or (node.op == "to" and "integer" in kinds)
-        if is_counted or ("integer" in kinds and node.op in ("add", "sub", "mul", "div")):
+            is_counted = node.op in Trait.SETS_SIZE or (node.op == "to" and "integer" in kinds)
+        if is_counted or ("integer" in kinds and node.op in Trait.ARITHMETIC):
             counted.update(node.outputs if is_counted or not variables else ())
             yield from pinned([node], "computes with integers", Force.DEFAULT)
 
@@ -176,23 +175,23 @@ def _wide_ranges(graph: Graph, rules: dict[Node, Rule]) -> Pins:
         return is_own_product or node.op in ("pow", "square")
 
     def stays_wide(node: Node, reached: set[Value]) -> bool:
-        ends = is_product(node.op) or node.op in _traits.BOUNDED
+        ends = node.is_product or node.op in Trait.BOUNDED
         return not ends and reached.issuperset(_variables(node))
 
     def chain(starts: list[Node]) -> list[Node]:
         after = downstream((value for node in starts for value in node.outputs), stays_wide)
-        return [*starts, *(node for node in after if not is_product(node.op))]
+        return [*starts, *(node for node in after if not node.is_product)]
 
-    summed = (value for node in graph.nodes if node.op in _traits.SUMS for value in node.sources())
-    near = upstream(summed, lambda node: moves(node.op) or is_square(node))
+    summed = (value for node in graph.nodes if node.op in Trait.SUMS for value in node.sources())
+    near = upstream(summed, lambda node: node.moves or is_square(node))
     # Dividing by an overflow gives zeros, which nobody notices.
     divisors = [p.value for p in graph.ports if p.node.op in ("div", "rsqrt", "reciprocal", "pow")]
-    below = set(upstream(divisors, lambda node: not is_product(node.op)))
+    below = set(upstream(divisors, lambda node: not node.is_product))
     variances = [node for node in near if is_square(node) and node in below]
     yield from pinned(chain(variances), "is part of a variance", Force.WILDCARD)
     growing = [
         node
         for node in graph.nodes
-        if (node.op in _traits.GROWS or is_square(node)) and rules[node].rule != "half"
+        if (node.op in Trait.GROWS or is_square(node)) and rules[node].rule != "half"
     ]
     yield from pinned(chain(growing), "reads a power, a sum or an exponential", Force.DEFAULT)
