@@ -6,6 +6,7 @@ It needs a process of its own, because importing the database changes torch's gl
 """
 
 import contextlib
+import copy
 import itertools
 import json
 import sys
@@ -16,6 +17,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import halfwise as hw
+from halfwise.policy._names import canonical, catalogue
+from halfwise.policy._table import Kind, default_entry
 
 # Which float inputs are half, by their order in the call.
 LAYOUTS = {
@@ -25,9 +28,16 @@ LAYOUTS = {
     "rest half": lambda place: place > 0,
 }
 
+# A whole tensor may be off by this many roundings, and by this many times stock float32's error.
+ROUNDINGS, STOCK_ERRORS = 4, 4
+COMPARED = set()
+
 
 def run(op, sample, policy, is_half=LAYOUTS["float32"], in_place=False, seed_like=torch.ones_like):
-    """Return the outputs and gradients of one sample. Backward runs outside the policy."""
+    """Return the outputs and gradients of one sample. Backward runs outside the policy.
+
+    With `None` or float64 for a policy, it is stock PyTorch.
+    """
     leaves = []
 
     def fresh(tensor):
@@ -39,8 +49,9 @@ def run(op, sample, policy, is_half=LAYOUTS["float32"], in_place=False, seed_lik
 
     call = sample.input, sample.args, sample.kwargs
     input, args, kwargs = tree_map_only(torch.Tensor, fresh, call)
-    torch.manual_seed(0)
-    with hw.autocast(policy) if policy else contextlib.nullcontext():
+    # Seeding devices that are absent takes longer than most ops do.
+    (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(0)
+    with contextlib.nullcontext() if policy in (None, torch.float64) else hw.autocast(policy):
         result = (op.inplace_variant if in_place else op)(input, *args, **kwargs)
     outputs = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
     shown = tree_leaves(sample.output_process_fn_grad(result))
@@ -76,7 +87,84 @@ def are_same(actual, expected):
     return True
 
 
+def exact_in_half(sample):
+    """Return the sample with values that every float type holds, so all runs get the same."""
+
+    def rounded(tensor):
+        if tensor.dtype != torch.float32:
+            return tensor
+        return tensor.detach().bfloat16().half().float().requires_grad_(tensor.requires_grad)
+
+    result = copy.copy(sample)
+    call = sample.input, sample.args, sample.kwargs
+    result.input, result.args, result.kwargs = tree_map_only(torch.Tensor, rounded, call)
+    return result
+
+
+def uneven_like(tensor):
+    """Return a gradient to feed in. With all ones, a softmax's or a norm's would be zero."""
+    if tensor.layout != torch.strided:
+        return torch.ones_like(tensor)
+    steps = torch.arange(tensor.numel(), device=tensor.device).reshape(tensor.shape)
+    return (steps * 7 % 11 / 8 + 0.5).to(tensor.dtype)
+
+
+def allowed_types(op, sample, half, is_half, in_place):
+    """Return the types that the op's rule allows for a result that stock gives in float32."""
+    given = tree_leaves((sample.input, sample.args, sample.kwargs))
+    floats = [t for t in given if isinstance(t, torch.Tensor) and t.dtype == torch.float32]
+    types = [half if is_half(place) else torch.float32 for place in range(len(floats))]
+    name = canonical(op.name)
+    entry = default_entry(name)
+    if not types or name not in catalogue() or entry.kind in (Kind.UNTOUCHED, Kind.COMPOSITE):
+        return {half, torch.float32}
+    if in_place or sample.kwargs.get("inplace") or entry.kind is Kind.NORM:
+        return {types[0]}
+    if "dtype" in sample.kwargs:
+        return {half, torch.float32}
+    if entry.rule != "follow":
+        return {half if entry.rule == "half" else torch.float32}
+    # As in PyTorch, a tensor with no dimensions counts as a number.
+    deciding = [dtype for dtype, t in zip(types, floats, strict=True) if t.dim()] or types
+    return {torch.float32 if torch.float32 in deciding else half}
+
+
+def type_fault(actual, stock, exact, allowed):
+    if stock.dtype != torch.float32 or exact.dtype != torch.float64:
+        allowed = {stock.dtype, *(allowed if stock.dtype == torch.float32 else ())}
+    if actual.dtype not in allowed:
+        return f"{actual.dtype}, not {' or '.join(sorted(map(str, allowed)))}"
+    return None
+
+
+def value_fault(actual, stock, exact, dtype, floor=0.0):
+    """Say how far a result is from float64's, if rounding to `dtype` does not explain that.
+
+    It is judged as if its elements were at least `floor` in size.
+    """
+    if actual is None or exact is None:
+        present = exact if actual is None else actual
+        return "missing on one side" if present is not None and present.to_dense().any() else None
+    if actual.shape != exact.shape:
+        return f"shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
+    if not (actual.is_floating_point() or actual.is_complex()):
+        return None if are_same(actual, exact) or are_same(actual, stock) else "other integers"
+    wide = torch.complex128 if actual.is_complex() else torch.float64
+    actual, stock, exact = (t.detach().to_dense().to(wide) for t in (actual, stock, exact))
+    info = torch.finfo(dtype)
+    fits = (exact.abs() < info.max) & stock.isfinite()
+    if (exact.isinf() & (stock == exact) & (actual != exact)).any():
+        return "an infinity is lost"
+    actual, stock, exact = actual[fits], stock[fits], exact[fits]
+    rounding = info.eps / 2 * exact.abs().clamp(min=max(floor, info.tiny)).norm()
+    error = (actual - exact).norm()
+    if error <= ROUNDINGS * rounding + STOCK_ERRORS * (stock - exact).norm():
+        return None
+    return f"off by {error / rounding:.1f} roundings of {dtype}"
+
+
 def faults(op, sample, in_place):
+    """Yield what was checked and how it failed, for each failure on one sample."""
     try:
         expected = run(op, sample, None, in_place=in_place)
     except Exception:
@@ -91,13 +179,39 @@ def faults(op, sample, in_place):
         and not gives_stock_bits(torch.float32)
         and all(map(gives_stock_bits, [None] * 50))
     ):
-        yield "float32 policy: not stock's bits"
+        yield "bits", "float32 policy: not stock's bits"
+    rounded, references = exact_in_half(sample), None
+    with contextlib.suppress(Exception):  # The op has no float64, or rounding left its domain.
+        references = [
+            run(op, rounded, dtype, LAYOUTS["half" if dtype else "float32"], in_place, uneven_like)
+            for dtype in (None, torch.float64)
+        ]
     for half, (layout, is_half) in itertools.product([torch.half, torch.bfloat16], LAYOUTS.items()):
+        place = f"{half}, {layout}"
         try:
-            outputs, _ = run(op, sample, half, is_half, in_place)
+            given = rounded if references else sample
+            outputs, grads = run(op, given, half, is_half, in_place, uneven_like)
             assert len(outputs) == len(expected[0]), "another number of outputs"
         except Exception as error:
-            yield f"{half}, {layout}: {type(error).__name__}: {str(error)[:200]}"
+            yield "runs", f"{place}: {type(error).__name__}: {str(error)[:200]}"
+            continue
+        if not references:
+            continue
+        (stock, stock_grads), (exact, exact_grads) = references
+        COMPARED.add(op.name)
+        allowed = allowed_types(op, sample, half, is_half, in_place)
+        for results in zip(outputs, stock, exact, strict=True):
+            if fault := type_fault(*results, allowed):
+                yield "type", f"{place}: {fault}"
+            # A float32 result from half inputs has no excuse for an error of half's size.
+            dtype = half if results[0].dtype == half else torch.float32
+            floor = float(dtype != half)
+            if has_values(op) and (fault := value_fault(*results, dtype, floor)):
+                yield "value", f"{place}: {fault}"
+        for results in itertools.zip_longest(grads, stock_grads, exact_grads):
+            # Derivatives such as 1 - tanh**2 cancel, so they are judged by the gradient fed in.
+            if has_values(op) and (fault := value_fault(*results, half, 1.0)):
+                yield "gradient", f"{place}: {fault}"
 
 
 def main(device, count="4", part="0", parts="1"):
@@ -108,9 +222,11 @@ def main(device, count="4", part="0", parts="1"):
         ran += bool(samples)
         for sample in samples:
             for in_place in (False, True)[: 1 + bool(op.inplace_variant)]:
-                for fault in faults(op, sample, in_place):
-                    failures.setdefault(op.name + "_" * in_place, fault)
-    print(json.dumps({"ran": ran, "failures": failures}, indent=1))
+                for check, fault in faults(op, sample, in_place):
+                    name = ".".join(filter(None, [op.name + "_" * in_place, op.variant_test_name]))
+                    key = f"{name} {check}"
+                    failures.setdefault(key, f"{fault}, for {sample.summary()[:250]}")
+    print(json.dumps({"ran": ran, "compared": len(COMPARED), "failures": failures}, indent=1))
 
 
 if __name__ == "__main__":
