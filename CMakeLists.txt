@@ -80,6 +80,6 @@ endif()
 find_package(Python 3.11 REQUIRED
   COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native STABLE_ABI NB_DOMAIN halfwise csrc/module.cpp)
+nanobind_add_module(_native STABLE_ABI NB_DOMAIN halfwise csrc/module.cpp csrc/survey.cpp)
 target_link_libraries(_native PRIVATE kernels)
 install(TARGETS _native LIBRARY DESTINATION halfwise/kernels)

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "survey.h"
 #include "system.h"
 
 namespace nb = nanobind;
@@ -315,6 +316,7 @@ NB_MODULE(_native, m) {
       .def("norms", norms)
       .def("adam", adam)
       .def("sgd", sgd);
+  bind_surveyor(m);
   m.def("usable_kernels", all_usable_kernels);
   m.def("calls", [] { return calls.load(); });
   m.attr("twister_bytes") = sizeof(Twister);

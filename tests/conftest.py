@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from halfwise import _torch
+from halfwise.kernels import _dispatch
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # Comparisons with float64 need float32 to be float32.
@@ -11,7 +12,10 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(autouse=True)
-def _clean_start(monkeypatch):
+def _clean_start(monkeypatch, request):
+    # Most tests use tiny tensors, and would otherwise test PyTorch's ops in place of ours.
+    if not request.node.get_closest_marker("tiny"):
+        monkeypatch.setattr(_dispatch, "_TINY", 0)
     torch.manual_seed(0)
     for name in ("HALFWISE_ACCUMULATE", "HALFWISE_CPU_PRODUCTS"):
         monkeypatch.delenv(name, raising=False)

@@ -6,6 +6,8 @@ Only this file and its `_torch_*` siblings touch such parts.
 import collections
 import contextlib
 import functools
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -95,28 +97,26 @@ def _calling_frame(*skipped: str) -> types.FrameType | None:
     return frame
 
 
+count_function_modes, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
+
+
 def function_modes() -> list[Any]:
     """Return this thread's active `TorchFunctionMode`s, outermost first."""
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
-
-
-def without_mode(mode: object) -> contextlib.AbstractContextManager[None]:
-    """Take one function mode off this thread's stack for a while, and leave the others on."""
-    return only_modes([other for other in function_modes() if other is not mode])
 
 
 @contextlib.contextmanager
 def only_modes(modes: list[Any]) -> Iterator[None]:
     """Put these function modes in place of this thread's for a while."""
     before = function_modes()
-    _set_function_modes(modes)
+    set_function_modes(modes)
     try:
         yield
     finally:
-        _set_function_modes(before)
+        set_function_modes(before)
 
 
-def _set_function_modes(modes: list[Any]) -> None:
+def set_function_modes(modes: list[Any]) -> None:
     while _C._len_torch_function_stack():
         _C._pop_torch_function_stack()
     for mode in modes:
@@ -126,9 +126,14 @@ def _set_function_modes(modes: list[Any]) -> None:
 # Tensors
 
 
-def is_transforming() -> bool:
-    """Tell whether a `torch.func` transform is running."""
-    return _C._are_functorch_transforms_active()
+# Tells whether a `torch.func` transform is running.
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+_is_jit_tracing, _is_batched = _C._is_tracing, _C._functorch.is_legacy_batchedtensor
+_is_key_included, _BEFORE_DISPATCH = (
+    _C._dispatch_tls_is_dispatch_key_included,
+    _C.DispatchKey.PreDispatch,
+)
+_PLAIN = frozenset({Tensor, nn.Parameter})
 
 
 def is_ordinary(*tensors: Tensor | None) -> bool:
@@ -137,18 +142,32 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
         torch.compiler.is_compiling()
         or is_transforming()
         or forward_ad._current_level >= 0
-        or _C._is_tracing()
+        or _is_jit_tracing()
     ):
         return False
     for t in tensors:  # A generator would double the cost.
         if t is not None and (
-            type(t) not in (Tensor, nn.Parameter)
-            or t.layout is not torch.strided
-            or t.is_nested
-            or _C._functorch.is_legacy_batchedtensor(t)
+            type(t) not in _PLAIN or t.layout is not torch.strided or t.is_nested or _is_batched(t)
         ):
             return False
     return True
+
+
+def is_watched() -> bool:
+    """Tell whether a dispatch mode, a tracer or a transform has to see each ATen op."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or is_transforming()
+        or _is_jit_tracing()
+        or forward_ad._current_level >= 0
+        or _is_key_included(_BEFORE_DISPATCH)
+        or torch.compiler.is_compiling()
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` for ordinary tensors, without the Python that looks for others."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -156,9 +175,22 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def viewed(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
 def version(tensor: Tensor) -> int:
     """Return the count of in-place changes that autograd knows of."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # An inference tensor has none.
+        return [*map(version, tensors)]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -170,6 +202,27 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source to its target, in few launches."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def divide_all(tensors: list[Tensor], divisor: Tensor) -> None:
+    torch._foreach_div_(tensors, divisor)
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """Return a new tensor with all their elements, end to end."""
+    ranks = {tensor.ndim for tensor in tensors}
+    if ranks == {1} or len(tensors) == 1:
+        return torch.cat(tensors if ranks == {1} else [tensors[0].reshape(-1)])
+    return torch.stack(tensors) if ranks == {0} else _C._nn.flatten_dense_tensors(tensors)
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Tell whether a hook on the tensor runs before or after its `.grad` is written."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
@@ -221,6 +274,9 @@ def stash(key: str, value: object) -> None:
         _C._stash_obj_in_tls(key, value)
 
 
+is_stashed = _C._is_key_in_tls
+
+
 def stashed(key: str) -> Any:
     return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
 
@@ -244,8 +300,14 @@ def function_of(node: Any) -> type:
 
 def node_hooks(node: Node) -> dict[int, Any] | None:
     """Return the Python hooks that run after a node. Backward reads this very dict."""
-    with node.register_hook(lambda *_: None) as handle:
-        return handle.hooks_dict_ref()
+    handle = node.register_hook(_ignore)
+    hooks: Any = handle.hooks_dict_ref()
+    del hooks[handle.id]
+    return hooks
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 def saved_tensor_hooks_allowed() -> bool:
@@ -253,9 +315,10 @@ def saved_tensor_hooks_allowed() -> bool:
     return _C._autograd._saved_tensors_hooks_is_enabled()
 
 
-def top_saved_tensor_hooks() -> Hooks | None:
-    """Return the pack and unpack hooks in force."""
-    return _C._autograd._top_saved_tensors_default_hooks(True)
+# Returns the pack and unpack hooks in force.
+top_saved_tensor_hooks: Callable[[], Hooks | None] = functools.partial(
+    _C._autograd._top_saved_tensors_default_hooks, True
+)
 
 
 def open_checkpoints() -> list[Any]:
@@ -324,6 +387,44 @@ def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
 
 
 run_with_hooks = nn.Module._call_impl
+
+
+def modules_in(root: nn.Module) -> list[nn.Module]:
+    """Return what `root.modules()` gives, in another order and several times faster."""
+    found: dict[Any, None] = {None: None, root: None}
+    level: Any = [root]
+    while level:
+        level = {m: None for parent in level for m in parent._modules.values() if m not in found}
+        found |= level
+    return [*found][1:]
+
+
+class ModuleTree:
+    """The modules under a root, which it does not hold, and a quick check that they still are."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = modules_in(root)[1:]
+        self._children: list[Any] = [module._modules for module in (root, *self._modules)]
+        self._found = self._listed()
+        self._buffers = [module._buffers for module in self._modules]
+        foreign = (m for m in self._modules if not type(m).__module__.startswith("torch."))
+        self._foreign = [*foreign]
+        self._parameters = [module._parameters for module in self._foreign]
+
+    def is_current(self, root: nn.Module) -> bool:
+        return root._modules is self._children[0] and self._listed() == self._found
+
+    def with_state(self) -> list[nn.Module]:
+        """Return those that have buffers, or that are not PyTorch's own and have parameters."""
+        found = [*itertools.compress(self._modules, self._buffers)]
+        others = itertools.compress(self._foreign, self._parameters)
+        return found + [module for module in others if not module._buffers]
+
+    def _listed(self) -> list[int]:
+        return [*map(id, itertools.chain.from_iterable(map(_values, self._children)))]
+
+
+_values = operator.methodcaller("values")
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
@@ -416,6 +517,9 @@ ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 def is_counting_flops() -> bool:
     return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in dispatch_modes())
+
+
+has_dispatch_mode = _C._len_torch_dispatch_stack
 
 
 def has_torchs_dispatch_mode() -> bool:

@@ -28,14 +28,22 @@ def cpu_features() -> frozenset[str]:
     return frozenset(k for k, probe in probes.items() if getattr(torch.cpu, probe, bool)())
 
 
+uses_onednn = _C._get_mkldnn_enabled
+
+
+@functools.cache
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Tell whether oneDNN, which sums in float32, has products in `dtype` for this CPU."""
+    name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
+
+
 @functools.cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Tell whether stock matrix products in `dtype` run on instructions made for it."""
-    if not torch.backends.mkldnn.is_available():
+    if not onednn_takes(dtype):
         return False
     short = "bf16" if dtype == torch.bfloat16 else "fp16"
-    if not getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported")():
-        return False
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return True
     # oneDNN also says yes on plain AVX-512, where it emulates bfloat16 slower than float32.

@@ -9,12 +9,6 @@ from torch import Tensor, UntypedStorage
 _C: Any = torch._C
 
 
-def viewed(tensor: Tensor) -> Tensor:
-    """Return the tensor that this one is a view of, or else itself."""
-    base = tensor._base
-    return tensor if base is None else base
-
-
 def tensors_on(storage: UntypedStorage) -> int:
     """Return how many tensors use this storage. A NumPy array counts, since it holds one."""
     return _C._storage_Use_Count(storage._cdata) - 1  # The Python object is a user too.
@@ -37,6 +31,16 @@ def seal(tensor: Tensor) -> None:
 
 
 is_sealed = _C._is_cow_tensor
+
+
+def cast_from(sealed: Tensor, copy: Tensor) -> Tensor:
+    """Return a cast of a sealed tensor, which shares the data of `copy` and runs no Python.
+
+    The clone is only there for its node, whose gradient autograd casts back to the tensor's type.
+    """
+    result = torch._lazy_clone(sealed)
+    result.data = copy
+    return result
 
 
 def unseal(storage: UntypedStorage) -> None:

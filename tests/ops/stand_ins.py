@@ -21,7 +21,7 @@ def nodes(result):
         if (node := todo.pop()) is not None and node not in seen:
             seen.add(node)
             todo += [child for child, _ in node.next_functions]
-    return {node.name().removesuffix("Backward") for node in seen}
+    return {node.name().removesuffix("Backward").replace("_Repeated", "_") for node in seen}
 
 
 def leaves(inputs, dtype, half=HALF):

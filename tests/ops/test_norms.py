@@ -8,14 +8,14 @@ from rounding import derivatives, roundings, worst_roundings
 from halfwise import kernels
 from halfwise.ops import _norm_blocks
 from halfwise.ops._norm_formulas import Formulas
-from halfwise.ops._norms import KERNELS
+from halfwise.ops._op import describe
 
 IMAGES, ROWS = (4, 16, 12, 12), (96, 64)
 
 
 def either(func, x, *args, **kwargs):
     """Run ours on half inputs, and the stock op on wider ones."""
-    result = (KERNELS[func] if x.itemsize == 2 else func)(x, *args, **kwargs)
+    result = (describe(func).kernel if x.itemsize == 2 else func)(x, *args, **kwargs)
     assert result is not NotImplemented
     return result
 
@@ -232,7 +232,7 @@ def test_every_spelling_gives_the_stock_values_and_layout(device):
             assert roundings(y, expected) < 1.5
             if device == "cpu":  # Elsewhere, the stock layout depends on the library that runs.
                 assert y.stride() == expected.stride(), (func, x.stride())
-    assert spellings == set(KERNELS)
+    assert all(describe(func).kernel for func in spellings)
 
 
 def test_rms_norm_has_the_stock_default_eps(device, half):
@@ -273,4 +273,4 @@ def test_odd_calls_are_left_to_the_stock_op(device):
         (F.batch_norm, x, None, None, None, None, True, None),
         (F.batch_norm, x, None, None, None, None, True, 0.1, 0.0),
     ]:
-        assert KERNELS[func](*args) is NotImplemented, (func, args)
+        assert describe(func).kernel(*args) is NotImplemented, (func, args)

@@ -122,7 +122,7 @@ def _tidy(module: nn.Module) -> None:
             del hooks[key]
     if (forward := forward_of(module)) is None:
         return
-    if not forward.scope.path and forward.rules.watcher is None:
+    if not forward.path and forward.rules.watcher is None:
         watch(module, pickled.Tracker())
     policy, narrowed = forward.rules.policy, []
     for name, weight in module.named_parameters(recurse=False):

@@ -16,6 +16,7 @@ from halfwise.diagnosis._report import Report
 from halfwise.diagnosis._steps import Steps
 from halfwise.diagnosis._watch import Watch
 from halfwise.policy._policy import PolicyLike, as_policy
+from halfwise.runtime._mode import watching_ops
 
 
 @final
@@ -57,6 +58,7 @@ class audit:
         watch = Watch(self._model, self._target, Steps(self._on_step))
         with contextlib.ExitStack() as stack:
             stack.enter_context(watch.hooked())
+            stack.enter_context(watching_ops())
             stack.enter_context(watch)
             self._running = stack.pop_all(), _Run(watch, self._target)
         return Report(self._running[1].summary)

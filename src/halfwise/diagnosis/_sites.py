@@ -17,7 +17,7 @@ from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STE
 from halfwise.diagnosis._ops import Op
 from halfwise.policy import Policy
 from halfwise.policy._names import canonical
-from halfwise.runtime._apply import apply
+from halfwise.runtime._observer import running_op
 from halfwise.training._backward import PreparedBackward
 from halfwise.training._derivatives import true_gradients
 from halfwise.training._loss_scale import Scaler
@@ -99,7 +99,8 @@ class Sites:
         """Return the site of the op that is being dispatched."""
         node = _torch.running_node()
         modules: list[nn.Module] = []
-        source = applier = name = function = ""
+        source = applier = function = ""
+        name, self.policy = running_op.name, running_op.policy or self.policy
         is_ours = is_recomputing = is_stepping = False
         frame: FrameType | None = sys._getframe(2)
         while frame and (node is None or frame.f_code is not _torch.ENGINE_CALL):
@@ -124,9 +125,6 @@ class Sites:
                     is_stepping = True
                 elif code is Stepper.finish.__code__:
                     self.is_ending_step = True
-                elif code is apply.__code__:
-                    names = frame.f_locals
-                    name, self.policy = names["op"].name, names["scope"].rules.policy
                 elif code.co_filename in _FUNCTIONAL and code.co_name[0] != "_":
                     name = canonical(code.co_name)
             frame = frame.f_back

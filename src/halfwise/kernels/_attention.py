@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from halfwise.kernels._dispatch import kernels_for
-from halfwise.kernels._memory import empty_like
+from halfwise.kernels._memory import empty_like, is_large
 from halfwise.kernels._observe import observed
 from halfwise.kernels._plans import Attention
 from halfwise.kernels._reference import attention as reference
+from halfwise.kernels._survey import survey
 from halfwise.kernels._tensors import HALF_CODES
 
 Grads = tuple[Tensor, Tensor, Tensor]
@@ -61,6 +62,65 @@ def attention_backward(
             kernels.attention_backward(_problem(plan, *inputs), *places, torch.get_num_threads())
             return grads
     return reference.backward(plan, grad, query, key, value, mask, keep)
+
+
+class AttentionLaunch:
+    """The native kernels' arguments for one form of input with no mask. It trusts addresses."""
+
+    def __init__(
+        self, plan: Attention, inputs: tuple[Tensor, Tensor, Tensor, None, Tensor | None]
+    ) -> None:
+        self.plan = plan
+        self._code, *problem = _problem(plan, *inputs)
+        self._strides, self._rest = [heads[1:] for heads in problem[:5]], problem[5:]
+        self.scores = (*inputs[0].shape[:3], inputs[1].shape[2])
+        # The gradient's strides, for each form of it and the inputs that has been checked.
+        self.backward_forms: dict[bytes | None, tuple[int, ...]] = {}
+
+    @classmethod
+    def again(cls, plan: Attention, *inputs: Any) -> "AttentionLaunch | None":
+        """Return a launch for later calls of this one's form, if they need no copies."""
+        query, _, value, *_ = inputs
+        is_plain = all(a is b for a, b in zip(_checked(*inputs), inputs, strict=True))
+        # Results are then made like the inputs, with dense rows.
+        is_plain &= all(torch.empty_like(t).stride(-1) == 1 and not is_large(t) for t in inputs[:3])
+        is_served = is_plain and query.shape[3] == value.shape[3] and kernels_for(*inputs[:3])
+        return cls(plan, inputs) if is_served else None
+
+    def forward(
+        self, kernels: Any, query: Tensor, places: list[int], keep: Tensor | None
+    ) -> Tensor:
+        """`places` are those of the query, key and value."""
+        out = torch.empty_like(query) if keep is None else query.new_empty(query.shape)
+        problem = self._problem([*places, 0 if keep is None else keep.data_ptr()])
+        kernels.attention_forward(problem, _heads(out), torch.get_num_threads())
+        return out
+
+    def backward(self, kernels: Any, form: bytes, places: list[int], inputs: Any) -> Grads:
+        """`places` are those of the gradient, query, key, value and dropout's mask."""
+        grad = places[0], *self.backward_forms[form]
+        grads: Any = tuple(map(torch.empty_like, inputs))
+        problem = self._problem(places[1:])
+        kernels.attention_backward(problem, grad, *map(_heads, grads), torch.get_num_threads())
+        return grads
+
+    def learn_backward(self, grad: Tensor, *inputs: Any) -> None:
+        """Trust the form of these arguments, which `attention_backward` has just taken."""
+        *tensors, _, keep = inputs
+        other = self.again(self.plan, *inputs)
+        mine = self._code, self._strides, self._rest
+        is_same = other is not None and (other._code, other._strides, other._rest) == mine
+        if (
+            is_same
+            and grad.is_cpu
+            and grad.stride(-1) == 1
+            and (form := survey((grad, *tensors, keep))[0])
+        ):
+            self.backward_forms[form] = grad.stride()[:3]
+
+    def _problem(self, places: list[int]) -> Any:
+        (query, key, value, keep), (a, b, c, d, e) = places, self._strides
+        return self._code, (query, *a), (key, *b), (value, *c), (0, *d), (keep, *e), *self._rest
 
 
 def attention_fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from halfwise._environment import is_set
 from halfwise._errors import suggest, warn
 from halfwise.kernels._tensors import addressable, tracing
 
 _VARIABLE = "HALFWISE_KERNELS"
+_TINY = 1 << 11
 _NAMES = ("avx512", "avx2", "portable", "reference")
 
 
@@ -24,6 +26,9 @@ def _load() -> tuple[Any, str | None]:
 
 binary, _load_error = _load()
 _usable: dict[str, Any] = {k.name: k for k in binary.usable_kernels()} if binary else {}
+_best = next(iter(_usable), "reference")
+best = _usable.get(_best)
+_has_variable = is_set(_VARIABLE)
 _chosen: str | None = None
 _warned = False
 
@@ -45,7 +50,17 @@ def native_calls() -> int:
 
 def active() -> str:
     """Return the kernels in use on the CPU: an instruction set, or `"reference"`."""
-    return _choice() or next(iter(_usable), "reference")
+    return _choice() or _best
+
+
+def are_forced() -> bool:
+    """Tell whether kernels were asked for by name. They then serve the smallest tensors too."""
+    return _chosen is not None or (_has_variable() and _choice() is not None)
+
+
+def is_tiny(size: int) -> bool:
+    """Tell whether stock ops would serve this many elements sooner than our Python could start."""
+    return size < _TINY and not are_forced()
 
 
 def reference_chosen() -> bool:
@@ -73,7 +88,7 @@ def native_kernels() -> Any:
             f"halfwise's compiled kernels did not load ({_load_error}), so slower PyTorch code "
             f"runs in their place. Reinstall halfwise, or set {_VARIABLE}=reference to accept this."
         )
-    return _usable.get(active())
+    return _usable.get(_choice() or _best)
 
 
 def kernels_for(*tensors: Tensor) -> Any:
@@ -84,7 +99,7 @@ def kernels_for(*tensors: Tensor) -> Any:
 def _choice() -> str | None:
     if _chosen:
         return _chosen
-    value = os.environ.get(_VARIABLE, "").strip()
+    value = os.environ[_VARIABLE].strip() if _has_variable() else ""
     return _parse(value, _VARIABLE) if value else None
 
 

@@ -33,6 +33,11 @@ def new_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return _on_huge_pages(out) if addressable(out) else out
 
 
+def is_large(tensor: Tensor) -> bool:
+    """Tell whether a result of this size goes on huge pages."""
+    return tensor.nbytes >= _LARGE_BYTES
+
+
 def _on_huge_pages(tensor: Tensor) -> Tensor:
     if tensor.nbytes >= _LARGE_BYTES and _dispatch.binary is not None:
         _dispatch.binary.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)

@@ -1,6 +1,8 @@
 """What the kernels need to know about a tensor before they touch its memory."""
 
 import sys
+from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -9,7 +11,8 @@ from torch import Tensor
 TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 HALF_CODES = {dtype: code for dtype, code in TYPE_CODES.items() if dtype.itemsize == 2}
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_layout, _is_nested, _is_cpu, _device = map(attrgetter, ("layout", "is_nested", "is_cpu", "device"))
 
 
 def tracing() -> bool:
@@ -29,6 +32,27 @@ def address(tensor: Tensor) -> int:
         return tensor.data_ptr()
     except RuntimeError:  # Sparse tensors and the wrappers of torch.func have no storage.
         return 0
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Return whether all are strided tensors of no subclass."""
+    is_plain = {*map(type, tensors)} <= _PLAIN and {*map(_layout, tensors)} <= {torch.strided}
+    return is_plain and not any(map(_is_nested, tensors))
+
+
+def addresses(tensors: Sequence[Tensor], device: torch.device) -> list[int] | None:
+    """Return where the values of each lie on the device, or None if those of any do not."""
+    if not {*map(type, tensors)} <= _PLAIN or any(map(Tensor.is_neg, tensors)):
+        return None
+    if not (
+        all(map(_is_cpu, tensors)) if device.type == "cpu" else {*map(_device, tensors)} <= {device}
+    ):
+        return None
+    try:
+        found = [*map(Tensor.data_ptr, tensors)]
+    except RuntimeError:  # Sparse tensors and the wrappers of torch.func have no storage.
+        return None
+    return None if 0 in found else found
 
 
 def address_or_null(tensor: Tensor | None) -> int:

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from halfwise import _torch, kernels
 from halfwise.kernels._reference import take as formula
+from halfwise.ops._gather import for_large_tables
+from halfwise.ops._op import implements, provides
 
 _INDICES = (torch.int32, torch.int64)
 # With no gradient to write, a table of so few values for each index is faster widened.
 _SMALL_TABLE = 16
 
 
+@implements(F.embedding_bag)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -102,4 +105,4 @@ class _Route(torch.autograd.Function):
         return route(grad, targets, sources, factors, ctx.size), None, None, None, None
 
 
-KERNELS = {F.embedding_bag: embedding_bag}
+provides("wide_kernel", F.embedding_bag)(for_large_tables(embedding_bag))

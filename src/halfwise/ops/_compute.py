@@ -5,33 +5,29 @@ import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise._errors import warn
-from halfwise.ops import _products
-from halfwise.ops._describe import Op
 from halfwise.ops._floats import HALVES, asked_type, cast, float_tensors, map_call, widest
-from halfwise.ops._kinds import kind_of, needs_float64, wants_gradient
-from halfwise.ops._second_order import FUSED, twice_differentiable
-from halfwise.ops._sound import SOUND
+from halfwise.ops._op import Op
+from halfwise.ops._second_order import twice_differentiable
 from halfwise.ops._widen import widened
-from halfwise.policy._arguments import Args, Kwargs, argument, with_torch_names
+from halfwise.policy._arguments import Args, Kwargs, with_torch_names
 from halfwise.policy._table import Kind
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
 _NOT_IN_HALF = ("not implemented for '", "Half without overflow", "BFloat16 without overflow")
-_QUANTISERS = ("fake_quantize_", "fused_moving_avg_", "quantize_per_")
-_LARGE_TABLE = 1 << 18
-_SPARSE_FLAGS = {"embedding": "sparse", "embedding_bag": "sparse", "gather": "sparse_grad"}
 
 
 def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
     """Return the op's result in `dtype`, rounded once. Inputs are never narrowed here."""
     floats = float_tensors((*args, *kwargs.values()))
-    if op.name.startswith(_QUANTISERS):
-        return _quantise(op, args, kwargs, floats, dtype)
-    wide = _working_type(op, args, kwargs, floats, dtype, accumulate)
+    kind = op.kind_of(args, kwargs, floats)
+    if kind is Kind.FLOAT32_ONLY:
+        if all(tensor.dtype not in HALVES for tensor in floats):
+            return op.func(*args, **kwargs)
+        return widened(op.func, args, kwargs, torch.float32, dtype, _written(op, args, kwargs))
+    wide = _working_type(op, kind, args, kwargs, floats, dtype, accumulate)
     if op.kernel and _suits_kernel(op, floats[0], dtype, wide, accumulate):
         result = op.kernel(*args, **with_torch_names(kwargs))
         if result is not NotImplemented:
@@ -39,16 +35,9 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
     if wide == dtype and all(tensor.dtype == wide for tensor in floats):
         return stock(op, args, kwargs)
     result_type = None if wide == dtype else dtype
-    func = op.func if accumulate == "native" else SOUND.get(op.func, op.func)
-    written, is_sparse = _written(op, args, kwargs), _has_sparse_gradient(op, args, kwargs)
-    return widened(func, args, kwargs, wide, result_type, written, is_sparse)
-
-
-def _quantise(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], dtype: torch.dtype) -> Any:
-    """Quantisers sum nothing, and many of their kernels take no type but float32."""
-    if all(tensor.dtype not in HALVES for tensor in floats):
-        return op.func(*args, **kwargs)
-    return widened(op.func, args, kwargs, torch.float32, dtype, _written(op, args, kwargs))
+    func = op.func if accumulate == "native" else op.stand_in or op.func
+    is_sparse = bool(op.is_sparse and op.is_sparse(op, args, kwargs))
+    return widened(func, args, kwargs, wide, result_type, _written(op, args, kwargs), is_sparse)
 
 
 def compute_fused(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: str) -> Any:
@@ -57,9 +46,13 @@ def compute_fused(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumu
         result = op.kernel(*args, **kwargs)
         if result is not NotImplemented:
             return result
-    without_kernel = dataclasses.replace(op, kernel=None)
-    run = functools.partial(compute, without_kernel, dtype=dtype, accumulate=accumulate)
+    run = functools.partial(compute, _without_kernel(op), dtype=dtype, accumulate=accumulate)
     return twice_differentiable(op, args, kwargs, run)
+
+
+@functools.cache
+def _without_kernel(op: Op) -> Op:
+    return dataclasses.replace(op, kernel=None)
 
 
 def _suits_kernel(
@@ -71,22 +64,17 @@ def _suits_kernel(
         return dtype in HALVES and source.is_cpu
     if op.kind is Kind.STOCK:
         return dtype == source.dtype and accumulate != "native"
-    # Cross-entropy alone gives a float32 result from half inputs.
-    gives_type = dtype in HALVES or op.name == "cross_entropy"
+    gives_type = dtype in HALVES or op.rule == "float32"  # A loss's kernel has a float32 result.
     return gives_type and wide == torch.float32 and accumulate != "native"
 
 
 def compute_wide(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op that has no half input, in a program that does use a half type."""
-    if op.name in FUSED:
+    if op.unfused:
         return twice_differentiable(op, args, kwargs, lambda a, k: op.func(*a, **k))
-    # Our kernels write a table's gradient faster, even in float32.
-    is_table = op.func in (F.embedding, F.embedding_bag) and args[1].is_cpu
-    if op.kernel and is_table and args[1].numel() >= _LARGE_TABLE and wants_gradient([args[1]]):
-        result = op.kernel(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-    return SOUND.get(op.func, op.func)(*args, **kwargs)
+    if op.wide_kernel and (result := op.wide_kernel(*args, **kwargs)) is not NotImplemented:
+        return result
+    return (op.stand_in or op.func)(*args, **kwargs)
 
 
 def compute_in_place(
@@ -95,10 +83,11 @@ def compute_in_place(
     """Update the op's first argument, which keeps its type, computing in at least `dtype`."""
     target = args[0]
     floats = float_tensors((*args, *kwargs.values()))
-    if kind_of(op, args, kwargs, floats) is Kind.MOVE:
+    if (kind := op.kind_of(args, kwargs, floats)) is Kind.MOVE:
         wide = target.dtype
     else:
-        wide = _working_type(op, args, kwargs, floats, widest([dtype, target.dtype]), accumulate)
+        least = widest([dtype, target.dtype])
+        wide = _working_type(op, kind, args, kwargs, floats, least, accumulate)
     if op.kernel and target.dtype in HALVES and wide == torch.float32 and accumulate != "native":
         result = op.kernel(*args, **with_torch_names(kwargs))
         if result is not NotImplemented:
@@ -126,19 +115,29 @@ def stock(op: Op, args: Args, kwargs: Kwargs, in_place: bool = False) -> Any:
 
 
 def _working_type(
-    op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor], dtype: torch.dtype, accumulate: str
+    op: Op,
+    kind: Kind,
+    args: Args,
+    kwargs: Kwargs,
+    floats: list[Tensor],
+    dtype: torch.dtype,
+    accumulate: str,
 ) -> torch.dtype:
     """Return the type to compute in, for a result of type `dtype`."""
-    kind = kind_of(op, args, kwargs, floats)
     is_half = floats[0].dtype in HALVES and accumulate != "native"
-    if is_half and kind is Kind.SUM and needs_float64(op, args, kwargs, floats[0]):
+    if (
+        is_half
+        and kind is Kind.SUM
+        and op.needs_float64
+        and op.needs_float64(op, args, kwargs, floats[0])
+    ):
         return torch.float64
     if dtype not in HALVES:
         return torch.float64 if accumulate == "float64" and kind in _SUMMING else dtype
     if kind is Kind.UNSOUND or any(tensor.dtype != dtype for tensor in floats):
         return torch.float32
     if kind is Kind.PRODUCT:
-        return torch.float32 if _products.widens(op.name, floats[0]) else dtype
+        return torch.float32 if op.widens and op.widens(op, floats[0]) else dtype
     return torch.float32 if kind in _SUMMING and accumulate != "native" else dtype
 
 
@@ -151,18 +150,5 @@ def warn_native() -> None:
     )
 
 
-def _has_sparse_gradient(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    flag = _SPARSE_FLAGS.get(op.name)
-    return bool(flag and argument(op.name, op.func, args, kwargs, flag))
-
-
 def _written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor | None]:
-    """Return the inputs that an op updates as a side effect."""
-    find = functools.partial(argument, op.name, op.func, args, kwargs)
-    if op.name in ("batch_norm", "instance_norm"):
-        return [find("running_mean"), find("running_var")]
-    if op.name == "fused_moving_avg_obs_fake_quant":
-        return list(map(find, ("running_min", "running_max", "scale", "zero_point")))
-    if op.name in ("embedding", "embedding_bag") and find("max_norm") is not None:
-        return [find("weight")]
-    return []
+    return op.written(op, args, kwargs) if op.written else []

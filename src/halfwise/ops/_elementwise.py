@@ -11,30 +11,41 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from halfwise import _torch, kernels
 from halfwise.ops._floats import HALVES
+from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 # Where the stock kernel is as exact, it is faster on fewer values than these.
 _LEAST_FLOAT32_DROPOUT, _LEAST_GELU = 1 << 13, 1 << 15
 
 
+@implements(F.dropout)
 def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     """`F.dropout`, with the stock mask; else `NotImplemented`.
 
     The stock half kernel rounds its scale, which at p = 0.1 makes every bfloat16 value 0.16% short.
     """
-    if not (training is True and is_chance(p) and _is_served(input) and chance_for(input, p)):
+    if not (training is True and is_chance(p) and p and _is_served(input) and chance_for(input, p)):
         return NotImplemented
     if input.dtype not in HALVES and (
         inplace or input.dtype != torch.float32 or input.numel() < _LEAST_FLOAT32_DROPOUT
     ):
         return NotImplemented
+    if kernels.is_tiny(input.numel()):
+        # Stock ops give the same bits, and need no Python in backward.
+        scales = torch.empty_like(input, dtype=torch.float32).bernoulli_(1 - p).div_(1 - p)
+        result = (input * scales).to(dtype=input.dtype)
+        return input.copy_(result) if inplace else result
     keep = kernels.draw_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
     result = _Masked.apply(input, keep, keep_scale(p))
     return input.copy_(result) if inplace else result
 
 
+@implements(torch.dropout)
 def _torch_dropout(input: Tensor, p: Any, train: Any, *, inplace: bool = False) -> Any:
     return dropout(input, p, train, inplace)
+
+
+implements(torch.dropout_)(functools.partial(_torch_dropout, inplace=True))
 
 
 def is_chance(p: Any) -> bool:
@@ -49,6 +60,7 @@ def chance_for(input: Tensor, p: float) -> float:
     )
 
 
+@functools.lru_cache(maxsize=64)
 def keep_scale(p: float) -> float:
     """Return what the values that dropout keeps are multiplied by, to stock float32's last bit."""
     return float(np.float32(1) / np.float32(1 - p))
@@ -71,11 +83,12 @@ class _Masked(torch.autograd.Function):
         return _Masked.apply(grad, keep, ctx.scale), None, None
 
 
+@implements(F.gelu)
 def gelu(input: Tensor, *args: Any, approximate: Any = "none", **kwargs: Any) -> Any:
     """`F.gelu` of a half tensor, or `NotImplemented`."""
-    if args or kwargs or approximate not in ("none", "tanh") or not _is_served(input):
+    if args or kwargs or approximate not in ("none", "tanh") or input.dtype not in HALVES:
         return NotImplemented
-    gains = input.dtype in HALVES and input.numel() >= _LEAST_GELU
+    gains = type(size := input.numel()) is int and size >= _LEAST_GELU and _is_served(input)
     return _Gelu.apply(input, approximate) if gains else NotImplemented
 
 
@@ -97,11 +110,3 @@ class _Gelu(torch.autograd.Function):
 
 def _is_served(input: Tensor) -> bool:
     return input.is_cpu and _torch.is_ordinary(input) and input.numel() > 0
-
-
-KERNELS = {
-    F.dropout: dropout,
-    torch.dropout: _torch_dropout,
-    torch.dropout_: functools.partial(_torch_dropout, inplace=True),
-    F.gelu: gelu,
-}

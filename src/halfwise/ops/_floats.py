@@ -1,12 +1,13 @@
 """Finding and casting the float tensors among a call's arguments and results."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfwise import _torch
 from halfwise.policy._arguments import Args, Kwargs
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
@@ -20,7 +21,7 @@ def float_tensors(values: Iterable[Any]) -> list[Tensor]:
         if isinstance(value, Tensor):
             if value.dtype in FLOATS:
                 found.append(value)
-        elif isinstance(value, list | tuple) and value and type(value[0]) is not int:
+        elif isinstance(value, (list, tuple)) and value and type(value[0]) is not int:
             found += float_tensors(value)
     return found
 
@@ -29,7 +30,7 @@ def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Apply `change` to each float tensor in a tensor, list or tuple."""
     if isinstance(value, Tensor):
         return change(value) if value.dtype in FLOATS else value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [map_floats(change, item) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return getattr(type(value), "_make", type(value))(items)
@@ -45,7 +46,8 @@ def map_call(change: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs) -> 
             done[id(tensor)] = change(tensor)
         return done[id(tensor)]
 
-    return map_floats(once, args), {key: map_floats(once, value) for key, value in kwargs.items()}
+    changed = tuple([map_floats(once, value) for value in args])
+    return changed, {key: map_floats(once, value) for key, value in kwargs.items()}
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
@@ -69,3 +71,40 @@ def saturated(tensor: Tensor, dtype: torch.dtype, limit: float | None = None) ->
     """Cast, keeping finite values finite: those beyond the limit become the limit."""
     limit = min(limit or torch.finfo(dtype).max, torch.finfo(tensor.dtype).max)
     return torch.where(tensor.isinf(), tensor, tensor.clamp(-limit, limit)).to(dtype)
+
+
+def finite_mask(mask: Any, dtype: torch.dtype) -> Any:
+    """Cast an additive attention mask, leaving room to add a second mask and the scores."""
+    return map_floats(
+        lambda m: m if m.dtype == dtype else saturated(m, dtype, mask_limit(dtype)), mask
+    )
+
+
+def mask_limit(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max / 4
+
+
+def half_type(tensor: Tensor) -> torch.dtype | None:
+    """Return the half type in force on the tensor's device; `None` where autocast is turned off."""
+    device = (
+        "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else _flagged_as(tensor.device.type)
+    )
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+@functools.cache
+def _flagged_as(device: str) -> str:
+    return device if torch.amp.is_autocast_available(device) else "cpu"
+
+
+def wants_gradient(floats: list[Tensor]) -> bool:
+    """Tell whether a gradient may flow back to these tensors."""
+    # Under `vmap` inside `grad`, `requires_grad` is false although one will.
+    return torch.is_grad_enabled() and (
+        any(tensor.requires_grad for tensor in floats) or _torch.is_transforming()
+    )
+
+
+def as_numbers(value: Any) -> Sequence[int]:
+    """Return an argument that may be one number, several or `None`, as a sequence."""
+    return () if value is None else value if isinstance(value, Sequence) else (value,)

@@ -1,5 +1,6 @@
 """Ops that read slices by index. Their gradient is a sum, which the stock half kernels stall on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,12 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from halfwise import _torch, kernels
-from halfwise.ops._large import handed_gradient, is_large, offer_to_add
+from halfwise.ops._floats import wants_gradient
+from halfwise.ops._huge_pages import handed_gradient, is_large, offer_to_add
+from halfwise.ops._op import Floats, Op, implements, provides
+from halfwise.policy._arguments import Args, Kwargs
+
+_LARGE_TABLE = 1 << 18
 
 
 def as_index(index: Any, device: torch.device, name: str = "index") -> Tensor:
@@ -30,11 +36,13 @@ def take(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
     return _select_stock(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
 
 
+@implements(take)
 def take_half(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
     """`take`, with a gradient that sums in float32."""
     return select(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
 
 
+@implements(F.embedding)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -148,4 +156,30 @@ def _without_padding(slices: Tensor, index: Tensor, dim: int, padding_idx: int |
     return slices.masked_fill((index == padding_idx).view(-1, *[1] * (slices.dim() - dim - 1)), 0)
 
 
-KERNELS = {F.embedding: embedding, take: take_half}
+def for_large_tables(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a lookup's kernel for float32: it writes a large table's gradient faster."""
+
+    def lookup(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+        gains = weight.is_cpu and weight.numel() >= _LARGE_TABLE and wants_gradient([weight])
+        return kernel(input, weight, *args, **kwargs) if gains else NotImplemented
+
+    return lookup
+
+
+provides("wide_kernel", F.embedding)(for_large_tables(embedding))
+
+
+@provides("written", "embedding embedding_bag")
+def _renormalised(op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
+    has_limit = op.argument(args, kwargs, "max_norm") is not None
+    return [op.argument(args, kwargs, "weight")] if has_limit else []
+
+
+@provides("kept_wide", "embedding")
+def _kept_wide(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Floats:
+    return floats if kwargs.get("max_norm") is not None else []
+
+
+@provides("is_sparse", "embedding embedding_bag")
+def _is_sparse(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    return bool(op.argument(args, kwargs, "sparse"))

@@ -1,6 +1,7 @@
 """PyTorch's indexing ops on the embedding kernel. Each may return `NotImplemented`."""
 
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,16 @@ from torch import Tensor
 
 from halfwise import _torch, kernels
 from halfwise.ops._gather import select
+from halfwise.ops._handlers import Context, General, Handler
+from halfwise.ops._op import Floats, Op, implements, provides
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._table import Kind
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_BASIC = frozenset({int, slice, type(None), type(...)})
 
 
+@implements(torch.index_select, Tensor.index_select)
 def index_select(input: Tensor, dim: Any, index: Tensor) -> Any:
     """`torch.index_select`."""
     if not _is_plain(input, dim, index):
@@ -20,6 +27,7 @@ def index_select(input: Tensor, dim: Any, index: Tensor) -> Any:
     return select(input, index.reshape(-1), dim % input.dim())
 
 
+@implements(Tensor.__getitem__)
 def getitem(input: Tensor, key: Any) -> Any:
     """`input[key]`, where the integer tensors in `key` stand side by side."""
     parts = [_as_tensor(part) for part in (key if isinstance(key, tuple) else (key,))]
@@ -52,6 +60,7 @@ def getitem(input: Tensor, key: Any) -> Any:
     return select(view.flatten(dim, dim + len(indices) - 1), flat.to(input.device), dim)
 
 
+@implements(torch.index_add, Tensor.index_add)
 def index_add(input: Tensor, dim: Any, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
     """`torch.index_add`."""
     if not _can_add(input, dim, index, source, alpha):
@@ -59,6 +68,7 @@ def index_add(input: Tensor, dim: Any, index: Tensor, source: Tensor, *, alpha: 
     return _Add.apply(input, source, index, dim % input.dim(), alpha)
 
 
+@implements(Tensor.index_add_)
 def index_add_(input: Tensor, dim: Any, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
     """`Tensor.index_add_`. A few additions to a large tensor touch only their own slices."""
     if not _can_add(input, dim, index, source, alpha):
@@ -124,7 +134,7 @@ def _as_tensor(part: Any) -> Any:
 
 
 def _is_basic(part: Any) -> bool:
-    return part is None or part is ... or type(part) in (int, slice)
+    return type(part) in _BASIC
 
 
 def _can_broadcast(indices: list[Tensor]) -> bool:
@@ -132,6 +142,7 @@ def _can_broadcast(indices: list[Tensor]) -> bool:
     return all(len({*sizes} - {1}) <= 1 for sizes in columns)
 
 
+@implements(Tensor.unfold)
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
     """`Tensor.unfold`. It stays a view, so overlapping windows cost no memory."""
     if step >= size:
@@ -153,10 +164,57 @@ class _Windows(torch.autograd.Function):
         return total.to(grad.dtype), None, None, None
 
 
-KERNELS = {
-    **dict.fromkeys([torch.index_select, Tensor.index_select], index_select),
-    **dict.fromkeys([torch.index_add, Tensor.index_add], index_add),
-    Tensor.index_add_: index_add_,
-    Tensor.__getitem__: getitem,
-    Tensor.unfold: unfold,
-}
+@provides("handler", "getitem")
+def _getitem_handler(op: Op, general: General, otherwise: Handler) -> Handler:
+    """An index of numbers and slices gives a view, which takes no rule."""
+
+    def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
+        for part in args[1] if isinstance(args[1], tuple) else args[1:2]:
+            if type(part) not in _BASIC and (
+                isinstance(part, list | tuple | range) or getattr(part, "ndim", False)
+            ):
+                return otherwise(args, kwargs, context)
+        return op.func(*args, **kwargs)
+
+    return handler
+
+
+# A gradient is a sum only if an element may reach the result more than once.
+
+
+@provides("kind_for", "getitem")
+def _getitem_kind(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Kind:
+    def is_unique(part: Any) -> bool:
+        if isinstance(part, Tensor):
+            return part.dtype == torch.bool or not part.dim()
+        return part is None or part is ... or isinstance(part, int | slice)
+
+    parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+    return Kind.STOCK if all(map(is_unique, parts)) else Kind.SUM
+
+
+@provides("kind_for", "gather take_along_dim")
+def _gather_kind(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Kind:
+    source, dim = args[0] if args else kwargs.get("input"), op.argument(args, kwargs, "dim")
+    index = op.argument(args, kwargs, "index" if op.name == "gather" else "indices")
+    if isinstance(source, Tensor) and isinstance(index, Tensor) and isinstance(dim, int):
+        is_one = -index.dim() <= dim < index.dim() and index.shape[dim] == 1
+        if is_one and all(map(operator.le, index.shape, source.shape)):
+            return Kind.STOCK
+    return Kind.SUM
+
+
+@provides("kind_for", "pad")
+def _pad_kind(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Kind:
+    return Kind.STOCK if op.argument(args, kwargs, "mode") == "constant" else Kind.SUM
+
+
+@provides("kind_for", "index_put put scatter")
+def _put_kind(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Kind:
+    sums = op.argument(args, kwargs, "accumulate") or kwargs.get("reduce")
+    return Kind.SUM if sums else Kind.MOVE
+
+
+@provides("is_sparse", "gather")
+def _is_sparse(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    return bool(op.argument(args, kwargs, "sparse_grad"))

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch, kernels
+from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 
+@implements(F.cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -80,6 +82,3 @@ class _CrossEntropy(torch.autograd.Function):
             )
 
         return tuple(rerun_gradients(losses, [logits], ctx.needs_input_grad, [grad]))
-
-
-KERNELS = {F.cross_entropy: cross_entropy}

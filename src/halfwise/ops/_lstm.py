@@ -14,10 +14,12 @@ from halfwise.kernels import Steps
 from halfwise.kernels._reference import lstm as formula
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, dropout, is_chance
+from halfwise.ops._op import implements
 from halfwise.ops._recurrent import Layers, layers_of
 from halfwise.ops._rerun import counted, needs_rerun, rerun_gradients
 
 
+@implements(torch.lstm)
 def lstm(*args: Any, **kwargs: Any) -> Any:
     """Either overload of `torch.lstm`, or `NotImplemented`."""
     layers = layers_of(args)
@@ -123,6 +125,3 @@ class _Direction(torch.autograd.Function):
                 *(None if by_bias is None else by_bias.clone() for _ in biases),
                 None,
             )
-
-
-KERNELS = {torch.lstm: lstm}

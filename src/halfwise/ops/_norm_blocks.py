@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halfwise import _torch
 from halfwise.kernels import ChannelNorm, RowNorm
-from halfwise.ops._large import is_large
+from halfwise.ops._huge_pages import is_large
 from halfwise.ops._norm_formulas import Formulas, Grads
 
 _BLOCK_ELEMENTS = 1 << 19

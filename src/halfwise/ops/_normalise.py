@@ -11,6 +11,22 @@ from halfwise.kernels import ChannelNorm, RowNorm
 from halfwise.ops._norm_blocks import second_derivative
 from halfwise.ops._norm_formulas import Formulas
 
+_LAUNCHES = kernels.Memo()
+
+
+def repeated(options: Any, *tensors: Any) -> Tensor | None:
+    """Run a norm whose form and options `normalise` has seen; else return `None`.
+
+    The tensors are the input, weight, bias, running mean and running variance.
+    """
+    if native := kernels.routine_kernels():
+        form, places = kernels.survey(tensors, 1)
+        if form and (launch := _LAUNCHES.get((form, options))):
+            if torch.is_grad_enabled():
+                return _apply_norm(*tensors[:3], launch, native, places)
+            return launch.forward(native, places, torch.empty_like(tensors[0]))[0]
+    return None
+
 
 def normalise(
     plan: RowNorm | ChannelNorm,
@@ -18,15 +34,23 @@ def normalise(
     weight: Tensor | None,
     bias: Tensor | None,
     running: tuple[Tensor, Tensor] | None = None,
+    options: Any = None,
 ) -> Tensor:
-    """Run a norm whose arguments have been checked."""
-    if torch.is_grad_enabled() and (
-        input.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (bias is not None and bias.requires_grad)
-    ):
-        return _Norm.apply(input, weight, bias, plan, running)
-    return kernels.norm_forward(plan, input, weight, bias, running)[0]
+    """Run a norm whose arguments have been checked. With `options`, `repeated` knows it after."""
+    with _torch.without_autocast():
+        if torch.is_grad_enabled() and (
+            input.requires_grad
+            or (weight is not None and weight.requires_grad)
+            or (bias is not None and bias.requires_grad)
+        ):
+            result: Tensor = _Norm.apply(input, weight, bias, plan, running)
+        else:
+            result = kernels.norm_forward(plan, input, weight, bias, running)[0]
+    if options is not None and input.is_cpu and kernels.routine_kernels():
+        tensors: Any = input, weight, bias, *(running or (None, None))
+        if (form := kernels.survey(tensors)[0]) and (form, options) not in _LAUNCHES:
+            _LAUNCHES[form, options] = kernels.NormLaunch.again(plan, *tensors)
+    return result
 
 
 class _Norm(torch.autograd.Function):
@@ -43,16 +67,47 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, mean, rstd = saved = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[:3]
-        if not _torch.is_ordinary(grad):
-            with _torch.without_autocast():
-                grads = Formulas(ctx.plan, grad, *saved).first(wanted)
-        elif torch.is_grad_enabled():
-            grads = _NormGradient.apply(grad, *saved, ctx.plan, wanted)
+        return *_gradients(ctx, ctx.plan, grad, ctx.saved_tensors), None, None
+
+
+class _RepeatedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Any, _: Any, launch: Any, native: Any, places: Any
+    ) -> Any:
+        out, mean, rstd = launch.forward(native, places, torch.empty_like(input))
+        ctx.launch = launch
+        ctx.save_for_backward(input, weight, mean, rstd)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        launch, saved = ctx.launch, ctx.saved_tensors
+        native = not torch.is_grad_enabled() and kernels.routine_kernels()
+        form, places = kernels.survey((grad, *saved), 1) if native else (None, None)
+        if form and form == launch.backward_form:
+            grads = launch.backward(
+                native, places, torch.empty_like(saved[0]), ctx.needs_input_grad
+            )
         else:
-            grads = kernels.norm_backward(ctx.plan, grad, input, weight, mean, rstd, wanted)
-        return *grads, None, None
+            grads = _gradients(ctx, launch.plan, grad, saved)
+            if form:
+                launch.learn_backward(grad, *saved)
+        return *grads, None, None, None
+
+
+_apply_norm = _torch.direct_apply(_RepeatedNorm)
+
+
+def _gradients(ctx: Any, plan: Any, grad: Tensor, saved: Any) -> Any:
+    wanted = ctx.needs_input_grad[:3]
+    if not _torch.is_ordinary(grad):
+        with _torch.without_autocast():
+            return Formulas(plan, grad, *saved).first(wanted)
+    if torch.is_grad_enabled():
+        return _NormGradient.apply(grad, *saved, plan, wanted)
+    input, weight, mean, rstd = saved
+    return kernels.norm_backward(plan, grad, input, weight, mean, rstd, wanted)
 
 
 class _NormGradient(torch.autograd.Function):

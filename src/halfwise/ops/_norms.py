@@ -3,7 +3,7 @@
 The stock op then serves it, or words the error.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,16 @@ from torch import Tensor
 from halfwise import _torch
 from halfwise.kernels import ChannelNorm, RowNorm, layout_of
 from halfwise.ops._floats import HALVES
-from halfwise.ops._normalise import normalise
+from halfwise.ops._normalise import normalise, repeated
+from halfwise.ops._op import Op, implements, provides
+from halfwise.policy._arguments import Args, Kwargs
 
 _PARAMETER_TYPES = HALVES | {torch.float32}
 # PyTorch takes the epsilon of the type that it computes in.
 _RMS_EPS = torch.finfo(torch.float32).eps
 
 
+@implements(F.layer_norm, torch.layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -29,11 +32,16 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Any:
     """`F.layer_norm` and `torch.layer_norm`."""
+    options = _row_options(normalized_shape, True, eps)
+    if (result := repeated(options, input, weight, bias, None, None)) is not None:
+        return result
     if not _serves_rows(input, normalized_shape, eps, weight, bias):
         return NotImplemented
-    return normalise(RowNorm(tuple(normalized_shape), True, eps), input.contiguous(), weight, bias)
+    plan = RowNorm(tuple(normalized_shape), True, eps)
+    return normalise(plan, input.contiguous(), weight, bias, None, options)
 
 
+@implements(F.rms_norm, torch.rms_norm)
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -42,12 +50,17 @@ def rms_norm(
 ) -> Any:
     """`F.rms_norm` and `torch.rms_norm`."""
     eps = _RMS_EPS if eps is None else eps
+    options = _row_options(normalized_shape, False, eps)
+    if (result := repeated(options, input, weight, None, None, None)) is not None:
+        return result
     if not _serves_rows(input, normalized_shape, eps, weight):
         return NotImplemented
-    out = normalise(RowNorm(tuple(normalized_shape), False, eps), input.contiguous(), weight, None)
+    plan = RowNorm(tuple(normalized_shape), False, eps)
+    out = normalise(plan, input.contiguous(), weight, None, None, options)
     return out.contiguous(memory_format=layout_of(input)) if input.is_cpu else out
 
 
+@implements(F.group_norm, torch.group_norm)
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -57,6 +70,9 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Any:
     """`F.group_norm` and `torch.group_norm`."""
+    options = ("group", num_groups, eps) if (type(num_groups), type(eps)) == (int, float) else None
+    if (result := repeated(options, input, weight, bias, None, None)) is not None:
+        return result
     if not (
         _serves_channels(input, eps, weight, bias)
         and type(num_groups) is int
@@ -66,9 +82,10 @@ def group_norm(
         return NotImplemented
     # Only on the CPU does the stock op keep channels-last.
     input = input.contiguous(memory_format=layout_of(input)) if input.is_cpu else input.contiguous()
-    return normalise(ChannelNorm(num_groups, True, eps), input, weight, bias)
+    return normalise(ChannelNorm(num_groups, True, eps), input, weight, bias, None, options)
 
 
+@implements(F.instance_norm)
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -90,6 +107,7 @@ def instance_norm(
     return normalise(plan, input.contiguous(), weight, bias, _pair(running_mean, running_var))
 
 
+@implements(F.batch_norm)
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -101,6 +119,10 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Any:
     """`F.batch_norm`."""
+    is_plain = type(training) is bool and type(momentum) is type(eps) is float
+    options = ("batch", training, momentum, eps) if is_plain else None
+    if (result := repeated(options, input, weight, bias, running_mean, running_var)) is not None:
+        return result
     if not (
         _serves_channels(input, eps, weight, bias, running_mean, running_var)
         and _serves_running(running_mean, running_var, training, momentum, eps)
@@ -109,9 +131,10 @@ def batch_norm(
         return NotImplemented
     input = input.contiguous(memory_format=layout_of(input))
     plan = ChannelNorm(0, training, eps, momentum)
-    return normalise(plan, input, weight, bias, _pair(running_mean, running_var))
+    return normalise(plan, input, weight, bias, _pair(running_mean, running_var), options)
 
 
+@implements(torch.instance_norm)
 def _torch_instance_norm(
     input: Tensor,
     weight: Tensor | None,
@@ -127,6 +150,7 @@ def _torch_instance_norm(
     return instance_norm(input, running_mean, running_var, weight, bias, *options)
 
 
+@implements(torch.batch_norm)
 def _torch_batch_norm(
     input: Tensor,
     weight: Tensor | None,
@@ -141,15 +165,14 @@ def _torch_batch_norm(
     return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
-KERNELS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys([F.layer_norm, torch.layer_norm], layer_norm),
-    **dict.fromkeys([F.rms_norm, torch.rms_norm], rms_norm),
-    **dict.fromkeys([F.group_norm, torch.group_norm], group_norm),
-    F.instance_norm: instance_norm,
-    torch.instance_norm: _torch_instance_norm,
-    F.batch_norm: batch_norm,
-    torch.batch_norm: _torch_batch_norm,
-}
+@provides("written", "batch_norm instance_norm")
+def _statistics(op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
+    return [op.argument(args, kwargs, name) for name in ("running_mean", "running_var")]
+
+
+def _row_options(shape: Any, centred: bool, eps: Any) -> Any:
+    is_plain = type(shape) in (tuple, torch.Size) and type(eps) is float
+    return (shape, centred, eps) if is_plain else None
 
 
 def _serves(input: Tensor, shape: Any, eps: Any, parameters: Sequence[Tensor | None]) -> bool:

@@ -9,11 +9,16 @@ from torch import Tensor
 from halfwise import _torch, kernels
 from halfwise.kernels import channels_first
 from halfwise.kernels._reference import max_pool as pool_formula
+from halfwise.ops._floats import as_numbers
+from halfwise.ops._op import Floats, Op, implements, provides
 from halfwise.ops._rerun import needs_rerun
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._table import Kind
 
 _LEAST_POOLED = 1 << 12
 
 
+@implements(F.max_pool2d, torch.max_pool2d)
 def max_pool2d(
     input: Tensor,
     kernel_size: Any,
@@ -61,7 +66,12 @@ def _per_axis(value: Any) -> tuple[int, ...]:
     return numbers * (2 // len(numbers)) if is_plain else ()
 
 
-KERNELS = {
-    F.max_pool2d: max_pool2d,
-    torch.max_pool2d: max_pool2d,
-}
+@provides("kind_for", "max_pool1d max_pool2d max_pool3d")
+def _kind(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Kind:
+    """The gradient is a sum only if the windows overlap."""
+    if op.name != "max_pool3d" and args and args[0].is_cuda:
+        return Kind.STOCK  # That kernel sums in float32.
+    names = "kernel_size", "stride", "dilation"
+    size, stride, dilation = (as_numbers(op.argument(args, kwargs, name)) for name in names)
+    overlaps = bool(stride) and min(stride) <= (max(size) - 1) * max(dilation, default=1)
+    return Kind.SUM if overlaps else Kind.STOCK

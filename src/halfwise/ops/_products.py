@@ -5,7 +5,6 @@ what a tensor core does. With it, only large ones come here: for huge pages, a f
 gradients that skip rows of zeros.
 """
 
-import functools
 import math
 import os
 from typing import Any
@@ -14,8 +13,10 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch, _torch_kernels, kernels
+from halfwise._environment import is_set
 from halfwise.ops._floats import HALVES
-from halfwise.ops._large import LARGE
+from halfwise.ops._huge_pages import LARGE
+from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun
 from halfwise.policy._choices import choose
 
@@ -25,50 +26,60 @@ _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 1024, 1024, 2048
 # From this many results on, a fused bias saves more than this module's Python costs.
 _LEAST_WITH_BIAS = 1 << 18
 
+_MOST_EMULATED = 1 << 21  # The product of the factors' sizes.
 _ROW_STEP = 16
-_RECURRENT = ("lstm", "gru", "rnn")
-
-
-def widens(op: str, tensor: Tensor) -> bool:
-    """Tell whether a product of half tensors like this one should use the float32 kernel."""
-    if not tensor.is_cpu:
-        return False
-    if op.startswith(_RECURRENT):
-        return True  # The half kernels round their state on every step, or are missing.
-    if not cpu_multiplies(tensor.dtype):
-        return True
-    # Without matrix tiles, half attention is slower than float32.
-    return op == "scaled_dot_product_attention" and "amx_tile" not in _torch_kernels.cpu_features()
+_VARIABLE = "HALFWISE_CPU_PRODUCTS"
+_has_variable = is_set(_VARIABLE)
 
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Tell whether products in `dtype` go to the CPU's stock half kernels."""
-    setting = _setting(os.environ.get("HALFWISE_CPU_PRODUCTS") or "auto")
+    setting = _setting()
     if setting != "auto":
         return setting == "stock"
-    return _torch_kernels.cpu_multiplies(dtype) and bool(torch.backends.mkldnn.enabled)
+    return _torch_kernels.cpu_multiplies(dtype) and _torch_kernels.uses_onednn()
 
 
-@functools.cache
-def _setting(text: str) -> str:
-    return choose("HALFWISE_CPU_PRODUCTS", text, ("auto", "stock", "widened"))
+def most_for_stock(op: str, weight: Tensor, half: torch.dtype) -> int:
+    """Return the size of input from which the CPU has something to gain from code of ours."""
+    size = weight.numel()
+    if not 0 < size < LARGE or weight.ndim < 2:
+        return 0
+    if not cpu_multiplies(half):
+        # oneDNN sums in float32 even where it emulates the type, which on a tiny product is quick.
+        emulates = _torch_kernels.onednn_takes(half) and _torch_kernels.uses_onednn()
+        is_tiny = emulates and _setting() == "auto" and kernels.is_tiny(size)
+        return _MOST_EMULATED // size if is_tiny else 0
+    if op.startswith("conv"):
+        return LARGE
+    depth = weight.shape[-1 if op == "linear" else -2]
+    return min(_LEAST_WITH_BIAS * depth * depth // size, LARGE)
 
 
+def _setting() -> str:
+    text = os.environ[_VARIABLE] if _has_variable() else ""
+    return choose(_VARIABLE, text, ("auto", "stock", "widened")) if text else "auto"
+
+
+@implements(torch.nn.functional.linear)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """`F.linear`, or `NotImplemented`."""
     return _tiled(input, weight, bias, flips=True)
 
 
+@implements(torch.matmul, Tensor.matmul)
 def matmul(*args: Any, **kwargs: Any) -> Any:
     """`torch.matmul`, or `NotImplemented`."""
     return _tiled(*args, None) if len(args) == 2 and not kwargs else NotImplemented
 
 
+@implements(torch.mm, Tensor.mm)
 def mm(*args: Any, **kwargs: Any) -> Any:
     """`torch.mm`, or `NotImplemented`."""
     return matmul(*args, **kwargs) if args and args[0].dim() == 2 else NotImplemented
 
 
+@implements(torch.addmm, Tensor.addmm)
 def addmm(*args: Any, **kwargs: Any) -> Any:
     """`torch.addmm`, or `NotImplemented`."""
     if len(args) != 3 or kwargs or not all(isinstance(arg, Tensor) for arg in args):
@@ -231,11 +242,3 @@ def _even_slices(size: int, most: int) -> list[slice]:
     count = -(-size // most)
     step = -(-size // (count * 16)) * 16
     return [slice(start, start + step) for start in range(0, size, step)]
-
-
-KERNELS = {
-    torch.nn.functional.linear: linear,
-    **dict.fromkeys([torch.matmul, Tensor.matmul], matmul),
-    **dict.fromkeys([torch.mm, Tensor.mm], mm),
-    **dict.fromkeys([torch.addmm, Tensor.addmm], addmm),
-}

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from halfwise import _torch, _torch_kernels
-from halfwise.policy._arguments import Args
+from halfwise.ops._op import Op, provides
+from halfwise.policy._arguments import Args, Kwargs
 
-GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 class Layers(NamedTuple):
@@ -26,7 +27,20 @@ def layers_of(args: Args) -> Layers | None:
     return Layers(*shared) if len(shared) == len(Layers._fields) else None
 
 
-def with_packed_weights(op: str, originals: Args, args: Args) -> Args:
+@provides("drops", *_GATES)
+def _drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    layers = layers_of(args)
+    return not layers or bool(layers.depth > 1 and layers.dropout and layers.is_training)
+
+
+@provides("widens", *_GATES, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+def _widens(op: Op, tensor: Tensor) -> bool:
+    """The CPU's half kernels round their state on every step, or are missing."""
+    return tensor.is_cpu
+
+
+@provides("after_casts", *_GATES)
+def _with_packed_weights(op: Op, originals: Args, args: Args) -> Args:
     """Put the weights in one block. Otherwise cuDNN does so itself, and warns on every call."""
     before, layers = layers_of(originals), layers_of(args)
     if not (before and layers and layers.weights[0].is_cuda):
@@ -39,7 +53,9 @@ def with_packed_weights(op: str, originals: Args, args: Args) -> Args:
     pairs = zip(before.weights, layers.weights, strict=True)
     weights = [new.clone() if new is old else new for old, new in pairs]
     inputs, recurrent = weights[:2]
-    hidden = inputs.shape[0] // GATES[op]
+    hidden = inputs.shape[0] // _GATES[op.name]
     sizes = inputs.shape[1], hidden, 0 if recurrent.shape[1] == hidden else recurrent.shape[1]
-    _torch_kernels.pack_cudnn_weights(op, weights, sizes, layers.depth, layers.is_bidirectional)
+    _torch_kernels.pack_cudnn_weights(
+        op.name, weights, sizes, layers.depth, layers.is_bidirectional
+    )
     return tuple(weights if arg is layers.weights else arg for arg in args)

@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.ops._describe import Op
 from halfwise.ops._floats import float_tensors, map_call
-from halfwise.ops._recurrent import layers_of
+from halfwise.ops._op import Op
 from halfwise.ops._rerun import rerun_gradients
-from halfwise.ops._unfused import UNFUSED
 from halfwise.policy._arguments import Args, Kwargs
-
-FUSED = frozenset(UNFUSED)
 
 
 def twice_differentiable(
@@ -25,7 +21,7 @@ def twice_differentiable(
     live = [tensor for tensor in inputs if tensor.requires_grad]
     if not (live and torch.is_grad_enabled() and _torch.is_ordinary(*inputs)):
         return run(args, kwargs)
-    if _drops(op, args, kwargs):
+    if op.drops and op.drops(op, args, kwargs):
         return run(args, kwargs)
     gated = dict(zip(map(id, live), _Gate.apply(*live), strict=True))
     result = run(*map_call(lambda tensor: gated.get(id(tensor), tensor), args, kwargs))
@@ -36,19 +32,12 @@ def twice_differentiable(
     def rerun(*values: Tensor) -> list[Tensor]:
         value_of = dict(zip(map(id, blanks.values()), values, strict=True))
         filled_args, filled_kwargs = map_call(lambda blank: value_of[id(blank)], args, kwargs)
-        return float_tensors([UNFUSED[op.name](*filled_args, **filled_kwargs)])
+        assert op.unfused is not None
+        return float_tensors([op.unfused(*filled_args, **filled_kwargs)])
 
     outputs = float_tensors([result])
     outputs = _Detour.apply(rerun, len(outputs), *outputs, *inputs)
     return outputs[0] if isinstance(result, Tensor) else outputs
-
-
-def _drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    """Tell whether the op drops at random, which a rerun on another kernel could not repeat."""
-    if op.name == "scaled_dot_product_attention":
-        return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
-    layers = layers_of(args)
-    return not layers or bool(layers.depth > 1 and layers.dropout and layers.is_training)
 
 
 class _Gate(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfwise import _torch, kernels
 from halfwise.ops import _tempered
 from halfwise.ops._floats import HALVES
+from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun
 
 
@@ -67,6 +68,7 @@ def _functional(
     return softmax(input, dim, log=log, dtype=dtype)
 
 
+@implements(F.softmin)
 def _softmin(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _functional(-input, *args, **kwargs, log=False)
 
@@ -86,8 +88,6 @@ _PLACES: list[tuple[Any, Any]] = [
     (F, _functional),
     (_tempered, _with_temperature),
 ]
-KERNELS: dict[Any, Any] = {
-    getattr(place, name): functools.partial(kernel, log=name == "log_softmax")
-    for name in ("softmax", "log_softmax")
-    for place, kernel in _PLACES
-} | {F.softmin: _softmin}
+for _place, _kernel in _PLACES:
+    implements(_place.softmax)(functools.partial(_kernel, log=False))
+    implements(_place.log_softmax)(functools.partial(_kernel, log=True))

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch_kernels
+from halfwise.ops._op import provides
 from halfwise.ops._recurrent import layers_of
 
 _State = list[Tensor]  # the hidden state, and an LSTM's cell
@@ -20,6 +21,7 @@ _State = list[Tensor]  # the hidden state, and an LSTM's cell
 _Cell = Callable[[Tensor, Tensor, _State], _State]
 
 
+@provides("unfused", "scaled_dot_product_attention")
 def attention(
     query: Tensor,
     key: Tensor,
@@ -118,7 +120,5 @@ _CELLS: dict[str, _Cell] = {
     "rnn_tanh": lambda by_input, by_state, _: [(by_input + by_state).tanh()],
     "rnn_relu": lambda by_input, by_state, _: [(by_input + by_state).relu()],
 }
-UNFUSED: dict[str, Callable[..., Any]] = {
-    "scaled_dot_product_attention": attention,
-    **{name: functools.partial(_recurrent, cell) for name, cell in _CELLS.items()},
-}
+for _name, _cell in _CELLS.items():
+    provides("unfused", _name)(functools.partial(_recurrent, _cell))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise import _torch, kernels
 from halfwise.ops._floats import asked_type, cast, map_call
 from halfwise.policy._arguments import Args, Kwargs
 
@@ -72,6 +72,7 @@ class _Widen(torch.autograd.Function):
 def _can_save_narrow(copies: list[tuple[Tensor, Tensor]]) -> bool:
     return (
         _torch.is_ordinary(*(original for original, _ in copies))
+        and not kernels.is_tiny(sum(copy.numel() for _, copy in copies))
         and _torch.saved_tensor_hooks_allowed()
         and not any(original.is_meta or original.is_inference() for original, _ in copies)
     )

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     SUM = enum.auto()  # the stock kernel, or a derivative of it, sums or rounds in half
     NORM = enum.auto()  # a SUM whose result has the type of its input, not of its parameters
     UNSOUND = enum.auto()  # the half kernel is missing or unsafe: never run it
+    FLOAT32_ONLY = enum.auto()  # of one call: it sums nothing, and has no kernel for another type
     COMPOSITE = enum.auto()  # written in Python from other ops, which get their own rules
 
 

@@ -22,7 +22,7 @@ def attach(
     `rules` stands in for the policy's own matching, for a caller that tries many variants of it.
     """
     earlier = forward_of(model)
-    is_again = earlier is not None and not earlier.scope.path and earlier.rules.policy == policy
+    is_again = earlier is not None and not earlier.path and earlier.rules.policy == policy
     rules = rules or (earlier.rules if earlier and is_again else ModelRules(policy))
     paths: dict[nn.Module, list[str]] = {}
     for path, module in _modules(model, is_again):
@@ -86,7 +86,7 @@ def _modules(model: nn.Module, spares_parts: bool) -> Iterator[tuple[str, nn.Mod
         if skipped and name.startswith(skipped):
             continue
         forward = forward_of(module)
-        if spares_parts and module is not model and forward and not forward.scope.path:
+        if spares_parts and module is not model and forward and not forward.path:
             skipped = f"{name}."
         else:
             yield name, module

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfwise import _torch, _torch_storage, kernels
-from halfwise.ops._large import cast_gradient, converted
+from halfwise.ops._huge_pages import LARGE, cast_gradient, converted
 
 # The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
 _KEPT = "_halfwise_copy"
@@ -77,18 +77,33 @@ class Copies:
         # `None` stands for a storage whose address has been given out.
         self._made: weakref.WeakKeyDictionary[UntypedStorage, dict[Any, _Copy] | None]
         self._made = weakref.WeakKeyDictionary()
+        # For each prepared model, the weights that it usually reads once and has not yet read.
+        self.unread: dict[Any, dict[int, int]] = {}
+        # Most weights are read once. So at first a weight, its version and its cast are only noted.
+        self._first_reads: dict[int, tuple[Tensor, UntypedStorage, int, Tensor]] = {}
 
     def read(self, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
         """Return `tensor.to(half)`, or `None` for a weight that is beyond the range of `half`.
 
         With `keeps`, a parameter's copy outlasts the scope.
         """
-        base = _torch_storage.viewed(tensor)
+        keeps = keeps and is_worth_keeping(tensor)
+        if type(tensor) is nn.Parameter and _is_cheap_to_read(tensor, half):
+            storage = tensor.untyped_storage()
+            if keeps:
+                copy = _sealed_copy(tensor, storage, _form(tensor, half))
+                if copy and not _torch.has_dispatch_mode():
+                    return _torch_storage.cast_from(tensor, copy.tensor)
+            elif id(tensor) not in self._first_reads and storage not in self._made:
+                cast = tensor.to(dtype=half)
+                if _torch_storage.tensors_on(storage) == 1:
+                    self._first_reads[id(tensor)] = tensor, storage, _torch.version(tensor), cast
+                return cast
+        base = _torch.viewed(tensor)
         is_parameter = type(base) is not Tensor and isinstance(base, nn.Parameter)
         if not (is_parameter or (base.requires_grad and base.is_leaf)):
             return converted(tensor, half)
-        # A bias is cast in less time than it takes to share a copy.
-        keeps = keeps and is_parameter and base is tensor and tensor.dim() > 1
+        keeps = keeps and is_parameter and base is tensor
         copy = result = None
         if _is_plain(tensor):
             storage, form = tensor.untyped_storage(), _form(tensor, half)
@@ -124,6 +139,7 @@ class Copies:
 
     def forget(self, tensors: Iterable[Tensor], for_good: bool) -> None:
         """Drop these tensors' copies. With `for_good`, make no others in this scope."""
+        self._shelve()
         for tensor in tensors:
             if _torch.is_ordinary(tensor):
                 storage = tensor.untyped_storage()
@@ -134,14 +150,32 @@ class Copies:
 
     def clear(self) -> None:
         """Drop every copy, since code is about to run that the mode does not see."""
+        self._first_reads.clear()
+        self.unread.clear()
         for made in self._made.values():
             if made:
                 made.clear()
+
+    def _shelve(self) -> None:
+        """Turn the casts that were only noted into copies that can be shared."""
+        while self._first_reads:
+            weight, storage, version, result = self._first_reads.popitem()[1]
+            is_current = (_torch.version(weight), _torch.version(result)) == (version, 0)
+            if (
+                is_current
+                and _torch.is_ordinary(weight, result)
+                and weight.untyped_storage() is storage
+            ):
+                made = self._made.setdefault(storage, {})
+                if made is not None:
+                    form = _form(weight, result.dtype)
+                    made[form] = _Copy(weight, result.detach(), form)
 
     def _shelf(
         self, weight: Tensor, storage: UntypedStorage, known: int
     ) -> dict[Any, _Copy] | None:
         """Return a storage's copies, unless more than the `known` tensors can write to it."""
+        self._shelve()
         is_mapped = weight.is_cpu and storage.is_shared()
         if is_mapped or _torch_storage.tensors_on(storage) > known:
             if made := self._made.get(storage):
@@ -163,9 +197,14 @@ class _Read(torch.autograd.Function):
         return cast_gradient(ctx, grad), None
 
 
+def is_worth_keeping(weight: Tensor) -> bool:
+    """A bias, or a tiny matrix, is cast in less time than it takes to check a kept copy."""
+    return type(size := weight.numel()) is int and weight.ndim > 1 and not kernels.is_tiny(size)
+
+
 def kept_copy(weight: Tensor) -> Tensor | None:
     """Return the kept copy that an update may write along with its weight. Then call `keep`."""
-    if not (weight.is_cpu and _torch.is_ordinary(weight)):
+    if not (is_worth_keeping(weight) and weight.is_cpu and _torch.is_ordinary(weight)):
         return None
     storage = weight.untyped_storage()
     return (
@@ -220,6 +259,13 @@ def _is_sealable(weight: Tensor, storage: UntypedStorage) -> bool:
     """Tell whether only PyTorch, in this process, can write here. NumPy would do so unasked."""
     is_private = weight.is_cpu and storage.resizable() and not storage.is_shared()
     return is_private and _torch_storage.tensors_on(storage) == 1
+
+
+def _is_cheap_to_read(weight: Tensor, half: torch.dtype) -> bool:
+    """Tell whether a parameter needs neither huge pages nor a check of its range."""
+    if not _is_plain(weight):
+        return False
+    return not weight.is_cpu or (half is torch.bfloat16 and weight.numel() < LARGE)
 
 
 def _is_plain(weight: Tensor) -> bool:

@@ -14,7 +14,7 @@ from halfwise import _torch, _torch_compile
 from halfwise._core import map_tensors, tensors_in
 from halfwise._torch_compile import at_trace_time, never_a_frame, not_a_frame
 from halfwise.ops._floats import HALVES
-from halfwise.ops._large import converted
+from halfwise.ops._huge_pages import converted
 from halfwise.policy import Policy
 from halfwise.policy._arguments import Args
 from halfwise.runtime import _traced
@@ -23,9 +23,12 @@ from halfwise.runtime._fusions import fused_forward
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._handle import Handle
 from halfwise.runtime._large_weights import holders_of_large_weights
-from halfwise.runtime._mode import current_mode, current_scope, entered, outside_policy
+from halfwise.runtime._mode import Mode, current_mode, current_scope, entered, outside_policy
 from halfwise.runtime._scope import Rules, Scope
 from halfwise.runtime._trace import current_trace
+
+_count_modes, _mode_at = _torch.count_function_modes, _torch.function_mode_at
+_frame_callback = _torch_compile.frame_callback
 
 # Takes the tensors that a forward pass returns.
 Ending = Callable[[list[Tensor]], None]
@@ -50,9 +53,15 @@ class ModelRules(Rules):
         self.root: Callable[[], nn.Module | None] = lambda: None
         # The sum of the weights' versions when their range was last checked, if that still holds.
         self.checked_at: int | None = None
+        # Unless something reads a scope's path, modules with one rule have equal scopes.
+        self.wants_paths = policy.strict
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelRules, (self.policy,), {"watcher": self.watcher}
+
+    def scope_at(self, path: str, rule: str | None) -> Scope:
+        """Return the scope of one of the model's modules."""
+        return Scope(self, self.policy.strict, self, path if self.wants_paths else "", rule)
 
     def begin(
         self, module: nn.Module | None, wants_gradient: bool, has_float16: bool
@@ -81,7 +90,7 @@ class ModelRules(Rules):
             for stand_in in stand_ins(module).values():
                 if stand_in.rules is self:
                     rule = "float32" if module in large else stand_in.rule
-                    stand_in.scope = stand_in.scope._replace(rule=rule)
+                    stand_in.scope = self.scope_at(stand_in.path, rule)
 
 
 class Forward:
@@ -101,8 +110,7 @@ class Forward:
         self.__setstate__(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("module", "rules", "rule", "custom")}
-        return {**state, "path": self.scope.path}
+        return {name: getattr(self, name) for name in ("module", "rules", "rule", "custom", "path")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         module, rules, path = state["module"], state["rules"], state["path"]
@@ -114,7 +122,17 @@ class Forward:
         # The code that `torch.fx` generates belongs to no module.
         home = getattr(type(module).forward, "__module__", None) or ""
         self.is_stock = home.startswith("torch.")
-        self.scope = Scope(rules, rules.policy.strict, rules, path, self.rule)
+        self.path: str = path
+        self.scope = rules.scope_at(path, self.rule)
+        self._is_float16 = rules.policy.dtype is torch.float16
+        # What a call needs if it leaves the scope as it is. Without it, the call goes the long way.
+        self._bare: Callable[[], Any] | None = (
+            None if self.custom or self.fused or self.attribute != "forward" else self.handle.owner
+        )
+        real = self.custom or self.fused or getattr(type(module), self.attribute)
+        for name in ("__name__", "__qualname__", "__code__", "__globals__"):
+            if hasattr(real, name):  # `__getattr__` would slow every other lookup on this object.
+                vars(self)[name] = getattr(real, name)
         self._was_in_island = False
         self._refreshes = not path and rules.policy.weights == "master"
         if not path:
@@ -132,11 +150,6 @@ class Forward:
         module = self.handle.get()
         return self.custom or self.fused or types.MethodType(type(module).forward, module)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__globals__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
-
     # `torch.compile(model)` runs this eagerly, and compiles the real `forward` under its scope.
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +158,16 @@ class Forward:
             with _traced.block():
                 output = self._traceable()(*args, **kwargs)
             return _ended(output, widens, None) if widens else output
+        if (
+            _count_modes()
+            and type(mode := _mode_at(0)) is Mode
+            and mode.scope == self.scope
+            and (bare := self._bare)
+            and (module := bare()) is not None
+            and _frame_callback() is None
+            and not (self._is_float16 and _torch.has_forward_hooks(module))
+        ):
+            return type(module).forward(module, *args, **kwargs)
         if (mode := current_mode()) and mode.scope.owner is self.rules:
             return self._call_inside(mode, args, kwargs)
         forward, block, widens, ending = self._enter(args)
@@ -152,8 +175,7 @@ class Forward:
             forward = self._with_frame(forward)
         try:
             block.__enter__()
-            if self._refreshes:
-                self._refresh_copies()
+            self._begin_pass()
             output = forward(*args, **kwargs)
             block.__exit__()
         except BaseException:  # Not `with`: Ctrl-C may land as the block begins or ends.
@@ -168,9 +190,9 @@ class Forward:
         if self.is_stock and _torch_compile.frame_callback() is not None:
             forward = self._with_frame(forward)
         try:
-            mode.move_to(_inner_scope(outer, self.scope))
+            mode.move_to(_inner_scope(outer, self))
             output = forward(*args, **kwargs)
-            if self.rules.policy.dtype is torch.float16:
+            if self._is_float16:
                 self._expect_gradient_hooks(output)
             return output
         finally:
@@ -205,9 +227,13 @@ class Forward:
         return self.__wrapped__, block, _enter_model(rules, outer), ending
 
     @never_a_frame
-    def _refresh_copies(self) -> None:
-        """On a GPU, nothing tells whether a kept copy is stale, and launches are dear."""
-        if mode := current_mode():
+    def _begin_pass(self) -> None:
+        if (mode := current_mode()) is None:
+            return
+        mode.begin_pass()
+        if (
+            self._refreshes
+        ):  # On a GPU, nothing tells whether a copy is stale, and launches are dear.
             with _torch.without_modes():
                 first = next(self.module.parameters(), None)
                 if first is not None and not first.is_cpu:
@@ -283,12 +309,13 @@ def _is_in_island(outer: Scope | None) -> bool:
 
 
 @never_a_frame
-def _inner_scope(outer: Scope, own: Scope) -> Scope:
+def _inner_scope(outer: Scope, forward: Forward) -> Scope:
     """Return the scope of a module that is called from inside its own model."""
+    own = forward.scope
     if outer.rules is own.rules and outer.strict == own.strict:
         return own
-    rule = own.rule if outer.rules is own.rules else outer.rules.for_module(own.path)
-    return outer._replace(path=own.path, rule=rule)
+    rule = own.rule if outer.rules is own.rules else outer.rules.for_module(forward.path)
+    return outer._replace(path=forward.path, rule=rule)
 
 
 def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
@@ -308,12 +335,12 @@ def _begin(wants_gradient: bool) -> bool:
     by_path = bool(outer and outer.rules is not outer.owner and outer.rules.policy.modules)
     forward: Forward = _torch_compile.traced_object(
         "self",
-        lambda f: (f.rules, f.scope.rule, by_path and f.scope.path),
+        lambda f: (f.rules, f.scope.rule, by_path and f.path),
         "a module of the same prepared model, with the same rule",
     )
     rules = forward.rules
     if outer is not None and outer.owner is rules:
-        _traced.begin(_inner_scope(outer, forward.scope), None)
+        _traced.begin(_inner_scope(outer, forward), None)
         return False
     begin = functools.partial(rules.begin, None, wants_gradient, _has_float16(rules))
     trace.on_entry[rules, wants_gradient] = begin

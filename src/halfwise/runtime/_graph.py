@@ -11,24 +11,22 @@ import torch
 
 from halfwise import _torch_compile
 from halfwise.ops._floats import HALVES, float_tensors
+from halfwise.ops._op import Op
 from halfwise.policy._arguments import Args, Kwargs
-from halfwise.runtime._constants import ADD_MASKS, USE_CONSTANTS, WRITE_CONSTANTS
 from halfwise.runtime._flags import Flags, current_flags, restore_flags
 
-_READS_NUMBERS = WRITE_CONSTANTS | USE_CONSTANTS | ADD_MASKS.keys()
 
-
-class Call(NamedTuple):
-    name: str
+class TracedCall(NamedTuple):
+    op: Op
     run: Callable[[Args, Kwargs], Any]
     flags: Flags
 
 
 # A graph can hold only plain values, so it names these by number.
-_KNOWN: dict[int, Call] = {}
+_KNOWN: dict[int, TracedCall] = {}
 
 
-def register(call: Call) -> int:
+def register(call: TracedCall) -> int:
     """Return the number by which a graph knows a call."""
     _torch_compile.keep_whole(run)
     _KNOWN[id(call)] = call
@@ -41,7 +39,7 @@ def run(number: int, kwargs: Kwargs, *args: Any) -> Any:
     Under DDP, a graph is split by the weights among its calls' arguments, so `args` is spread out.
     """
     call, kwargs = _KNOWN[number], dict(kwargs)
-    if call.name in _READS_NUMBERS and _has_half((*args, *kwargs.values())):
+    if call.op.reads_numbers and _has_half((*args, *kwargs.values())):
         args = tuple(map(_fixed, args))
         kwargs = {key: _fixed(value) for key, value in kwargs.items()}
     before = current_flags()

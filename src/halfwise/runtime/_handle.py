@@ -15,10 +15,10 @@ class Handle:
         contents = vars(owner)
         self._kind, self._contents = type(owner), contents
         # The contents hold the attribute, which holds this. The callback breaks that ring.
-        self._owner = weakref.ref(owner, lambda _: contents.pop(attribute, None))
+        self.owner = weakref.ref(owner, lambda _: contents.pop(attribute, None))
 
     def get(self) -> Any:
-        owner = self._owner()
+        owner = self.owner()
         if owner is None:
             owner = object.__new__(self._kind)
             object.__setattr__(owner, "__dict__", self._contents)

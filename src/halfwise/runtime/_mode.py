@@ -13,32 +13,36 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from halfwise import _torch
+from halfwise import _torch, kernels
 from halfwise._torch_compile import break_graph, never_a_frame
 from halfwise.ops._compute import warn_native
-from halfwise.ops._describe import Op, describe
-from halfwise.ops._floats import HALVES, float_tensors, map_call
+from halfwise.ops._huge_pages import converted
+from halfwise.ops._op import Op
 from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
-from halfwise.runtime._apply import apply, chosen_rule, half_type
-from halfwise.runtime._constants import finite_mask, with_finite_constants
-from halfwise.runtime._copies import GIVE_ADDRESS, Copies, may_write_unseen
+from halfwise.runtime import _observer
+from halfwise.runtime._copies import Copies, is_worth_keeping
 from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
-from halfwise.runtime._gradient_hooks import unscale_for_hooks
+from halfwise.runtime._gradient_hooks import running_backward
 from halfwise.runtime._replay import Replays
 from halfwise.runtime._scope import Scope
+from halfwise.runtime._strict import mixed_types
+from halfwise.runtime._table import QUERY, table_for
 
-_OPS: dict[Any, Op] = {}
-BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-TO_NUMPY = (Tensor.numpy, Tensor.__array__)
-CONSTANT = torch.nn.init.constant_  # It hands a mode its arguments by name.
+_saved_tensor_hooks, _is_outside_function = (
+    _torch.top_saved_tensor_hooks,
+    _torch.forward_grad_enabled,
+)
+_NONE: dict[int, int] = {}
 
 
-class _Mode(TorchFunctionMode):
+class Mode(TorchFunctionMode):
+    """Looks each function up in its scope's table. It is also the handlers' context."""
+
     def __init__(self, scope: Scope) -> None:
-        self.scope = scope
         self.replays = Replays(entered)
         self.copies = Copies()
+        self.narrow: Callable[..., Tensor | None] = self.copies.read
+        self.set_scope(scope)
 
     @never_a_frame
     def __torch_function__(
@@ -48,18 +52,36 @@ class _Mode(TorchFunctionMode):
             from halfwise.runtime._traced import traced_op  # It is built on this module.
 
             return traced_op(func, args, kwargs or {})
-        op = _OPS.get(func) or _OPS.setdefault(func, describe(func))
-        kwargs = kwargs or {}
-        self.replays.bind(self.scope)
-        if op.kind is Kind.UNTOUCHED:
-            result = self._untouched(op, args, kwargs)
-        elif op.kind is Kind.COMPOSITE:
-            result = self._composite(op, args, kwargs)
+        if (handler := self.table[func]) is None:
+            if self.replays.is_alert:
+                self.replays.bind(self.scope)
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        elif handler is QUERY:
+            return func(*args, **kwargs) if kwargs else func(*args)
         else:
-            result = apply(op, args, kwargs, self.scope, self.copies)
-        if not _torch.forward_grad_enabled():
+            if self.replays.is_alert or _saved_tensor_hooks():
+                self.replays.bind(self.scope)
+                self.read_once = _NONE  # A checkpoint's rerun must cast in the same order.
+            result = handler(args, kwargs or {}, self)
+        if not _is_outside_function():
             self.replays.note(result)
         return result
+
+    @never_a_frame
+    def set_scope(self, scope: Scope) -> None:
+        self.scope, self.table = scope, table_for(scope)
+        self.read_once = self.copies.unread.get(scope.rules, _NONE)
+
+    def begin_pass(self) -> None:
+        """Expect the model that is being entered to read its weights as it did before."""
+        rules = self.scope.rules
+        if rules not in self.copies.unread and not (kernels.are_forced() or _torch.is_watched()):
+            self.read_once = self.copies.unread[rules] = rules.read_once.copy()
+
+    def note_read(self, weight: Tensor, most_inputs: int) -> None:
+        rules = self.scope.rules
+        if self.read_once is not _NONE and not (rules.keeps_copies and is_worth_keeping(weight)):
+            rules.read_once[id(weight)] = 0 if id(weight) in rules.read_once else most_inputs
 
     @never_a_frame
     def move_to(self, scope: Scope) -> None:
@@ -67,72 +89,57 @@ class _Mode(TorchFunctionMode):
         try:
             self.replays.bind(self.scope)
         finally:
-            self.scope = scope
+            self.set_scope(scope)
 
-    def _untouched(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if may_write_unseen(op.func):
-            self.copies.forget(float_tensors((*args, *kwargs.values())), op.func in GIVE_ADDRESS)
-        if op.func in BACKWARD:
-            self.copies.clear()
-            with _torch.without_autocast():
-                return op.func(*args, **kwargs)
-        if op.func in TO_NUMPY and args[0].dtype == torch.bfloat16:
-            args = (args[0].float(), *args[1:])  # NumPy has no bfloat16.
-        elif op.func is CONSTANT and kwargs["tensor"].dtype in HALVES:
-            args, kwargs = with_finite_constants("fill", args, kwargs, kwargs["tensor"].dtype)
-        elif "::" in op.name and self.scope.rules.for_op(op, args, kwargs):
-            return apply(op, args, kwargs, self.scope)
-        elif op.name.startswith(("quantized::", "quantized_")):  # These take only float32.
-            args, kwargs = map_call(_widened, args, kwargs)
-        elif op.func is Tensor.register_hook and self.scope.rules.policy.dtype == torch.float16:
-            unscale_for_hooks(args[0])
-        return op.func(*args, **kwargs)
+    def inside(self, scope: Scope) -> "entered":
+        """Return a block in which a handler's own calls are under `scope`."""
+        return entered(scope, None)
 
-    def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        """Run the body of a Python op with the mode still on, so that rules reach inside it."""
-        floats = float_tensors((*args, *kwargs.values()))
-        half = half_type(floats[0]) if floats else None
-        rule = chosen_rule(op, args, kwargs, self.scope, half)
-        if kwargs.get("options") is not None:
-            rule = "float32"  # Chunked `linear_cross_entropy` is one opaque op, with its own sums.
-        if half == torch.float16 and rule != "float32" and floats[0].dtype != torch.float64:
-            for name in {"attn_mask", "key_padding_mask"} & kwargs.keys():
-                kwargs[name] = finite_mask(kwargs[name], half)
-        if rule == "float32":
-            args, kwargs = map_call(_widened, args, kwargs)
-        # The types inside are not the user's to fix, so the body is not strict.
-        scope = self.scope._replace(strict=False, rule=None if rule == "follow" else rule)
-        with entered(scope, None):
-            return _torch.body_of(op.func)(*args, **kwargs)
+    def mixed_types(self, op: Op, args: Args, kwargs: Kwargs) -> Exception:
+        return mixed_types(op, args, kwargs, self.scope)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALVES else tensor
-
-
-def run_in(scope: Scope, op: Op, args: Args, kwargs: Kwargs) -> Any:
+def run_in(scope: Scope, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Run one op in `scope`, on a thread that has no mode."""
-    if op.kind is Kind.UNTOUCHED:
-        return _Mode(scope)._untouched(op, args, kwargs)
-    if op.kind is Kind.COMPOSITE:
-        return _Mode(scope)._composite(op, args, kwargs)
-    return apply(op, args, kwargs, scope)
+    mode = Mode(scope)
+    mode.narrow = lambda tensor, half, keeps: converted(tensor, half)  # A graph shares its casts.
+    handler = mode.table[func]
+    return func(*args, **kwargs) if handler in (None, QUERY) else handler(args, kwargs, mode)
 
 
-def mode_among(modes: list[Any]) -> _Mode | None:
+@contextlib.contextmanager
+def watching_ops() -> Iterator[None]:
+    """Keep `running_op` at the op that a policy is running, until the block ends."""
+    try:
+        with _observer.watching():
+            _choose_table_again()
+            yield
+    finally:
+        _choose_table_again()
+
+
+def _choose_table_again() -> None:
+    if mode := current_mode():
+        mode.set_scope(mode.scope)
+
+
+def mode_among(modes: list[Any]) -> Mode | None:
     """Return the runtime's own mode, if it is one of these."""
     for mode in modes:
-        if type(mode) is _Mode:
+        if type(mode) is Mode:
             return mode
     return None
 
 
 @never_a_frame
-def current_mode() -> _Mode | None:
+def current_mode() -> Mode | None:
     """Return this thread's mode, if it is in a scope."""
     if is_dynamo_compiling():  # Traced code keeps its scopes elsewhere.
         break_graph("This halfwise function runs outside the graph.")
-    return mode_among(_torch.function_modes())
+    for place in range(_torch.count_function_modes()):
+        if type(mode := _torch.function_mode_at(place)) is Mode:
+            return mode
+    return None
 
 
 @never_a_frame
@@ -156,18 +163,20 @@ class entered:
         self, scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False
     ) -> None:
         self._scope, self._dtype, self._keeps_islands = scope, dtype, keeps_islands
-        self._mode: _Mode | None = None
+        self._mode: Mode | None = None
         self._flags: Flags | None = None
 
     @never_a_frame
     def __enter__(self) -> None:
+        if backward := running_backward():
+            backward.before_rerun()
         if self._dtype is not None and self._scope.rules.policy.accumulate == "native":
             warn_native()
         mode = current_mode()
         self._outer = mode.scope if mode else None
-        self._mode = mode or _Mode(self._scope)
+        self._mode = mode or Mode(self._scope)
         self._mode.replays.bind(self._outer)
-        self._mode.scope = self._scope
+        self._mode.set_scope(self._scope)
         if self._dtype is not None:
             self._flags = current_flags()
             restore_flags(flags_for(self._dtype, self._flags, self._keeps_islands))
@@ -182,7 +191,7 @@ class entered:
             mode.replays.bind(self._scope)
         finally:
             if self._outer is not None:
-                mode.scope = self._outer
+                mode.set_scope(self._outer)
             elif mode in _torch.function_modes():
                 mode.__exit__(None, None, None)
                 mode.copies.clear()
@@ -190,15 +199,26 @@ class entered:
                 restore_flags(self._flags)
 
 
-def without_policy(writes_weights: bool = True) -> contextlib.AbstractContextManager[None]:
+class without_policy:
     """Set the mode aside, and leave torch's autocast as it is."""
-    mode = current_mode()
-    if mode is None:
-        return contextlib.nullcontext()
-    mode.replays.bind(mode.scope)
-    if writes_weights:
-        mode.copies.clear()
-    return _torch.without_mode(mode)
+
+    __slots__ = ("_modes", "_writes_weights")
+
+    def __init__(self, writes_weights: bool = True) -> None:
+        self._writes_weights = writes_weights
+
+    def __enter__(self) -> None:
+        self._modes: list[Any] = []
+        if mode := current_mode():
+            mode.replays.bind(mode.scope)
+            if self._writes_weights:
+                mode.copies.clear()
+            self._modes = _torch.function_modes()
+            _torch.set_function_modes([other for other in self._modes if other is not mode])
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._modes:
+            _torch.set_function_modes(self._modes)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.runtime._apply import half_type
+from halfwise.ops._floats import half_type
 from halfwise.runtime._scope import Scope
 
 Enter = Callable[[Scope, torch.dtype | None], AbstractContextManager[Any]]
@@ -30,6 +30,8 @@ class Replays:
         self._enter = enter
         self._results: list[tuple[weakref.ref[Tensor], bool]] = []
         self._pack_hook: object = None
+        # Whether `bind` may have work even where no saved-tensor hooks are in force.
+        self.is_alert = False
 
     def note(self, result: Any) -> None:
         """Remember a result made inside `Function.forward`: if returned, it gets the node."""
@@ -37,6 +39,7 @@ class Replays:
             for tensor in result if isinstance(result, list | tuple) else (result,):
                 if isinstance(tensor, Tensor):
                     self._results.append((weakref.ref(tensor), half_type(tensor) is not None))
+                    self.is_alert = True
 
     def bind(self, scope: Scope | None) -> None:
         """Tie whatever began since the last call to `scope`; `None` is outside every policy."""
@@ -50,6 +53,7 @@ class Replays:
             for frame in _torch.open_checkpoints():
                 if _first_sight(frame) and scope is not None:
                     frame.recompute_fn = self._rerun(frame.recompute_fn, _kept(scope))
+        self.is_alert = bool(self._results) or pack_hook is not None
 
     def _bind_functions(self, scope: Scope) -> None:
         waiting = []

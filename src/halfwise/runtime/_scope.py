@@ -9,21 +9,19 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from halfwise import _torch, _torch_compile
-from halfwise.ops._describe import Op
 from halfwise.policy import Policy
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._choices import RULES, choose
-from halfwise.policy._conditions import holds
 from halfwise.policy._module_patterns import ModulePatterns, unmatched_modules
-from halfwise.policy._rules import OpRule, op_rules
 
 
 class Rules:
-    """A policy, with its patterns matched once for each op and module."""
+    """A policy, with its patterns matched once for each module."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._ops: dict[str, list[OpRule]] = {}
+        self.keeps_copies = policy.weights == "master"
+        # For each weight that a half op has read: 0 if one pass read it twice.
+        self.read_once: dict[int, int] = {}
+        self.tables: dict[Any, Any] = {}
         self._modules: dict[str, str | None] = {}
         self._paths: dict[int, tuple[nn.Module, dict[int, str]]] = {}
         self._roots: dict[int, nn.Module] = {}
@@ -33,22 +31,6 @@ class Rules:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Policy]]:
         return Rules, (self.policy,)
-
-    def for_op(self, op: Op, args: Args, kwargs: Kwargs) -> str | None:
-        """Return the rule that `ops` gives this call, if any."""
-        if op.name not in self._ops:
-            self._ops[op.name] = op_rules(self.policy.ops, op.name)
-        for entry in self._ops[op.name]:
-            if isinstance(entry, str):
-                return entry
-            if callable(entry):
-                if (rule := entry(*args, **kwargs)) is not None:
-                    return choose(f"rule from the function for {op.name!r}", rule, RULES)
-                continue
-            for condition in entry:
-                if holds(condition, op.name, op.func, args, kwargs):
-                    return condition.rule
-        return None
 
     def for_module(self, path: str) -> str | None:
         """Return the rule that `modules` gives this path, if any."""
@@ -124,7 +106,8 @@ def _method_owners() -> Iterator[nn.Module]:
 class Scope(NamedTuple):
     rules: Rules
     strict: bool
-    # Inside a prepared model: its rules, which identify it. Its modules keep the next two true.
+    # Inside a prepared model: its rules, which identify it. Its modules keep the rule true, and
+    # the path too if those rules ask for it.
     owner: Rules | None = None
     path: str = ""
     rule: str | None = None

@@ -2,8 +2,8 @@
 
 from halfwise import _torch
 from halfwise._errors import PrecisionError, type_name, user_line
-from halfwise.ops._describe import Op
 from halfwise.ops._floats import float_tensors, widest
+from halfwise.ops._op import Op
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.runtime._scope import Scope
 
@@ -20,7 +20,9 @@ def mixed_types(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> PrecisionEr
     examples = {tensor.dtype: (label, tensor) for label, tensor in reversed(labelled)}
     dtypes = sorted(examples, key=lambda dtype: (dtype == widest(examples), str(dtype)))
     running = _torch.running_modules()
-    module = scope.located().path or (type(running[0]).__name__ if running else "")
+    module = scope.located().path
+    if running and not module:  # A prepared module's stand-in knows its path.
+        module = getattr(vars(running[0]).get("forward"), "path", "") or type(running[0]).__name__
     name = {"setitem": "Tensor.__setitem__"}.get(op.name, f"torch.{op.name}")
     lines = [
         f"{name} got {' and '.join(map(type_name, dtypes))}, and the policy is strict.",

@@ -11,15 +11,15 @@ from halfwise import _torch_compile
 from halfwise._errors import warn
 from halfwise._torch_compile import at_trace_time
 from halfwise.ops._compute import warn_native
-from halfwise.ops._describe import describe
 from halfwise.ops._floats import float_tensors
+from halfwise.ops._op import describe
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._rules import op_rules
 from halfwise.policy._table import Kind
 from halfwise.runtime import _graph, _mode
-from halfwise.runtime._apply import FACTORIES
 from halfwise.runtime._flags import current_flags, flags_for, restore_flags
 from halfwise.runtime._scope import Scope
+from halfwise.runtime._table import BACKWARD, TO_NUMPY
 from halfwise.runtime._trace import current_trace
 
 # Ops that take functions. Any other leaves the graph.
@@ -63,18 +63,18 @@ def _with_mode(body: Callable[..., Any]) -> Callable[..., Any]:
 def _treatment(func: Callable[..., Any]) -> str:
     op, scope = describe(func), current_trace().scope
     assert scope is not None
-    if func in _mode.BACKWARD or func in _mode.TO_NUMPY:
+    if func in BACKWARD or func in TO_NUMPY:
         return "break"
     if _torch_compile.is_taking_gradient():
         return "break"  # Its backward would be traced under torch's autocast.
     if _torch_compile.is_higher_order(func):
         return _HIGHER_ORDER.get(func.__name__, "break")
     if op.kind is not Kind.UNTOUCHED:
-        return "always" if op.name in FACTORIES else "floats"
+        return "always" if op.name in ("full", "full_like", "new_full") else "floats"
     if "::" in op.name and "linear_cross_entropy" in op.name:
         return "break"  # Dynamo has read through the function whose chunked form we widen.
     is_named = "::" in op.name and op_rules(scope.rules.policy.ops, op.name)
-    return "floats" if is_named or func is _mode.CONSTANT else "plain"
+    return "floats" if is_named or op.handler else "plain"
 
 
 @at_trace_time
@@ -84,8 +84,8 @@ def _register(func: Callable[..., Any]) -> int:
         # As in eager code: types were checked in forward, and an island there holds here too.
         scope = scope._replace(strict=False)
         flags = _graph.closing_island(forward) or flags
-    run = functools.partial(_mode.run_in, scope, op)
-    return _graph.register(_graph.Call(op.name, run, flags))
+    run = functools.partial(_mode.run_in, scope, func)
+    return _graph.register(_graph.TracedCall(op, run, flags))
 
 
 class _Tracing(TorchFunctionMode):

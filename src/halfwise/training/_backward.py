@@ -18,7 +18,8 @@ from halfwise.runtime._mode import outside_policy
 from halfwise.training._buffers import Recording
 from halfwise.training._graph import Graph, nodes_of
 from halfwise.training._loss_scale import scaled
-from halfwise.training._owners import owners_of
+from halfwise.training._owners import held_by_one, owners_of
+from halfwise.training._unscaling import ScaledGradients
 from halfwise.training._verdict import Batch, Norms
 
 
@@ -34,6 +35,9 @@ class Backward(Graph):
         self._bystanders: list[Any] = []
         self._passes: set[Any] = set()
         self._recordings: dict[int, Recording] = {}
+        self._unstarted: list[Recording] = []
+        # False while the runtime is sure to say when forward code first runs again.
+        self.may_rerun = True
         self._early: list[tuple[Any, Any]] = []  # Passes that were reached before any optimizer.
 
     def on_leaf(self, leaf: Tensor, node: Node) -> None:
@@ -73,9 +77,17 @@ class Backward(Graph):
         if forward.wants_gradient and id(module := forward.module()) not in self._recordings:
             _refuse_unowned_halves(module, tracker)
             self._recordings[id(module)] = forward.recording
-            with outside_policy(), torch.no_grad():
-                forward.recording.start()  # A checkpoint changes buffers again.
+            self._unstarted.append(forward.recording)
+            if self.may_rerun:
+                self.before_rerun()
         self._add_to_batch(forward, tracker)
+
+    def before_rerun(self) -> None:
+        """Start to watch the buffers, which a checkpoint changes again."""
+        self.may_rerun = True
+        while self._unstarted:
+            with outside_policy(), torch.no_grad():
+                self._unstarted.pop().start()
 
     def _add_to_batch(self, forward: Any, tracker: Any) -> None:
         if (batch := self.batch) is None:
@@ -126,20 +138,27 @@ class PreparedBackward(Backward):
         self._strays: dict[Tensor, None] = {}
         self._held: list[tuple[Tensor, Callable[[], None]]] = []
         self._is_sound: Any = True
+        self._scaled: ScaledGradients | None = None
+        self.may_rerun = False
 
     def run(self, loss: Tensor, kwargs: dict[str, Any]) -> None:
         stepper, scaler = self._stepper, self._stepper.scaler
-        self._is_sound = loss_is_finite = loss.detach().isfinite().all()
+        self._is_sound = loss_is_finite = (loss.detach().abs() < torch.inf).all()
         try:
             self.join(stepper)
             self.visit(nodes_of([loss]))
             self.scale = stepper.scale_for(self, loss.device)
+            self._find_routine(kwargs)
             self.arm()
             if self.scale is not None or stepper.policy.weights == "stochastic":
                 self.expect(self._weights_nearby())
             for tracker in stepper.trackers:
                 for forward in tracker.take_loose(self):
                     self.take(forward, tracker)
+            if self.routine and self.scale is not None:
+                assert self.batch is not None
+                self.batch.scaled_passes += 1
+                self._scaled = ScaledGradients([*self.routine.values()], self.scale)
             with running(self):
                 scaled(loss, self.scale).backward(**kwargs)
         finally:
@@ -147,6 +166,51 @@ class PreparedBackward(Backward):
                 batch.add(scaler, loss_is_finite)
         if self.batch and (self._held or (self._strays and self.scale is not None)):
             self._release(self.batch)
+
+    def close(self) -> None:
+        self._unscale_routine()
+        super().close()
+
+    def show_true_gradients(self) -> None:
+        """Unscale each gradient as it comes from now on, since a hook may look at any `.grad`."""
+        if self._scaled is not None:
+            self._unscale_routine()
+            weights, self.routine = [*self.routine.values()], {}
+            for weight, node in zip(weights, nodes_of(weights), strict=True):
+                self.leaves[node] = weight
+                self._seen.add(node)
+                self._arm_leaf(node, weight)
+
+    def _unscale_routine(self) -> None:
+        scaled, self._scaled = self._scaled, None
+        if scaled is not None and self.batch is not None:
+            scaled.unscale()
+            self.batch.scaled_passes -= 1
+
+    def _find_routine(self, kwargs: dict[str, Any]) -> None:
+        """Find the optimizer's float32 weights whose gradients nothing reads during backward."""
+        stepper, is_scaled = self._stepper, self.scale is not None
+        if stepper.keep_gradient:
+            return
+        # DDP reads gradients as they come, and one with a graph cannot be changed in place.
+        if is_scaled and (_torch_distributed.is_running() or kwargs.get("create_graph")):
+            return
+        self.routine = {
+            id(weight): weight
+            for weight in held_by_one(stepper.weights(), stepper)
+            if type(weight) is nn.Parameter
+            and weight.dtype is torch.float32
+            and weight.requires_grad
+            and not _torch.has_gradient_hooks(weight)
+        }
+        if not is_scaled:
+            return
+        grads = [grad for weight in self.routine.values() if (grad := weight.grad) is not None]
+        # A hook on a leaf's node may look at any gradient, and nothing tells us when it runs.
+        if any(map(_torch.node_hooks, self.leaves)) or any(
+            g.requires_grad or g.is_sparse for g in grads
+        ):
+            self.routine = {}
 
     def on_leaf(self, leaf: Tensor, node: Node) -> None:
         super().on_leaf(leaf, node)
@@ -162,6 +226,7 @@ class PreparedBackward(Backward):
                 self.wrap(each, functools.partial(self._after_accumulation, leaf))
 
     def call_unscaled(self, hook: Any, grad: Any, weight: Tensor | None = None) -> Any:
+        self.show_true_gradients()
         if weight in self._strays and grad is not None and not self._stays_sound(grad):
             return None
         return super().call_unscaled(hook, grad, weight)
@@ -173,7 +238,8 @@ class PreparedBackward(Backward):
                 keep(weight)
 
     def _weights_nearby(self) -> Iterable[Tensor]:
-        models = (tracker.model() for tracker in self._stepper.trackers)
+        trackers = self._stepper.trackers if self.has_foreign_function else ()
+        models = (tracker.model() for tracker in trackers)
         groups = [owner.weights() for owner in self.members]
         return itertools.chain(*groups, *(m.parameters() for m in models if m is not None))
 

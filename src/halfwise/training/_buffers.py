@@ -1,6 +1,8 @@
 """Undoing what a pass did to a model's buffers, and nothing that was done to them since."""
 
+import collections
 import itertools
+import math
 import weakref
 from collections.abc import Iterable, MutableMapping
 from typing import Any, NamedTuple, Protocol
@@ -66,6 +68,7 @@ class Recording:
         self._others: list[weakref.ref[nn.Module]] = []
         # Buffers by type, device, size and use, and then by id.
         self._groups: dict[_Kind, dict[int, Tensor]] = {}
+        norms: dict[tuple[Any, Any], dict[int, Tensor]] = collections.defaultdict(dict)
         for module in modules:
             if not (buffers := _statistics_of(module)):
                 continue
@@ -73,6 +76,9 @@ class Recording:
             if not is_norm:
                 self._others.append(weakref.ref(module))
             for buffer in buffers if module.training or not is_norm else ():
+                if is_norm and type(buffer) is Tensor and buffer.is_contiguous():
+                    norms[buffer.dtype, buffer.device][id(buffer)] = buffer
+                    continue
                 if type(buffer) not in (Tensor, nn.Parameter):
                     if is_norm and isinstance(buffer, nn.UninitializedBuffer):
                         self._unborn.append(module)
@@ -80,6 +86,8 @@ class Recording:
                         continue
                 if kind := _kind(buffer, is_norm, module.training):
                     self._groups.setdefault(kind, {})[id(buffer)] = buffer
+        for (dtype, device), group in norms.items():
+            self._groups.setdefault(_Kind(dtype, device, False, True, True), {}).update(group)
         self.start()
 
     def start(self) -> None:
@@ -102,14 +110,17 @@ class Recording:
             if not any(map(nn.parameter.is_lazy, module.buffers(recurse=False))):
                 self._small |= _as_new(module)
         for kind, values in self._small.items():
-            changes += [*values.finish(), values]
+            changes += values.finish()
+            if not kind.is_norm and values.are_unchanged():  # Most other buffers are constants.
+                continue
+            changes.append(values)
             if kind.dtype.is_floating_point and kind.is_training and values.tensors:
                 is_sound = _both(is_sound, values.stayed_finite(kind.is_norm))
         if is_sound is not True:
             for values in self._small.values():
                 values.revert(is_sound)
         for values in self._large:
-            values.versions_after = [*map(_torch.version, values.tensors)]
+            values.versions_after = _torch.versions(values.tensors)
         changes += self._large
         self._small, self._large, self._bindings, self._unborn = {}, [], [], []
         return changes
@@ -121,8 +132,8 @@ class _Values:
     def __init__(self, tensors: list[Tensor]) -> None:
         self.order, self.tensors = next_in_order(), tensors
         self.shapes = [tensor.shape for tensor in tensors]
-        self.versions_before = self.versions_after = [*map(_torch.version, tensors)]
-        self.before = _joined(tensors)
+        self.versions_before = self.versions_after = _torch.versions(tensors)
+        self.before = _torch.joined(tensors)
         self.after: Tensor | None = None
 
     def finish(self) -> list[Change]:
@@ -135,14 +146,26 @@ class _Values:
             rows = [row for row in rows if row[0].shape == row[1].shape]
             self.tensors, self.versions_before = [r[0] for r in rows], [r[2] for r in rows]
             self.shapes = [tensor.shape for tensor in self.tensors]
-            self.before = _joined([row[1] for row in rows]) if rows else self.before
+            self.before = _torch.joined([row[1] for row in rows]) if rows else self.before
         if self.tensors:
-            self.after = _joined(self.tensors)
-        self.versions_after = [*map(_torch.version, self.tensors)]
+            self.after = _torch.joined(self.tensors)
+        self.versions_after = _torch.versions(self.tensors)
         return resized
+
+    def are_unchanged(self) -> bool:
+        """Tell whether the pass left them as they were, if asking costs no wait."""
+        is_known = self.after is not None and self.after.is_cpu
+        is_unwritten = is_known and self.versions_before == self.versions_after
+        return is_unwritten and torch.equal(self.before, self.after)  # type: ignore[arg-type]
 
     def stayed_finite(self, is_norm: bool) -> Tensor | bool:
         assert self.after is not None
+        if (
+            self.after.is_cpu
+            and self.after.dtype == torch.float32
+            and math.isfinite(self.after.sum())
+        ):
+            return True
         # Elsewhere than in a norm, minus infinity may be a mask.
         is_fine = (self.after.abs() if is_norm else self.after) < torch.inf
         return known((is_fine | ~self.before.isfinite()).all())
@@ -163,7 +186,7 @@ class _Values:
                 versions[id(tensor)] = before if are_ours[-1] else None
         forms = [(shape, self.before.device) for shape in self.shapes]
         if any(are_ours) and [(t.shape, t.device) for t in self.tensors] == forms:
-            now = _joined(self.tensors)
+            now = _torch.joined(self.tensors)
             keeps = _on(keeps, now)
             if self.after is not None:  # A write through `.data` shows only in the values.
                 keeps = keeps | ((now != self.after) & ~(now.isnan() & self.after.isnan()))
@@ -266,10 +289,6 @@ def _as_new(norm: nn.Module) -> dict[_Kind, _Values]:
         found[kind] = _Values([buffer])
         found[kind].before.fill_(name == "running_var")
     return found
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([t if t.dim() == 1 else t.reshape(-1) for t in tensors])
 
 
 def _on(flag: Tensor | bool, like: Tensor) -> Tensor:

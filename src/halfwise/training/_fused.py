@@ -10,69 +10,99 @@ from halfwise import _torch, kernels
 from halfwise._torch_distributed import is_running, local
 from halfwise.runtime._copies import keep, kept_copy
 
-_WEIGHT_TYPES = (torch.float32, torch.bfloat16)
+_WEIGHT_TYPES = {torch.float32, torch.bfloat16}
+_NO_STATE: dict[str, Any] = {}
 _STOCK_ONLY = ("amsgrad", "dampening", "differentiable", "capturable")
 
 
 def can_fuse(optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
     """Tell whether the kernels do exactly what this optimizer would do with these weights."""
-    tensors = [*weights, *(weight.grad for weight in weights)]
+    tensors: list[Any] = [*weights, *[weight.grad for weight in weights]]
     return (
         type(optimizer) in (optim.Adam, optim.AdamW, optim.SGD)  # A subclass has its own ideas.
         and not any(group.get(key) for group in optimizer.param_groups for key in _STOCK_ONLY)
-        and all(weight.dtype in _WEIGHT_TYPES for weight in weights)
-        and _torch.is_ordinary(*(map(local, tensors) if is_running() else tensors))
+        and {weight.dtype for weight in weights} <= _WEIGHT_TYPES
+        and _torch.is_ordinary()
+        and kernels.are_plain([*map(local, tensors)] if is_running() else tensors)
     )
 
 
-def fused_step(optimizer: optim.Optimizer, gate: kernels.Gate, has_copies: bool) -> None:
-    """Clip, update and write any kept half copies, in one pass over each parameter group."""
-    is_sgd = isinstance(optimizer, optim.SGD)
-    first = 0
-    for group in optimizer.param_groups:
-        if is_sgd:
-            keys: tuple[str, ...] = ("momentum_buffer",) if group["momentum"] else ()
-        else:
-            keys = ("exp_avg", "exp_avg_sq")
-        slots = [
-            _slot(
-                optimizer,
-                weight,
-                kept_copy(weight) if has_copies else None,
-                keys,
-                not is_sgd,
-                stream,
-            )
-            for stream, weight in enumerate(group["params"], first)
-            if weight.grad is not None
-        ]
-        first += len(group["params"])
-        if not slots:
-            continue
-        options: dict[str, Any] = {key: float(group[key]) for key in ("lr", "weight_decay")}
-        options["maximize"] = group["maximize"]
-        if is_sgd:
-            options.update(momentum=float(group["momentum"]), nesterov=group["nesterov"])
-            kernels.sgd_step(slots, gate, **options)
-        else:
-            beta1, beta2 = map(float, group["betas"])
-            options.update(eps=group["eps"], decoupled=group["decoupled_weight_decay"])
-            kernels.adam_step(slots, gate, beta1=beta1, beta2=beta2, **options)
-        for slot in slots:
-            if slot.copy is not None:
-                keep(slot.weight, slot.copy)
-
-
-def _slot(
+def fused_step(
     optimizer: optim.Optimizer,
-    weight: Tensor,
-    copy: Tensor | None,
+    gate: kernels.Gate,
+    has_copies: bool,
+    plans: dict[int, kernels.UpdatePlan],
+) -> None:
+    """Clip, update and write any kept half copies, in one pass over each parameter group."""
+    is_sgd, first = isinstance(optimizer, optim.SGD), 0
+    for number, group in enumerate(optimizer.param_groups):
+        params: list[Tensor] = group["params"]
+        streams = [stream for stream, weight in enumerate(params, first) if weight.grad is not None]
+        weights = params if len(streams) == len(params) else [params[n - first] for n in streams]
+        first += len(params)
+        if not weights:
+            continue
+        name, keys, options = _sgd(group) if is_sgd else _adam(group)
+        copies = [*map(kept_copy, weights)] if has_copies else [None] * len(weights)
+        plan = plans.get(number) or plans.setdefault(number, kernels.UpdatePlan())
+        columns = _columns(optimizer, weights, copies, keys, not is_sgd, streams)
+        if not plan.step(name, columns, gate, (*options.values(),)):
+            for weight in weights:
+                _settle_state(optimizer, weight, keys, not is_sgd)
+            columns = _columns(optimizer, weights, copies, keys, not is_sgd, streams)
+            slots = [s._replace(grad=_fitting(s.grad, s.weight)) for s in columns.slots()]
+            (kernels.sgd_step if is_sgd else kernels.adam_step)(slots, gate, **options, plan=plan)
+        for weight, copy in zip(weights, copies, strict=True) if has_copies else ():
+            if copy is not None:
+                keep(weight, copy)
+
+
+def _adam(group: dict[str, Any]) -> tuple[str, tuple[str, ...], dict[str, Any]]:
+    """Return the kernel's name, the keys of its state, and its options in order."""
+    beta1, beta2 = map(float, group["betas"])
+    options = {"lr": float(group["lr"]), "beta1": beta1, "beta2": beta2, "eps": group["eps"]}
+    options["weight_decay"] = float(group["weight_decay"])
+    options.update(
+        decoupled=bool(group["decoupled_weight_decay"]), maximize=bool(group["maximize"])
+    )
+    is_valid = 0 <= beta1 < 1 and 0 <= beta2 < 1  # If not, no plan has this name.
+    return "adam" * is_valid, ("exp_avg", "exp_avg_sq"), options
+
+
+def _sgd(group: dict[str, Any]) -> tuple[str, tuple[str, ...], dict[str, Any]]:
+    options: dict[str, Any] = {key: float(group[key]) for key in ("lr", "momentum", "weight_decay")}
+    options.update(nesterov=bool(group["nesterov"]), maximize=bool(group["maximize"]))
+    return "sgd", ("momentum_buffer",) if group["momentum"] else (), options
+
+
+def _columns(
+    optimizer: optim.Optimizer,
+    weights: list[Tensor],
+    copies: Sequence[Tensor | None],
     keys: tuple[str, ...],
     counts: bool,
-    stream: int,
-) -> kernels.Slot:
+    streams: list[int],
+) -> kernels.Columns:
+    entries = [optimizer.state.get(weight, _NO_STATE) for weight in weights]
+    state = [[entry.get(key) for entry in entries] for key in keys]
+    steps = [entry.get("step") for entry in entries] if counts else [None] * len(weights)
+    grads = [weight.grad for weight in weights]
+    if is_running():
+        parts: list[Any] = [weights, grads, *state]
+        weights, grads, *state = ([*map(local, part)] for part in parts)
+    return kernels.Columns(weights, grads, copies, state, steps, streams)
+
+
+def _fitting(grad: Tensor, weight: Tensor) -> Tensor:
+    return grad if grad.dtype == weight.dtype else grad.float()
+
+
+def _settle_state(
+    optimizer: optim.Optimizer, weight: Tensor, keys: tuple[str, ...], counts: bool
+) -> None:
+    """Make a weight's state, or give it the weight's type, layout and device."""
     # A copy, so that Ctrl-C cannot leave an entry half made.
-    state, dtype, grad = dict(optimizer.state.get(weight, ())), weight.dtype, weight.grad
+    state = dict(optimizer.state.get(weight, ()))
     if counts:
         step = state.get("step", 0.0)
         state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
@@ -80,14 +110,11 @@ def _slot(
         value = state.get(key)
         if value is None:
             state[key] = torch.zeros_like(weight)
-        elif (value.dtype, value.stride(), value.device) != (dtype, weight.stride(), weight.device):
+        elif (value.dtype, value.stride(), value.device) != (
+            weight.dtype,
+            weight.stride(),
+            weight.device,
+        ):
             state[key] = torch.empty_like(weight).copy_(value)
     if keys:
         optimizer.state[weight].update(state)
-    assert grad is not None
-    if grad.dtype != dtype:
-        grad = grad.float()
-    buffers = tuple(state[key] for key in keys)
-    if (shard := local(weight)) is not weight:
-        weight, grad, buffers = shard, local(grad), tuple(map(local, buffers))
-    return kernels.Slot(weight, grad, copy, buffers, state["step"] if counts else None, stream)

@@ -1,7 +1,10 @@
 """Walking an autograd graph, and seeing to it that only true gradients leave it."""
 
+import collections
 import contextlib
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +20,7 @@ from halfwise.runtime._gradient_hooks import running_backward
 from halfwise.training._loss_scale import scaled, unscaled
 from halfwise.training._verdict import Norms
 
+_next_functions = operator.attrgetter("next_functions")
 _MIX_RANKS = ("torch.distributed", "torch.nn.modules._functions")
 
 
@@ -42,69 +46,103 @@ class Graph:
         self.raw: list[Norms] = []
         self.wrappers: set[nn.Module] = set()  # The DDP wrappers that are ready for this pass.
         self.undo = contextlib.ExitStack()
+        # The weights, by id, that need no hook and nothing said of them.
+        self.routine: dict[int, Tensor] = {}
         # Under a float32 policy, half weights are the user's own affair.
         self._widens = policy.dtype in HALVES
         self._looks = looks_for_float16 and self._widens
-        self._uses: dict[Node, int] = {}
+        self._seen: set[Any] = {None}
+        self._roots: list[Node] = []
+        self._expected: set[Node] = set()
+        self._uses: collections.Counter[Node] | None = None
         self._new: list[Node] = []
         self._module_hooks: list[dict[int, Any] | None] = []
         self._handles: list[Any] = []
-        self._has_checkpoint = False
+        self._has_checkpoint = self.has_foreign_function = False
 
     def on_leaf(self, leaf: Tensor, node: Node) -> None:
         """Called before a leaf's gradient is written."""
+
+    def before_rerun(self) -> None:
+        """Called before any code runs under a policy, as a checkpoint's does."""
+
+    def show_true_gradients(self) -> None:
+        """Called before the user's code runs in a hook."""
 
     def on_pass(self, forward: Any, tracker: Any, node: Node) -> None:
         """Called when the gradient reaches a prepared model's result."""
 
     def visit(self, nodes: Iterable[Node], takes: Callable[[Tensor], bool] | None = None) -> None:
         """Find the leaves behind these nodes, or only those that `takes` accepts."""
-        stack: list[Any] = list(nodes)
-        uses, looks = self._uses, self._looks
-        while stack:
-            node = stack.pop()
-            if node in uses:
-                uses[node] += 1
-                continue
-            uses[node], kind = 1, type(node)
-            if kind is _torch.LeafNode:
-                if takes is None or takes(node.variable):
-                    self.leaves[node] = node.variable
-                    self._new.append(node)
-                continue
-            for after, _ in node.next_functions:
-                if after is not None:
-                    stack.append(after)
-            is_function = issubclass(kind, _torch.FunctionNode)
-            if is_function:
-                self._meet_function(node)
+        seen, roots = self._seen, list(nodes)
+        found = [node for node in dict.fromkeys(roots) if node not in seen]
+        seen.update(found)
+        # This is the one loop over the whole graph, so it does no more than it must.
+        for after, _ in itertools.chain.from_iterable(map(_next_functions, found)):
+            if after not in seen:
+                seen.add(after)
+                found.append(after)
+        self._roots += roots
+        self._uses = None
+        kinds: set[Any] = {*map(type, found)}
+        functions: set[Any] = {kind for kind in kinds if issubclass(kind, _torch.FunctionNode)}
+        if foreign := {
+            kind
+            for kind in functions
+            if not _torch.function_of(kind).__module__.startswith("halfwise.")
+        }:
+            self.has_foreign_function = True
+            for node in found:
+                if type(node) in foreign:
+                    self._meet_function(node)
+        if self._looks and not self.has_float16:
             # Gradients leave float16 through a cast, which may be one of ours.
-            if looks and (is_function or kind is _torch.CastNode) and _torch.takes_float16(node):
-                self.has_float16, looks = True, False
+            casts = (n for n in found if type(n) is _torch.CastNode or type(n) in functions)
+            self.has_float16 = any(map(_torch.takes_float16, casts))
+        leaves = {n: n.variable for n in found if type(n) is _torch.LeafNode}  # type: ignore[attr-defined]
+        if takes is not None:
+            leaves = {node: leaf for node, leaf in leaves.items() if takes(leaf)}
+        self.leaves |= leaves
+        self._new += leaves
 
     def has_seen(self, node: Node) -> bool:
-        return node in self._uses
+        return node in self._seen
 
-    def node_numbers(self) -> set[int]:
-        return set(map(_torch.node_number, self._uses))
+    def has_node_among(self, numbers: range) -> bool:
+        """Tell whether the graph has a node with one of these numbers."""
+        nodes = itertools.chain(self._roots, filter(None, self._seen))
+        return any(_torch.node_number(node) in numbers for node in nodes)
+
+    def _is_used_once(self, leaf: Node) -> bool:
+        if self._uses is None:
+            edges = itertools.chain.from_iterable(map(_next_functions, filter(None, self._seen)))
+            self._uses = collections.Counter([*self._roots, *(after for after, _ in edges)])
+        return self._uses[leaf] == 1 and leaf not in self._expected
 
     def arm(self) -> None:
         """Get ready for the gradients of all that has been visited since the last call."""
         while self._new:
             node = self._new.pop()
-            self.on_leaf(self.leaves[node], node)
-            self._arm_leaf(node, self.leaves[node])
+            if id(leaf := self.leaves[node]) not in self.routine:
+                self.on_leaf(leaf, node)
+                self._arm_leaf(node, leaf)
         while self._module_hooks and self.scale is not None:
             self.wrap(self._module_hooks.pop(), self._call_module_hook)
 
     def expect(self, weights: Iterable[Tensor]) -> None:
         """Arm these too: a custom function can start a backward pass on a graph of its own."""
-        found = set(self.leaves.values())
+        found = {*map(id, self.leaves.values()), *self.routine}
         for weight in weights:
-            if weight.requires_grad and weight not in found and not nn.parameter.is_lazy(weight):
-                found.add(weight)
+            if (
+                id(weight) not in found
+                and weight.requires_grad
+                and not nn.parameter.is_lazy(weight)
+            ):
+                found.add(id(weight))
                 node = get_gradient_edge(weight).node
-                self.leaves[node], self._uses[node] = weight, 2
+                self.leaves[node] = weight
+                self._seen.add(node)
+                self._expected.add(node)
                 self._hook(node, self._reach)
                 self._arm_leaf(node, weight)
 
@@ -159,7 +197,7 @@ class Graph:
         is_weight = isinstance(leaf, nn.Parameter)
         if leaf.dtype in HALVES and is_weight and self._widens and leaf.grad_dtype != torch.float32:
             # A bfloat16 gradient that nothing is added to would gain nothing in float32 but bytes.
-            is_alone = leaf.grad is None and self._uses[node] == 1 and not self._has_checkpoint
+            is_alone = leaf.grad is None and not self._has_checkpoint and self._is_used_once(node)
             if not (is_alone and leaf.dtype == torch.bfloat16 and self.scale is None):
                 self.undo.callback(setattr, leaf, "grad_dtype", None)
                 sum_in_float32(leaf)
@@ -188,7 +226,10 @@ class Graph:
 
     def _call_hook(self, wrapper: Callable[..., Any], hook: Callable[..., Any], *args: Any) -> Any:
         # Ctrl-C can leave one of our hooks in place, and it must then do nothing.
-        return wrapper(hook, *args) if running_backward() is self else hook(*args)
+        if running_backward() is not self:
+            return hook(*args)
+        self.show_true_gradients()
+        return wrapper(hook, *args)
 
     def _meet_function(self, node: Any) -> None:
         function = _torch.function_of(node)

@@ -1,5 +1,6 @@
 """The optimizer that `prepare` returns, and the `step` of those that it was given."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, final
@@ -9,6 +10,7 @@ from torch import Tensor, optim
 
 from halfwise import _torch
 from halfwise._torch_compile import uncompiled
+from halfwise.runtime._gradient_hooks import running_backward
 from halfwise.runtime._handle import Handle
 from halfwise.runtime._mode import outside_policy
 from halfwise.training import _state
@@ -77,7 +79,11 @@ class PreparedOptimizer(optim.Optimizer):
         """Do `loss.backward(**kwargs)` at the loss scale. Every `.grad` is the true gradient."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"backward needs the loss as a tensor, not {type(loss).__name__}.")
-        with outside_policy(), torch.enable_grad():
+        if outer := running_backward():
+            outer.show_true_gradients()
+        # Threads take turns, since `.grad` may be scaled meanwhile. A nested pass cannot wait.
+        turn = contextlib.nullcontext() if outer else self._stepper.backward_lock
+        with outside_policy(), torch.enable_grad(), turn:
             self._stepper.claim_weights()
             PreparedBackward(self._stepper).run(loss, kwargs)
 

@@ -57,5 +57,11 @@ def claim(weights: Iterable[Tensor], owner: object) -> None:
     """Add an owner to each weight that does not have it yet."""
     reference = weakref.ref(owner)
     for weight in weights:
-        if reference not in note_of(weight).owners:
+        if reference not in getattr(vars(weight).get(_KEY), "owners", ()):
             amend(weight, owners=(*map(weakref.ref, owners_of(weight)), reference))
+
+
+def held_by_one(weights: Iterable[Tensor], owner: object) -> list[Tensor]:
+    """Return the weights that have this owner and no other."""
+    only = (weakref.ref(owner),)
+    return [w for w in weights if getattr(vars(w).get(_KEY), "owners", None) == only]

@@ -20,7 +20,7 @@ from halfwise.training._ranks import Ranks
 
 
 class Tracker:
-    """Sees the passes of one prepared model. It holds none of the model's modules or weights."""
+    """Sees the passes of one prepared model. It does not keep the model alive."""
 
     __module__ = "halfwise.pickled"
 
@@ -34,6 +34,7 @@ class Tracker:
         self.recent: collections.deque[Pass] = collections.deque(maxlen=8)
         self.saw_plain_backward = False
         self._probe: Any = None
+        self._trees = weakref.WeakKeyDictionary[nn.Module, _torch.ModuleTree]()
         self.large_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.plain_backward: Any = lambda: None
 
@@ -53,6 +54,13 @@ class Tracker:
         with outside_policy(writes_weights=False), torch.no_grad():
             return Pass(self, module, wants_gradient, has_float16, is_compiled).end
 
+    def modules_with_state(self, root: nn.Module) -> list[nn.Module]:
+        """Return the modules that may keep statistics. Finding them anew would be slow."""
+        tree = self._trees.get(root)
+        if tree is None or not tree.is_current(root):
+            tree = self._trees[root] = _torch.ModuleTree(root)
+        return [root, *tree.with_state()]
+
     def take_loose(self, graph: Graph | None = None) -> list["Pass"]:
         """Return the passes that belong to a graph's batch, or with none, all that are waiting."""
         passes = list(self.loose)
@@ -60,9 +68,13 @@ class Tracker:
         waiting = [each for each in list(self.recent) if not each.is_taken]
         if graph is None or not waiting:
             return passes + waiting
-        numbers, is_inside = graph.node_numbers(), False
+        is_inside = False
         for each in waiting:
-            is_own = each.thread == threading.get_ident() and not numbers.isdisjoint(each.numbers)
+            is_own = (
+                each.thread == threading.get_ident()
+                and bool(each.numbers)
+                and graph.has_node_among(each.numbers)
+            )
             is_inside |= is_own
             # One that came in between, and that no other batch can reach, made a target.
             if is_own or (is_inside and each.hook() is None):
@@ -111,7 +123,7 @@ class Pass:
         model = tracker.model() or module
         self.ranks = tracker.ranks.inspect(model, has_float16) if wants_gradient else None
         self.changes: list[Change] = [*self.ranks.changes] if self.ranks else []
-        self.recording = Recording(module.modules(), tracker.large_buffers)
+        self.recording = Recording(tracker.modules_with_state(module), tracker.large_buffers)
 
     def end(self, outputs: list[Tensor]) -> None:
         with outside_policy(writes_weights=False):

@@ -122,7 +122,7 @@ def watch(model: nn.Module, tracker: Tracker) -> None:
 def _tracker(model: nn.Module) -> Tracker:
     """Return the model's tracker, which optimizers from an earlier call may know."""
     forward = forward_of(model)
-    earlier = forward.rules.watcher if forward and not forward.scope.path else None
+    earlier = forward.rules.watcher if forward and not forward.path else None
     return earlier if isinstance(earlier, Tracker) else Tracker()
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from halfwise import _torch_distributed
+from halfwise import _torch, _torch_distributed
 from halfwise._errors import PrecisionError
 from halfwise._torch_distributed import replicated_weights
 from halfwise.distributed import Reducer, reduce_hook
@@ -34,7 +34,7 @@ class Ranks:
         """Return what a pass that begins now shares with other ranks, if anything."""
         if not _torch_distributed.is_running():
             return None
-        modules = list(model.modules())
+        modules = _torch.modules_in(model)
         if forward := forward_of(model):
             check_before_forward(modules, forward.rules.policy)
         running = _torch_distributed.running_ddp()

@@ -1,5 +1,6 @@
 """What a prepared optimizer knows from one step to the next, and its verdict on a batch."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,8 @@ class Stepper:
         self.wrappers: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
         self.may_have_new_scheduler = True
         self.last_backward = -1
+        self.plans: dict[int, Any] = {}  # For each parameter group, its fused update's.
+        self.backward_lock = threading.RLock()
         # Called with each leaf before its gradient is written, while a closure may be repeated.
         self.keep_gradient: Callable[[Tensor], None] | None = None
         # Called before the next step, once each.

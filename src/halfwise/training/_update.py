@@ -74,7 +74,7 @@ class Update:
             if now is not None and is_fused and known(now.is_good) is not False:
                 factor = now.is_good.float() if clip is None else clip
                 gate = kernels.Gate(now.is_good, factor, stepper.count.to(factor.device))
-                fused_step(optimizer, gate, stepper.policy.weights == "master")
+                fused_step(optimizer, gate, stepper.policy.weights == "master", stepper.plans)
             elif not is_fused and (now is verdict or now is None or now.is_good):
                 widened = Widened(optimizer, halves)
                 with widened.swapped(), _clipped(weights, clip):
@@ -155,8 +155,8 @@ class Update:
         limit = self._stepper.max_grad_norm
         if limit is None or verdict is None:
             return None
-        grads: list[Any] = [weight.grad for weight in verdict.evidence[-1].weights]
         is_stock = self._stepper.policy.dtype == torch.float32
+        grads: list[Any] = [weight.grad for weight in verdict.evidence[-1].weights if is_stock]
         if is_stock and not any(grad.is_sparse or is_sharded(grad) for grad in grads):
             norm = nn.utils.get_total_norm(grads)  # the same bits as stock
             return (limit / (norm + 1e-6)).clamp(max=1.0)

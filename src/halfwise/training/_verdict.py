@@ -23,18 +23,19 @@ class Norms:
     @classmethod
     def of(cls, weights: Iterable[Tensor]) -> "Norms | None":
         """Return the norms of those that have a gradient."""
-        found = [(weight, grad) for weight in weights if (grad := weight.grad) is not None]
-        return cls.of_gradients(*zip(*found, strict=True)) if found else None
+        weights = [weight for weight in weights if weight.grad is not None]
+        return cls.of_gradients(weights, [w.grad for w in weights]) if weights else None  # type: ignore[misc]
 
     @classmethod
     def of_gradients(cls, weights: Sequence[Any], grads: Sequence[Tensor]) -> "Norms":
-        dense = [
-            g if g.layout == torch.strided else _torch.sparse_values(g) for g in map(local, grads)
-        ]
-        return cls(weights, kernels.grad_norms(dense))
+        if (values := kernels.known_norms(grads)) is None:
+            parts = map(local, grads)
+            dense = [g if g.layout == torch.strided else _torch.sparse_values(g) for g in parts]
+            values = kernels.grad_norms(dense)
+        return cls(weights, values)
 
     def are_finite(self) -> Tensor:
-        return self.values.isfinite().all()
+        return _are_finite(self.values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Verdict:
         return []
 
 
+def _are_finite(norms: Tensor) -> Tensor:
+    """No norm is negative, so this does what `isfinite` does, in half the launches."""
+    return (norms < torch.inf).all()
+
+
 class Batch:
     """The backward passes since the last step. Optimizers that share it step or skip together."""
 
@@ -72,6 +78,8 @@ class Batch:
         self.has_strays = False
         # Whether DDP has averaged every gradient so far.
         self.is_averaged = False
+        # How many backward passes have yet to unscale. One that Ctrl-C cut short never does.
+        self.scaled_passes = 0
         self._scale: Tensor | None = None
         self._loss_is_finite: Tensor | None = None
         self._evidence: dict[tuple[int, ...], Norms] = {}
@@ -98,9 +106,11 @@ class Batch:
         values = [
             each.values.to(norms.values) if each is not norms else each.values for each in evidence
         ]
-        is_good = (torch.cat(values) if self._evidence else norms.values).isfinite().all()
+        is_good = _are_finite(torch.cat(values) if self._evidence else norms.values)
         seen = self._loss_is_finite
         loss_is_finite = torch.ones_like(is_good) if seen is None else seen.to(device)
+        if self.scaled_passes:
+            loss_is_finite = torch.zeros_like(is_good)
         return Verdict(
             is_good & loss_is_finite,
             loss_is_finite,

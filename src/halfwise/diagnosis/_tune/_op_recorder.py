@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,17 +12,16 @@ from torch.overrides import TorchFunctionMode
 
 from halfwise import _torch
 from halfwise._errors import PrecisionError
-from halfwise.ops._describe import Op, describe
 from halfwise.ops._floats import HALVES, float_tensors
+from halfwise.ops._op import Op, describe
+from halfwise.ops._product_rules import is_outer_product
 from halfwise.policy._arguments import Args, Kwargs
 from halfwise.policy._table import Kind
 from halfwise.runtime._mode import current_scope
-from halfwise.runtime._outer import is_outer_product
 
 # The path of the ops in the loss function, which no module rule reaches.
 LOSS = "<loss>"
 
-_describe = functools.cache(describe)
 _MAY_ADD_A_MASK = ("baddbmm", "addbmm", "scaled_dot_product_attention")
 
 
@@ -60,7 +58,7 @@ class OpRecorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        op, kwargs = _describe(func), kwargs or {}
+        op, kwargs = describe(func), kwargs or {}
         if op.kind is Kind.UNTOUCHED:
             return func(*args, **kwargs)
         if op.kind is Kind.COMPOSITE and self._sizes and self._inner is None:

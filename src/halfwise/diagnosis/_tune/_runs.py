@@ -138,6 +138,7 @@ class Runs:
             for part, own in () if is_exact else self._stand_ins.prepared_parts.items():
                 store_weights(attach(part, own), own)
             rules = _OwnCodeRules(policy, own_code) if own_code else ModelRules(policy)
+            rules.wants_paths = True
             if way == "prepare":
                 store_weights(attach(model, policy, rules), policy)
             for weight in model.parameters():

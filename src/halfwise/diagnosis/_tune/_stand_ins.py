@@ -42,7 +42,7 @@ class StandIns:
         self.prepared_parts: dict[nn.Module, Policy] = {
             module: forward.rules.policy
             for module in reversed(self._modules[1:])
-            if (forward := forward_of(module)) and not forward.scope.path
+            if (forward := forward_of(module)) and not forward.path
         }
         self._stored = {id(getattr(m, n)) for m in self._modules for n in vars(m).get(NARROWED, ())}
         self._weights = {id(weight): weight for weight in model.parameters()}

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch, _torch_kernels
+from halfwise.ops._op import implements, provides
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 
+@provides("stand_in", _torch_kernels.weight_norm)
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel treats the norm as a constant in its second derivative.
 
@@ -23,6 +25,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return _WeightNorm.apply(v, g, dim) if _is_fusable(v, g, dim) else _formula(v, g, dim)
 
 
+@implements(_torch_kernels.weight_norm)
 def _half_weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     """On the CPU the fused half kernels sum in float32 and round once, so they need no copies."""
     is_served = v.is_cpu and _is_fusable(v, g, dim) and _torch.is_called_by_weight_norm()
@@ -71,8 +74,5 @@ def _group_norm(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwarg
     return torch.empty_like(input).copy_(stock(input.contiguous(), *args, **kwargs))
 
 
-KERNELS = {_torch_kernels.weight_norm: _half_weight_norm}
-SOUND: dict[Any, Callable[..., Tensor]] = {
-    _torch_kernels.weight_norm: _weight_norm,
-    **{func: functools.partial(_group_norm, func) for func in (F.group_norm, torch.group_norm)},
-}
+for _func in F.group_norm, torch.group_norm:
+    provides("stand_in", _func)(functools.partial(_group_norm, _func))

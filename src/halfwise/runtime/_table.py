@@ -1,0 +1,158 @@
+"""The table from function to handler. Scopes with equal settings share one, filled on first use."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise import _torch
+from halfwise.ops._floats import HALVES, finite_mask, float_tensors, half_type, map_call
+from halfwise.ops._handlers import General, Handler, Settings
+from halfwise.ops._op import Op, describe
+from halfwise.ops._shortcuts import handler_for
+from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy._table import Kind
+from halfwise.runtime import _observer
+from halfwise.runtime._copies import GIVE_ADDRESS, may_write_unseen
+from halfwise.runtime._gradient_hooks import unscale_for_hooks
+from halfwise.runtime._scope import Scope
+
+BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+TO_NUMPY = (Tensor.numpy, Tensor.__array__)
+_QUERIES = {
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
+}
+# Stands for a function that returns no tensor, so that the mode has nothing at all to do.
+QUERY: Any = object()
+
+
+class Table(dict[Callable[..., Any], Handler | None]):
+    """`None` stands for the function itself."""
+
+    def __init__(self, settings: Settings, locates: bool, is_observed: bool) -> None:
+        self._settings, self._locates, self._is_observed = settings, locates, is_observed
+
+    def __missing__(self, func: Callable[..., Any]) -> Handler | None:
+        op = describe(func)
+        has_rule = "::" in op.name and General(op, self._settings).entries
+        if op.kind is Kind.UNTOUCHED and not has_rule:
+            handler = _untouched(op, self._settings)
+        elif self._locates:
+            handler = functools.partial(_located, func)
+        elif op.kind is Kind.COMPOSITE:
+            handler = functools.partial(_composite, General(op, self._settings))
+        else:
+            handler = (_foreign if has_rule else handler_for)(op, self._settings)
+            handler = _observer.announcing(op, handler) if self._is_observed else handler
+        self[func] = handler
+        return handler
+
+
+_shared = functools.lru_cache(maxsize=256)(Table)
+
+
+def table_for(scope: Scope, is_located: bool = False) -> Table:
+    """Return a scope's table. `is_located` says that it already has its module's rule."""
+    rules, owner = scope.rules, scope.owner
+    keeps, is_observed = owner is not None and owner.keeps_copies, _observer.is_watched()
+    is_located = is_located or owner is not None
+    key = scope.strict, scope.rule, scope.accumulate, keeps, is_located, is_observed
+    if (table := rules.tables.get(key)) is None:
+        policy = rules.policy
+        settings = Settings(
+            policy.dtype == torch.float32,
+            scope.accumulate or policy.accumulate,
+            scope.strict,
+            scope.rule,
+            keeps,
+            policy if policy.ops else None,
+        )
+        locates = bool(policy.modules) and not is_located
+        table = rules.tables[key] = _shared(settings, locates, is_observed)
+    return table
+
+
+def _located(func: Callable[..., Any], args: Args, kwargs: Kwargs, mode: Any) -> Any:
+    """Find the running module first: a model that was not prepared does not announce it."""
+    handler = table_for(mode.scope.located(), is_located=True)[func]
+    assert handler is not None
+    return handler(args, kwargs, mode)
+
+
+def _composite(general: General, args: Args, kwargs: Kwargs, mode: Any) -> Any:
+    """Run the body of a Python op with the mode still on, so that rules reach inside it."""
+    floats = float_tensors((*args, *kwargs.values()))
+    half = half_type(floats[0]) if floats else None
+    rule = general.chosen_rule(args, kwargs, half)
+    if kwargs.get("options") is not None:
+        rule = "float32"  # Chunked `linear_cross_entropy` is one opaque op, with its own sums.
+    if half == torch.float16 and rule != "float32" and floats[0].dtype != torch.float64:
+        for name in {"attn_mask", "key_padding_mask"} & kwargs.keys():
+            kwargs[name] = finite_mask(kwargs[name], half)
+    if rule == "float32":
+        args, kwargs = map_call(_widened, args, kwargs)
+    # The types inside are not the user's to fix, so the body is not strict.
+    with mode.inside(mode.scope._replace(strict=False, rule=None if rule == "follow" else rule)):
+        return _torch.body_of(general.op.func)(*args, **kwargs)
+
+
+def _foreign(op: Op, settings: Settings) -> Handler:
+    """Another library's op is left as it is, unless the policy's `ops` gives the call a rule."""
+    general, plain = General(op, settings), _untouched(op, settings)
+    assert plain is not None
+
+    def handler(args: Args, kwargs: Kwargs, mode: Any) -> Any:
+        if not general.rule_in_ops(args, kwargs):
+            return plain(args, kwargs, mode)
+        mode.copies.forget(float_tensors((*args, *kwargs.values())), for_good=False)
+        try:
+            return general(args, kwargs, mode)
+        finally:  # It may have written the weights that it was given.
+            mode.copies.forget(float_tensors((*args, *kwargs.values())), for_good=False)
+
+    return handler
+
+
+def _untouched(op: Op, settings: Settings) -> Handler | None:
+    """Return the handler of a function that takes no rule, if the runtime has to know of it."""
+    func: Any = op.func
+    if op.handler:
+        return handler_for(op, settings)
+    if func in BACKWARD:
+        return functools.partial(_backward, func)
+    if func is Tensor.register_hook:
+        return _register_hook
+    if func in _QUERIES:
+        return QUERY
+    takes_float32 = op.name.startswith(("quantized::", "quantized_"))
+    if not (may_write_unseen(func) or takes_float32):
+        return None
+
+    def handler(args: Args, kwargs: Kwargs, mode: Any) -> Any:
+        mode.copies.forget(float_tensors((*args, *kwargs.values())), func in GIVE_ADDRESS)
+        if takes_float32:
+            args, kwargs = map_call(_widened, args, kwargs)
+        elif func in TO_NUMPY and args[0].dtype == torch.bfloat16:
+            args = (args[0].float(), *args[1:])  # NumPy has no bfloat16.
+        return func(*args, **kwargs)
+
+    return handler
+
+
+def _backward(func: Callable[..., Any], args: Args, kwargs: Kwargs, mode: Any) -> Any:
+    mode.copies.clear()
+    with _torch.without_autocast():
+        return func(*args, **kwargs)
+
+
+def _register_hook(args: Args, kwargs: Kwargs, mode: Any) -> Any:
+    if mode.scope.rules.policy.dtype == torch.float16:
+        unscale_for_hooks(args[0])
+    return Tensor.register_hook(*args, **kwargs)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
