@@ -16,8 +16,24 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+# The one list of kernels comes from the HALFWISE_KERNEL lines in their headers.
+file(GLOB sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
+file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/csrc csrc/kernels/*.h)
+foreach(header IN LISTS headers)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/${header})
+  file(READ csrc/${header} text)
+  string(REGEX MATCHALL "\nHALFWISE_KERNEL\\([ \n]*[A-Za-z0-9_]+" found "${text}")
+  if(found)
+    string(APPEND includes "#include \"${header}\"\n")
+    list(TRANSFORM found REPLACE ".*[( \n](.+)" " each(\\1)")
+    string(APPEND entries ${found})
+  endif()
+endforeach()
+file(CONFIGURE OUTPUT generated/kernel_list.h
+  CONTENT "#pragma once\n${includes}#define HALFWISE_EACH_KERNEL(each)${entries}\n")
+include_directories(csrc ${PROJECT_BINARY_DIR}/generated)
+
 add_library(kernels STATIC csrc/dispatch.cpp csrc/indices.cpp csrc/system.cpp)
-target_include_directories(kernels PUBLIC csrc)
 target_compile_options(kernels PRIVATE -Wall -Wextra)
 
 if(HALFWISE_OPENMP)
@@ -31,12 +47,7 @@ endif()
 
 # Compiles every kernel in the namespace `name`, with the flags that follow it.
 function(add_instruction_set name)
-  set(sources
-    attention channel_norm cross_entropy dropout gelu lstm max_pool norms row_norm softmax table
-    take transpose update)
-  list(TRANSFORM sources REPLACE ".+" "csrc/kernels/\\0.cpp")
   add_library(${name} OBJECT ${sources})
-  target_include_directories(${name} PRIVATE csrc)
   target_compile_definitions(${name} PRIVATE
     HALFWISE_TARGET=${name} HALFWISE_TARGET_NAME="${name}" HALFWISE_TARGET_${name})
   # The source says where a multiplication and an addition may be fused.
@@ -80,6 +91,8 @@ endif()
 find_package(Python 3.11 REQUIRED
   COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native STABLE_ABI NB_DOMAIN halfwise csrc/module.cpp csrc/survey.cpp)
+# Optimised for size, the module would take twice as long to read a long list of structs.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_DOMAIN halfwise
+  csrc/module.cpp csrc/survey.cpp)
 target_link_libraries(_native PRIVATE kernels)
 install(TARGETS _native LIBRARY DESTINATION halfwise/kernels)

@@ -20,6 +20,9 @@ from torch import Tensor
 
 import halfwise as hw
 from halfwise import kernels
+from halfwise.kernels.norms import grad_norms
+from halfwise.kernels.update import adam_step, sgd_step
+from halfwise.kernels.update.state import Gate, Slot
 
 HALF = torch.bfloat16
 SMALL, HUGE = 6 << 20, (1 << 31) + (1 << 22)
@@ -117,16 +120,16 @@ def update(name: str, weight: Tensor) -> Callable[[], Tensor]:
     grad = torch.ones_like(weight)
     if name == "AdamW":
         state = torch.zeros_like(weight), torch.zeros_like(weight)
-        slot = kernels.Slot(weight, grad, None, state, torch.zeros(()), 0)
-        step = kernels.adam_step
+        slot = Slot(weight, grad, None, state, torch.zeros(()), 0)
+        step = adam_step
         options = {"beta1": 0.9, "beta2": 0.99, "eps": 0.0, "decoupled": True}
     else:
-        slot = kernels.Slot(weight, grad, None, (), None, 0)
-        step, options = kernels.sgd_step, {"momentum": 0.0, "nesterov": False}
+        slot = Slot(weight, grad, None, (), None, 0)
+        step, options = sgd_step, {"momentum": 0.0, "nesterov": False}
 
     def run() -> Tensor:
-        clip = (kernels.grad_norms([grad])[0] / grad.numel() ** 0.5).float()
-        gate = kernels.Gate(torch.tensor(True), clip, torch.tensor(0))
+        clip = (grad_norms([grad])[0] / grad.numel() ** 0.5).float()
+        gate = Gate(torch.tensor(True), clip, torch.tensor(0))
         step([slot], gate, lr=0.3, weight_decay=0.0, maximize=False, **options)
         return weight
 

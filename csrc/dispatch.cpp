@@ -1,5 +1,5 @@
 // Finds out which instruction sets the processor and the operating system support.
-#include "kernels.h"
+#include "kernels/table.h"
 
 #ifdef HALFWISE_X86
 #include <cpuid.h>

@@ -1,7 +1,8 @@
 // Checks and sorts indices. Whatever here can throw is called before any thread starts.
 #pragma once
 
-#include "kernels.h"
+#include "kernels/cross_entropy.h"
+#include "kernels/take.h"
 
 namespace halfwise {
 

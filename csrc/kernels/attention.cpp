@@ -1,6 +1,6 @@
 // Scaled dot-product attention, a block of queries at a time. Scores and weights stay in float32
 // and in the cache, and backward computes them again from the inputs.
-#include "kernels/table.h"
+#include "kernels/attention.h"
 #include "kernels/tiles.h"
 
 namespace halfwise::HALFWISE_TARGET {

@@ -1,7 +1,6 @@
 // Batch, group and instance norm. Each pass sums over cells, settles each set's few numbers in
 // float64, and writes a linear function of its inputs. channels.h explains the words.
 #include "kernels/channels.h"
-#include "kernels/table.h"
 
 namespace halfwise::HALFWISE_TARGET {
 namespace {

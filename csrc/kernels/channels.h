@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/lines.h"
+#include "kernels/normalise.h"
 
 namespace halfwise::HALFWISE_TARGET {
 

@@ -2,8 +2,8 @@
 //
 // With e = exp(logit - peak), the target's e is kept out of the sum `others`. A confident row's
 // loss is then log1p(others) and its gradient -others / total, and neither cancels.
+#include "kernels/cross_entropy.h"
 #include "indices.h"
-#include "kernels/table.h"
 #include "kernels/work.h"
 #include "simd/math.h"
 #include "simd/memory.h"

@@ -1,5 +1,5 @@
 // Dropout. The mask is the one that PyTorch would draw, so a seed means the same in every type.
-#include "kernels/table.h"
+#include "kernels/dropout.h"
 #include "kernels/work.h"
 #include "simd/memory.h"
 
@@ -51,7 +51,8 @@ template <class T>
 
 }  // namespace
 
-void draw_mask(Twister& twister, double chance, uint8_t* out, int64_t count) {
+void draw_mask(Twister* state, double chance, uint8_t* out, int64_t count) {
+  Twister& twister = *state;
   const double bound = chance * 0x1p53;
   const uint64_t limit = uint64_t(bound) + (double(uint64_t(bound)) < bound);
   alignas(64) uint32_t words[(kMostBlocks + 1) * kState];

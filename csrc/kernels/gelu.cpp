@@ -1,5 +1,5 @@
 // GELU and its gradient, in forms that do not cancel in the negative tail.
-#include "kernels/table.h"
+#include "kernels/gelu.h"
 #include "kernels/work.h"
 #include "simd/math.h"
 #include "simd/memory.h"

@@ -1,7 +1,7 @@
 // The recurrence of an LSTM. The products that do not depend on time are the caller's.
 //
 // Sequences do not affect each other, so a task takes a few of them through every step.
-#include "kernels/table.h"
+#include "kernels/lstm.h"
 #include "kernels/tiles.h"
 
 namespace halfwise::HALFWISE_TARGET {

@@ -1,5 +1,5 @@
 // Max pooling of channels-last images. Backward gathers: each pixel sums the windows that chose it.
-#include "kernels/table.h"
+#include "kernels/max_pool.h"
 #include "kernels/work.h"
 #include "simd/memory.h"
 

@@ -1,5 +1,5 @@
 // L2 norms. A chunk's squares are summed in float32, and again in float64 if they do not fit.
-#include "kernels/table.h"
+#include "kernels/norms.h"
 #include "kernels/work.h"
 #include "simd/math.h"
 #include "simd/memory.h"

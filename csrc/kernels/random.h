@@ -1,4 +1,4 @@
-// Counter-based random bits: the same as those of halfwise/kernels/_random.py.
+// Counter-based random bits: the same as those of halfwise/kernels/update/random_bits.py.
 #pragma once
 
 #include "simd/math.h"

@@ -3,7 +3,7 @@
 // With z = (x - mean) * rstd and h = grad * weight, the input's gradient is
 // (h - mean(h) - z * mean(h * z)) * rstd. RMS norm takes both mean and mean(h) as zero.
 #include "kernels/lines.h"
-#include "kernels/table.h"
+#include "kernels/normalise.h"
 
 namespace halfwise::HALFWISE_TARGET {
 namespace {

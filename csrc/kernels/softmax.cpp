@@ -1,6 +1,6 @@
 // Softmax and log-softmax. Backward starts again from the input, since the result was rounded.
+#include "kernels/softmax.h"
 #include "kernels/lines.h"
-#include "kernels/table.h"
 
 namespace halfwise::HALFWISE_TARGET {
 namespace {

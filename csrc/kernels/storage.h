@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/random.h"
+#include "kernels/update.h"
 #include "simd/memory.h"
 
 namespace halfwise::HALFWISE_TARGET {

@@ -1,7 +1,7 @@
 // The gradient of take and embedding, index_add, and embedding_bag. The indices are sorted, so that
 // each row of the table is summed in registers and written once.
+#include "kernels/take.h"
 #include "indices.h"
-#include "kernels/table.h"
 #include "kernels/work.h"
 #include "simd/memory.h"
 

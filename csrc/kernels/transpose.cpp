@@ -1,7 +1,7 @@
 // Transposes a batch of 16-bit matrices, which turns images to or from channels-last.
 #include <utility>
 
-#include "kernels/table.h"
+#include "kernels/transpose.h"
 #include "kernels/work.h"
 #include "simd/target.h"
 

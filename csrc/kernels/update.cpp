@@ -2,8 +2,8 @@
 //
 // No operation here is fused or approximate, so every instruction set gives the same bits, and a
 // run can resume on another machine.
+#include "kernels/update.h"
 #include "kernels/storage.h"
-#include "kernels/table.h"
 #include "kernels/work.h"
 
 namespace halfwise::HALFWISE_TARGET {

@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels.h"
+#include "kernels/table.h"
 
 using namespace halfwise;
 
@@ -236,7 +236,7 @@ void dropout(const Kernels& kernels, Type type) {
   std::vector<uint8_t> keep(kSize);
   // The second mask starts from the state that the first one leaves.
   for (const double chance : {0.9, 0.3}) {
-    kernels.draw_mask(twister, chance, keep.data(), kSize);
+    kernels.draw_mask(&twister, chance, keep.data(), kSize);
     kernels.apply_mask({type, input.data(), kSize}, keep.data(), 1 / chance, out.data(), kThreads);
     out.print("dropout");
   }

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from halfwise import kernels
+from halfwise.kernels.attention import Attention, attention_backward, attention_forward
 
 # Queries, keys, their width and the values'. Tiles are 6 rows by 1 to 4 vectors, sums go 96 words
 # at a time, packing goes 64 values at a time, and queries go in blocks of 48 and chunks of 480.
@@ -23,7 +23,7 @@ SIZES = [
 
 def problem(half, sizes, *, causal=False, masked=False, dropped=False, heads=(1, 2, 1)):
     (queries, keys, width, value_width), (batch, heads, shared) = sizes, heads
-    plan = kernels.Attention(width**-0.5, 1.25 if dropped else 1.0, causal)
+    plan = Attention(width**-0.5, 1.25 if dropped else 1.0, causal)
     shapes = (heads, queries, value_width), (heads, queries, width)
     shapes += (shared, keys, width), (shared, keys, value_width)
     tensors = [torch.randn(batch, *shape).to(half) for shape in shapes]
@@ -33,8 +33,8 @@ def problem(half, sizes, *, causal=False, masked=False, dropped=False, heads=(1,
 
 
 def run(plan, grad, *inputs):
-    out = kernels.attention_forward(plan, *inputs)
-    return out, *kernels.attention_backward(plan, grad, *inputs)
+    out = attention_forward(plan, *inputs)
+    return out, *attention_backward(plan, grad, *inputs)
 
 
 def exact(plan, grad, query, key, value, mask, keep):
@@ -130,9 +130,9 @@ def test_nan_and_inf_reach_what_they_do_in_float64(backend, half, bad, which):
 
 def test_a_query_does_not_see_a_nan_in_a_later_key(backend, half):
     plan, _, query, key, value, *_ = problem(half, (60, 60, 5, 3), causal=True)
-    expected = kernels.attention_forward(plan, query, key, value, None, None)
+    expected = attention_forward(plan, query, key, value, None, None)
     key[:, :, 50] = math.nan
-    out = kernels.attention_forward(plan, query, key, value, None, None)
+    out = attention_forward(plan, query, key, value, None, None)
     assert torch.equal(out[:, :, :50], expected[:, :, :50])
     assert out[:, :, 50:].isnan().all()
 

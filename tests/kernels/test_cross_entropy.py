@@ -4,15 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from halfwise import kernels
+from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
 
 IGNORE = -100
 
 
 def run(logits, target, grad, weight=None, smoothing=0.0, ignore=IGNORE):
     options = target, weight, ignore, smoothing
-    losses, stats = kernels.cross_entropy_forward(logits, *options)
-    return losses, kernels.cross_entropy_backward(grad, logits, stats, *options)
+    losses, stats = cross_entropy_forward(logits, *options)
+    return losses, cross_entropy_backward(grad, logits, stats, *options)
 
 
 def exact(logits, target, grad, weight=None, smoothing=0.0, ignore=IGNORE):
@@ -105,9 +105,9 @@ def test_strides(backend, check, classes):
 def test_target_out_of_range(backend, bad):
     logits, options = torch.ones(2, 5).half(), (torch.tensor([0, bad]), None, IGNORE, 0.0)
     with pytest.raises(IndexError, match=f"target {bad} .* 5 classes"):
-        kernels.cross_entropy_forward(logits, *options)
+        cross_entropy_forward(logits, *options)
     with pytest.raises(IndexError, match=f"target {bad} .* 5 classes"):
-        kernels.cross_entropy_backward(torch.ones(2), logits, torch.ones(2, 3), *options)
+        cross_entropy_backward(torch.ones(2), logits, torch.ones(2, 3), *options)
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0, 0)])
@@ -134,7 +134,7 @@ def test_bad_arguments(any_kernels):
     with pytest.raises(ValueError, match="grad_losses must have shape"):
         run(logits, target, grad[:2])
     with pytest.raises(ValueError, match="stats must have shape"):
-        kernels.cross_entropy_backward(grad, logits, grad, target, None, IGNORE, 0.0)
+        cross_entropy_backward(grad, logits, grad, target, None, IGNORE, 0.0)
 
 
 @pytest.mark.parametrize("shape", [(20_000, 10), (50, 5001)])

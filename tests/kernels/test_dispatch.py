@@ -10,22 +10,28 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from halfwise import kernels
 from halfwise.kernels import _dispatch
+from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
+from halfwise.kernels.norms import grad_norms
+from halfwise.kernels.take import take_backward
+from halfwise.kernels.update import adam_step, sgd_step
+from halfwise.kernels.update.rounding import round_stochastically
+from halfwise.kernels.update.state import Gate, Slot
 
 
 def run_everything(logits, target):
-    losses, stats = kernels.cross_entropy_forward(logits, target, None, -100, 0.1)
-    grad = kernels.cross_entropy_backward(losses, logits, stats, target, None, -100, 0.1)
-    table = kernels.take_backward(grad, target, 5, 0, padding_idx=0)
-    norms = kernels.grad_norms([table, losses])
-    gate = kernels.Gate(norms.isfinite().all(), 1 / norms[0].float(), target[0])
+    losses, stats = cross_entropy_forward(logits, target, None, -100, 0.1)
+    grad = cross_entropy_backward(losses, logits, stats, target, None, -100, 0.1)
+    table = take_backward(grad, target, 5, 0, padding_idx=0)
+    norms = grad_norms([table, losses])
+    gate = Gate(norms.isfinite().all(), 1 / norms[0].float(), target[0])
     weight, copy = table.float(), table.bfloat16()
-    rough = kernels.round_stochastically(table.float(), gate.seed, 0)
+    rough = round_stochastically(table.float(), gate.seed, 0)
     state = torch.zeros_like(rough), torch.zeros_like(rough)
-    slot = kernels.Slot(rough, copy, None, state, losses.new_zeros(()), 0)
+    slot = Slot(rough, copy, None, state, losses.new_zeros(()), 0)
     common = {"lr": 0.1, "weight_decay": 0.1, "maximize": False}
-    kernels.adam_step([slot], gate, beta1=0.9, beta2=0.9, eps=1e-8, decoupled=True, **common)
-    slot = kernels.Slot(weight, table.float(), copy, (), None, 0)
-    kernels.sgd_step([slot], gate, momentum=0.0, nesterov=False, **common)
+    adam_step([slot], gate, beta1=0.9, beta2=0.9, eps=1e-8, decoupled=True, **common)
+    slot = Slot(weight, table.float(), copy, (), None, 0)
+    sgd_step([slot], gate, momentum=0.0, nesterov=False, **common)
     return losses, grad, table, norms, rough, weight, copy
 
 
@@ -69,12 +75,13 @@ sys.modules["halfwise.kernels._native"] = None
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     from halfwise import PrecisionWarning, kernels
+    from halfwise.kernels import norms, take
     assert (kernels.active(), kernels.instruction_sets()) == ("reference", [])
     assert kernels.load_error()
-    kernels.grad_norms([torch.ones(4, device="meta")])
+    norms.grad_norms([torch.ones(4, device="meta")])
     assert not any(w.category is PrecisionWarning for w in caught)
-    assert kernels.grad_norms([torch.ones(4)]) == 2
-    assert kernels.take_backward(torch.ones(4), torch.zeros(4).long(), 1, 0) == 4
+    assert norms.grad_norms([torch.ones(4)]) == 2
+    assert take.take_backward(torch.ones(4), torch.zeros(4).long(), 1, 0) == 4
     assert kernels.empty((1 << 22,), torch.float32).is_cpu
 assert [w.category for w in caught].count(PrecisionWarning) == 1
 """
@@ -118,9 +125,9 @@ def test_a_trace_records_the_reference():
 
 def test_vmap():
     def gradient(logits, target):
-        losses, stats = kernels.cross_entropy_forward(logits, target, None, -100, 0.0)
-        grad = kernels.cross_entropy_backward(losses, logits, stats, target, None, -100, 0.0)
-        return kernels.take_backward(grad, target, 5, 0)
+        losses, stats = cross_entropy_forward(logits, target, None, -100, 0.0)
+        grad = cross_entropy_backward(losses, logits, stats, target, None, -100, 0.0)
+        return take_backward(grad, target, 5, 0)
 
     logits, target = torch.randn(2, 3, 5), torch.randint(5, (2, 3))
     expected = torch.stack(list(map(gradient, logits, target)))
@@ -132,3 +139,14 @@ def test_empty_is_an_ordinary_tensor(shape):
     tensor = kernels.empty(shape, torch.float16)
     assert (tensor.shape, tensor.dtype, tensor.is_cpu) == (shape, torch.float16, True)
     tensor.resize_(tensor.numel() + 9).fill_(1)
+
+
+@pytest.mark.parametrize("name", kernels.instruction_sets())
+@pytest.mark.parametrize(
+    "span", [(0, 0), (0, 0, 0, 0), (0, -1, 0), (0, None, 0), (0, 0, 0.5), (0, 0, 2**63), 0]
+)
+def test_a_binding_refuses_what_does_not_fit_its_struct(name, span):
+    before = kernels.native_calls()
+    with pytest.raises(TypeError):
+        _dispatch._usable[name].norms([span], 0, 0, 1)
+    assert kernels.native_calls() == before

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from halfwise import kernels
-from halfwise.kernels import _dispatch, _dropout
+from halfwise.kernels import _dispatch, dropout
+from halfwise.kernels.dropout import apply_mask
 
 
 @pytest.fixture(params=kernels.instruction_sets())
@@ -28,7 +29,7 @@ def test_the_native_stream_is_the_generators(native):
     for words in 0, 1, 2, 311, 621, 622, 623, 624, 625, 1247:
         for count in counts:
             ours, theirs, mask = advanced(words), advanced(words), empty_mask(count)
-            assert _dropout._draw(native, mask, 0.6, ours)
+            assert dropout._draw(native, mask, 0.6, ours)
             # These are `bernoulli_`'s numbers, except where it takes them from MKL.
             assert torch.equal(mask, torch.rand(count, dtype=torch.float64, generator=theirs) < 0.6)
             assert torch.equal(ours.get_state(), theirs.get_state())
@@ -39,13 +40,13 @@ def test_every_bit_of_the_chance_counts(native):
     for number in numbers.tolist():
         for chance in math.nextafter(number, 0), number, math.nextafter(number, 1):
             mask = empty_mask(40)
-            assert _dropout._draw(native, mask, chance, advanced(0))
+            assert dropout._draw(native, mask, chance, advanced(0))
             assert torch.equal(mask, numbers < chance)
 
 
 def assert_draws_as_stock(make_mask, chance):
     results = []
-    for draw in (kernels.draw_mask, torch.Tensor.bernoulli_):
+    for draw in (dropout.draw_mask, torch.Tensor.bernoulli_):
         torch.manual_seed(3)
         # This leaves a spare normal number in the state, and an odd position.
         torch.randn(1, dtype=torch.float64), torch.rand(1)
@@ -76,9 +77,9 @@ def test_masks_in_any_layout(any_kernels, view):
 
 
 def test_a_large_mask_is_drawn_natively_where_the_streams_agree(native):
-    agree, before = _dropout._draws_as_torch_does(native), kernels.native_calls()
+    agree, before = dropout._draws_as_torch_does(native), kernels.native_calls()
     with kernels.use(native.name):
-        kernels.draw_mask(empty_mask(2048), 0.5)
+        dropout.draw_mask(empty_mask(2048), 0.5)
     assert kernels.native_calls() == before + agree
 
 
@@ -90,7 +91,7 @@ def test_numbers_drawn_meanwhile_are_not_drawn_again(native):
             native.draw_mask(*arguments)
             torch.rand(1, generator=generator)
 
-    assert not _dropout._draw(Interrupted(), empty_mask(9), 0.5, generator)
+    assert not dropout._draw(Interrupted(), empty_mask(9), 0.5, generator)
     assert torch.equal(generator.get_state(), advanced(1).get_state())
 
 
@@ -98,7 +99,7 @@ def test_one_rounding(backend, dtype, assert_rounded):
     # Vectors, packs, runs of 512, and tasks.
     for count in 1, 3, 16, 63, 64, 83, 511, 512, 513, 16_384 + 595:
         x, keep = torch.randn(count).to(dtype), torch.rand(count) < 0.7
-        out = kernels.apply_mask(x, keep, 1 / 0.7)
+        out = apply_mask(x, keep, 1 / 0.7)
         assert out.dtype == dtype
         assert_rounded(out, x.double() * keep / 0.7, units=1)
 
@@ -107,7 +108,7 @@ def test_nan_and_inf_are_as_in_stock_dropout(backend, dtype):
     x = torch.tensor([math.nan, math.inf, -math.inf, torch.finfo(dtype).max, -1], dtype=dtype)
     x, keep = x.repeat(14), torch.arange(70) % 2 == 0
     expected = (x.float() * (keep * 2.0)).to(dtype)
-    out = kernels.apply_mask(x, keep, 2.0)
+    out = apply_mask(x, keep, 2.0)
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -116,25 +117,25 @@ def test_strides(any_kernels, dtype, restrided, shape):
     values = torch.randn(shape).to(dtype)
     for keep in restrided(torch.rand(shape) < 0.5):
         for x in *restrided(values), values._neg_view():
-            assert torch.equal(kernels.apply_mask(x, keep, 2.0), x * keep * 2)
+            assert torch.equal(apply_mask(x, keep, 2.0), x * keep * 2)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0)])
 def test_no_dimensions_or_no_elements(any_kernels, shape):
     x = torch.randn(shape).half()
-    assert torch.equal(kernels.apply_mask(x, kernels.draw_mask(empty_mask(*shape), 1), 2.0), 2 * x)
+    assert torch.equal(apply_mask(x, dropout.draw_mask(empty_mask(*shape), 1), 2.0), 2 * x)
 
 
 def test_bad_arguments(any_kernels):
     x, keep = torch.randn(4000).half(), empty_mask(4000)
     for arguments in (x, 0.5), (keep, -0.1), (keep, 1.1), (keep, math.nan):
         with pytest.raises(ValueError, match="a chance is from 0 to 1"):
-            kernels.draw_mask(*arguments)
+            dropout.draw_mask(*arguments)
     for arguments in (x.double(), keep), (x, x), (x, keep[:1]), (x[:1], keep):
         with pytest.raises(ValueError, match="boolean tensor of its shape"):
-            kernels.apply_mask(*arguments, 2.0)
+            apply_mask(*arguments, 2.0)
 
 
 def test_thread_count(same_on_any_threads):
     x, keep = torch.randn(100_003).bfloat16(), torch.rand(100_003) < 0.5
-    same_on_any_threads(lambda: kernels.apply_mask(x, keep, 1.1))
+    same_on_any_threads(lambda: apply_mask(x, keep, 1.1))

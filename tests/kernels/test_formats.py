@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 
-from halfwise import kernels
+from halfwise.kernels.update.rounding import round_stochastically
 
 
 @pytest.mark.parametrize("fraction", [0.0, 0.01, 0.5, 0.9])
 def test_stochastic_rounding_is_unbiased(fraction):
     value = torch.full((200_000,), -(1 + fraction / 128))
-    rounded = kernels.round_stochastically(value, torch.tensor(1), 0)
+    rounded = round_stochastically(value, torch.tensor(1), 0)
     assert set(rounded.unique().tolist()) <= {-1, -(1 + 1 / 128)}
     assert (rounded != -1).double().mean() == pytest.approx(fraction, abs=0.005)
 
@@ -17,14 +17,14 @@ def test_stochastic_rounding_is_unbiased(fraction):
 def test_stochastic_rounding_keeps_special_values():
     nans = torch.tensor([0x7F800001, 0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
     value = torch.cat([nans, torch.tensor([math.inf, -math.inf, 0.0])]).repeat(99)
-    rounded = kernels.round_stochastically(value, torch.tensor(1), 0)
+    rounded = round_stochastically(value, torch.tensor(1), 0)
     torch.testing.assert_close(rounded.float(), value, rtol=0, atol=0, equal_nan=True)
 
 
 def test_seeds_streams_and_neighbours_are_independent():
     value, generator = torch.full((100_000,), 1 + 1 / 256), torch.get_rng_state()
     draws = [
-        kernels.round_stochastically(value, torch.tensor(seed), stream).double()
+        round_stochastically(value, torch.tensor(seed), stream).double()
         for seed in (0, 1, -1)
         for stream in (0, 1, 2)
     ]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from halfwise import kernels
+from halfwise.kernels.gelu import gelu
 
 
 @pytest.fixture(params=["none", "tanh"])
@@ -12,7 +13,7 @@ def form(request):
 
 
 def run(x, grad, form):
-    return kernels.gelu(x, form), kernels.gelu(x, form, grad)
+    return gelu(x, form), gelu(x, form, grad)
 
 
 def curve(x, form):
@@ -93,12 +94,12 @@ def test_no_dimensions_or_no_elements(any_kernels, shape):
 def test_bad_arguments(any_kernels):
     x = torch.randn(3, 4).half()
     with pytest.raises(TypeError, match="float16 or bfloat16"):
-        kernels.gelu(x.float(), "none")
+        gelu(x.float(), "none")
     with pytest.raises(ValueError, match="'none' or 'tanh', not 'Tanh'"):
-        kernels.gelu(x, "Tanh")
+        gelu(x, "Tanh")
     for grad in x[:1], x.bfloat16():
         with pytest.raises(ValueError, match="shape and type"):
-            kernels.gelu(x, "none", grad)
+            gelu(x, "none", grad)
 
 
 def test_thread_count(same_on_any_threads, form):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from halfwise import kernels
+from halfwise.kernels.transpose import channels_first, channels_last
 
 # Squares have sides of 8 or 32, and the last block of 64 takes what is left over.
 SIDES = [2, 7, 8, 9, 31, 32, 33, 64, 127, 128, 197]
@@ -12,11 +12,11 @@ def any_bits(*shape):
 
 
 def check(images):
-    last = kernels.channels_last(images)
-    first = kernels.channels_first(last)
+    last = channels_last(images)
+    first = channels_first(last)
     assert last.movedim(1, -1).is_contiguous()
     assert first.is_contiguous()
-    for result in last, first, kernels.channels_first(images):
+    for result in last, first, channels_first(images):
         assert result.dtype == images.dtype
         assert torch.equal(result, images)
 
@@ -30,8 +30,8 @@ def test_every_value_arrives(backend):
 @pytest.mark.parametrize("shape", [(1, 3, 5, 7), (2, 9, 3, 4, 5), (900, 3, 3, 3), (1, 3, 99, 99)])
 def test_the_bits_of_nan_are_kept(backend, half, shape):
     bits = any_bits(*shape)
-    last = kernels.channels_last(bits.view(half))
-    for result in last, kernels.channels_first(last):
+    last = channels_last(bits.view(half))
+    for result in last, channels_first(last):
         assert torch.equal(result.view(torch.int16), bits)
 
 
@@ -50,8 +50,8 @@ def test_no_elements(any_kernels, shape):
 def test_nothing_is_copied_without_need(any_kernels):
     first = any_bits(2, 3, 4, 5)
     last = first.contiguous(memory_format=torch.channels_last)
-    assert kernels.channels_first(first) is first
-    assert kernels.channels_last(last) is last
+    assert channels_first(first) is first
+    assert channels_last(last) is last
 
 
 @pytest.mark.parametrize("shape", [(2, 197, 15, 15), (999, 9, 3, 3)])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from halfwise import kernels
+from halfwise.kernels.lstm import Steps, lstm_backward, lstm_forward
 
 # Hidden sizes and step sizes. Units go in one or two vectors, tiles are 6 sequences by 1 to 4
 # vectors, sums go 96 words at a time, and a task has at most 48 sequences.
@@ -28,8 +29,8 @@ def problem(half, hidden, sizes):
 
 
 def run(steps, inputs, bias, weight, state, cell, *grads):
-    found = kernels.lstm_forward(steps, inputs, bias, weight, state, cell)
-    return found, kernels.lstm_backward(steps, *grads, weight, found.gates, found.old_cells)
+    found = lstm_forward(steps, inputs, bias, weight, state, cell)
+    return found, lstm_backward(steps, *grads, weight, found.gates, found.old_cells)
 
 
 def advance(gates, cell):
@@ -92,12 +93,12 @@ def check(assert_rounded):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_one_rounding_in_each_step(backend, half, check, reverse):
     for hidden, sizes in CASES:
-        check(kernels.Steps(sizes, reverse), *problem(half, hidden, sizes))
+        check(Steps(sizes, reverse), *problem(half, hidden, sizes))
 
 
 def test_it_is_the_stock_recurrence(backend):
     inputs, bias, weight, state, cell, *_ = problem(torch.float16, 5, [3] * 4)
-    found = kernels.lstm_forward(kernels.Steps([3] * 4, False), inputs, bias, weight, state, cell)
+    found = lstm_forward(Steps([3] * 4, False), inputs, bias, weight, state, cell)
     weights = torch.eye(20), weight.float(), bias, torch.zeros(20)
     options = True, 1, 0.0, False, False, False
     out, *_ = torch.lstm(
@@ -111,10 +112,10 @@ def test_native_activations_keep_their_small_values(name, assert_rounded):
     # Each unit has one gate at x, and a cell or a candidate that shows it.
     x = torch.cat([-torch.logspace(-6, 1.8, 150), torch.logspace(-6, 1.8, 150)]).half()[:, None]
     gates = torch.cat([torch.full_like(x, 99), x, x, x], 1)
-    steps, zeros = kernels.Steps([len(x)], False), torch.zeros(len(x), 1)
+    steps, zeros = Steps([len(x)], False), torch.zeros(len(x), 1)
     for cell in (zeros, zeros + 1e30):
         with kernels.use(name):
-            found = kernels.lstm_forward(steps, gates, zeros[:4, 0], zeros[:4].half(), zeros, cell)
+            found = lstm_forward(steps, gates, zeros[:4, 0], zeros[:4].half(), zeros, cell)
         state, cell = advance(gates.double(), cell.double())
         size = cell.abs() + x.double().tanh().abs()
         assert_rounded(found.cell, cell, units=16, scale=size)
@@ -122,7 +123,7 @@ def test_native_activations_keep_their_small_values(name, assert_rounded):
 
 
 def test_infinite_gates_saturate(backend, half):
-    steps, tensors = kernels.Steps([16, 16], False), problem(half, 1, [16, 16])
+    steps, tensors = Steps([16, 16], False), problem(half, 1, [16, 16])
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 4).repeat(2, 1).to(half)
     (found, grads), (large, expected) = (
         run(steps, signs * x, *tensors[1:]) for x in (math.inf, 999)
@@ -133,7 +134,7 @@ def test_infinite_gates_saturate(backend, half):
 @pytest.mark.parametrize("which", [0, 3, 4, 5, 6, 7])
 def test_a_nan_stays_in_its_sequence(backend, half, which):
     # The second task's sequences use the first one's scratch memory.
-    steps, tensors = kernels.Steps([50] * 3, False), problem(half, 5, [50] * 3)
+    steps, tensors = Steps([50] * 3, False), problem(half, 5, [50] * 3)
     expected = run(steps, *tensors)
     tensors[which][2, 4] = math.nan
     found, grads = run(steps, *tensors)
@@ -146,14 +147,14 @@ def test_a_nan_stays_in_its_sequence(backend, half, which):
 
 @pytest.mark.parametrize(("hidden", "sizes"), [(5, [3, 2]), (1, [1])])
 def test_strides(backend, half, check, restrided, hidden, sizes):
-    steps, tensors = kernels.Steps(sizes, False), problem(half, hidden, sizes)
+    steps, tensors = Steps(sizes, False), problem(half, hidden, sizes)
     layouts = [list(restrided(tensor)) for tensor in tensors]
     for i in range(len(layouts[0])):
         check(steps, *(views[i % len(views)] for views in layouts))
 
 
 def test_other_types_and_negative_views(any_kernels, half, check):
-    steps, tensors = kernels.Steps([3, 2], False), problem(half, 5, [3, 2])
+    steps, tensors = Steps([3, 2], False), problem(half, 5, [3, 2])
     check(steps, *(tensor.to(half) for tensor in tensors))
     for i, tensor in enumerate(tensors):
         check(steps, *tensors[:i], tensor._neg_view(), *tensors[i + 1 :])
@@ -162,15 +163,15 @@ def test_other_types_and_negative_views(any_kernels, half, check):
 def test_the_arguments_are_left_alone(backend, half):
     tensors = problem(half, 5, [3, 2])
     before = [tensor.clone() for tensor in tensors]
-    run(kernels.Steps([3, 2], False), *tensors)
+    run(Steps([3, 2], False), *tensors)
     torch.testing.assert_close(tensors, before, rtol=0, atol=0)
 
 
 def test_bad_arguments(any_kernels):
-    steps, good = kernels.Steps([3, 2], False), problem(torch.float16, 4, [3, 2])
+    steps, good = Steps([3, 2], False), problem(torch.float16, 4, [3, 2])
     for sizes in [], [3], [3, 3], [2, 3], [3, 2, 0], [3, 3, -1], [3, 0, 2], [4, 1], [3.0, 2.0]:
         with pytest.raises(ValueError, match="do not go together"):
-            run(kernels.Steps(sizes, False), *good)
+            run(Steps(sizes, False), *good)
     for i, tensor in enumerate(good):
         for wrong in (tensor[1:], tensor[..., 1:], tensor[None]):
             with pytest.raises(ValueError, match=r"do not go together|must have shape"):
@@ -181,10 +182,10 @@ def test_bad_arguments(any_kernels):
     with pytest.raises(ValueError, match="the gates' type"):
         run(steps, *good[:5], good[5].float(), *good[6:])
     with pytest.raises(ValueError, match="old_cells must"):
-        kernels.lstm_backward(steps, *good[5:], good[2], good[0], good[4])
+        lstm_backward(steps, *good[5:], good[2], good[0], good[4])
 
 
 @pytest.mark.parametrize("sizes", [[101, 100, 60, 60, 7] + [2] * 99, [3] * 170])
 def test_thread_count(same_on_any_threads, half, sizes):
     tensors = problem(half, 33, sizes)
-    same_on_any_threads(lambda: run(kernels.Steps(sizes, True), *tensors))
+    same_on_any_threads(lambda: run(Steps(sizes, True), *tensors))

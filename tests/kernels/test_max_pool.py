@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from halfwise import kernels
-from halfwise.kernels import Pool
+from halfwise.kernels.max_pool import Pool, max_pool_backward, max_pool_forward, pooled_size
 
 # Windows that tile, overlap, leave gaps, leave an edge, hang over it, and hold one pixel.
 PLANS = [
@@ -20,12 +20,12 @@ PLANS = [
 
 
 def run(plan, x, grad):
-    y, choices = kernels.max_pool_forward(plan, x)
-    return y, kernels.max_pool_backward(plan, grad, choices)
+    y, choices = max_pool_forward(plan, x)
+    return y, max_pool_backward(plan, grad, choices)
 
 
 def gradient_for(plan, x):
-    return torch.randn(*x.shape[:2], *kernels.pooled_size(plan)).to(x.dtype)
+    return torch.randn(*x.shape[:2], *pooled_size(plan)).to(x.dtype)
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_choices_outside_the_window_reach_nothing(name):
     for choice in -1, 4, 32_767:
         choices = torch.full_like(grad, choice, dtype=torch.int16)
         with kernels.use(name):
-            assert not kernels.max_pool_backward(PLANS[0], grad, choices).any()
+            assert not max_pool_backward(PLANS[0], grad, choices).any()
 
 
 def test_an_empty_batch(any_kernels, check):
@@ -124,23 +124,23 @@ def test_an_empty_batch(any_kernels, check):
 )
 def test_bad_plans(change):
     plan = PLANS[0]._replace(**change)
-    assert kernels.pooled_size(plan) is None
+    assert pooled_size(plan) is None
     with pytest.raises(ValueError, match="cannot take"):
-        kernels.max_pool_forward(plan, torch.zeros(1, 1, *plan.size).half())
+        max_pool_forward(plan, torch.zeros(1, 1, *plan.size).half())
 
 
 def test_bad_tensors(any_kernels):
     plan, x = PLANS[0], torch.randn(2, 3, 4, 6).half()
-    grad, choices = kernels.max_pool_forward(plan, x)
+    grad, choices = max_pool_forward(plan, x)
     for wrong in x.float(), x[0], x[None], x[..., :5]:
         with pytest.raises(ValueError, match="cannot take"):
-            kernels.max_pool_forward(plan, wrong)
+            max_pool_forward(plan, wrong)
     for wrong in x, grad.float():
         with pytest.raises(ValueError, match="cannot take"):
-            kernels.max_pool_backward(plan, wrong, choices)
+            max_pool_backward(plan, wrong, choices)
     for wrong in choices[:1], choices.long():
         with pytest.raises(ValueError, match="choices must"):
-            kernels.max_pool_backward(plan, grad, wrong)
+            max_pool_backward(plan, grad, wrong)
 
 
 def test_thread_count(same_on_any_threads):

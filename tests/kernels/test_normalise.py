@@ -7,7 +7,7 @@ from rounding import roundings
 from torch._subclasses import FakeTensorMode
 
 from halfwise import kernels
-from halfwise.kernels import ChannelNorm, RowNorm
+from halfwise.kernels.normalise import ChannelNorm, RowNorm, norm_backward, norm_forward
 
 EPS = 1e-5
 ALL = (True, True, True)
@@ -72,9 +72,9 @@ def make(case, half, mean=0.5, std=2.0):
 def run(plan, x, grad, weight, bias, running, wanted=ALL):
     """Return the result, three gradients and the new running statistics."""
     running = running and tuple(t.clone() for t in running)
-    y, mean, rstd = kernels.norm_forward(plan, x, weight, bias, running)
+    y, mean, rstd = norm_forward(plan, x, weight, bias, running)
     wanted = *wanted[:2], wanted[2] and mean is not None
-    return y, *kernels.norm_backward(plan, grad, x, weight, mean, rstd, wanted), *(running or ())
+    return y, *norm_backward(plan, grad, x, weight, mean, rstd, wanted), *(running or ())
 
 
 def exact(plan, x, grad, weight, bias, running):
@@ -145,7 +145,7 @@ def test_constant_values_give_the_bias(name, half):
         plan, x, _, weight, bias, running = make(case, half, 1234.5, 0)
         if bias is not None and getattr(plan, "training", True):
             with kernels.use(name):
-                y = kernels.norm_forward(plan, x, weight, bias, running)[0]
+                y = norm_forward(plan, x, weight, bias, running)[0]
             assert (y.movedim(1, -1) == bias.to(half)).all()
 
 
@@ -190,15 +190,13 @@ def test_statistics_in_any_layout(backend, half, restrided):
             if plan.training and not views[0].stride(0):
                 continue  # Channels that share an element cannot each update it.
             want, _, _, _, *updated = exact(plan, x, grad, weight, bias, views)
-            got = kernels.norm_forward(plan, x, weight, bias, views)[0]
+            got = norm_forward(plan, x, weight, bias, views)[0]
             assert roundings(got, want) < 2, case
             torch.testing.assert_close(list(views), [t.float() for t in updated])
-        saved = kernels.norm_forward(plan, x, weight, bias, running)[1:]
+        saved = norm_forward(plan, x, weight, bias, running)[1:]
         gaps = [None if t is None else next(itertools.islice(restrided(t), 1, 2)) for t in saved]
         wanted = True, True, bias is not None
-        got, want = (
-            kernels.norm_backward(plan, grad, x, weight, *s, wanted) for s in (gaps, saved)
-        )
+        got, want = (norm_backward(plan, grad, x, weight, *s, wanted) for s in (gaps, saved))
         torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
@@ -236,7 +234,7 @@ def test_bad_arguments(any_kernels):
     x, plan = torch.randn(4, 6, 5).half(), ChannelNorm(2, True, EPS)
     running = torch.ones(6), torch.ones(6)
     with pytest.raises(TypeError, match="not float32"):
-        kernels.norm_forward(plan, x.float(), None, None)
+        norm_forward(plan, x.float(), None, None)
     for bad_plan, bad in [
         (plan, x[:0]),
         (plan, x[:, :5]),
@@ -244,18 +242,18 @@ def test_bad_arguments(any_kernels):
         (RowNorm((6,), True, EPS), x),
     ]:
         with pytest.raises(ValueError, match="cannot take"):
-            kernels.norm_forward(bad_plan, bad, None, None)
+            norm_forward(bad_plan, bad, None, None)
     with pytest.raises(ValueError, match="must have shape"):
-        kernels.norm_forward(plan, x, None, torch.ones(5))
+        norm_forward(plan, x, None, torch.ones(5))
     with pytest.raises(ValueError, match="only batch and instance"):
-        kernels.norm_forward(plan, x, None, None, running)
+        norm_forward(plan, x, None, None, running)
     with pytest.raises(ValueError, match="outside training"):
-        kernels.norm_forward(ChannelNorm(0, False, EPS), x, None, None)
-    _, mean, rstd = kernels.norm_forward(plan, x, None, None)
+        norm_forward(ChannelNorm(0, False, EPS), x, None, None)
+    _, mean, rstd = norm_forward(plan, x, None, None)
     with pytest.raises(ValueError, match="grad must"):
-        kernels.norm_backward(plan, x[:2], x, None, mean, rstd, ALL)
+        norm_backward(plan, x[:2], x, None, mean, rstd, ALL)
     with pytest.raises(ValueError, match="statistics"):
-        kernels.norm_backward(plan, x, x, None, None, rstd, ALL)
+        norm_backward(plan, x, x, None, None, rstd, ALL)
 
 
 def test_thread_count(same_on_any_threads):

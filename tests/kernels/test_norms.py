@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from halfwise import kernels
+from halfwise.kernels.norms import grad_norms
 
 
 def check(tensors):
     exact = [t.detach().to(torch.complex128).abs().square().sum().sqrt() for t in tensors]
-    torch.testing.assert_close(kernels.grad_norms(tensors), torch.stack(exact), rtol=2e-7, atol=0)
+    torch.testing.assert_close(grad_norms(tensors), torch.stack(exact), rtol=2e-7, atol=0)
 
 
 def test_sizes(backend, dtype):
@@ -36,7 +37,7 @@ def test_extremes_neither_overflow_nor_vanish(backend, value):
 
 def test_float64_extremes(any_kernels):
     values = [1e300, 1e-300, 1.7e308]
-    norms = kernels.grad_norms([torch.full((4,), value, dtype=torch.float64) for value in values])
+    norms = grad_norms([torch.full((4,), value, dtype=torch.float64) for value in values])
     assert norms.tolist() == [2e300, 2e-300, torch.finfo(torch.float64).max]
 
 
@@ -45,21 +46,21 @@ def test_only_a_tensor_with_nan_or_inf_is_not_finite(backend, dtype, bad):
     for position in (0, 20_000, -1):
         tensor = torch.ones(40_003, dtype=dtype)
         tensor[position] = bad
-        norms = kernels.grad_norms([tensor[1:9], tensor, tensor.double(), tensor[1:9]])
+        norms = grad_norms([tensor[1:9], tensor, tensor.double(), tensor[1:9]])
         assert norms.isfinite().tolist() == [True, False, False, True]
 
 
 def test_no_tensors():
-    assert kernels.grad_norms([]).shape == (0,)
+    assert grad_norms([]).shape == (0,)
 
 
 def test_bad_arguments(any_kernels):
     with pytest.raises(TypeError, match="int64"):
-        kernels.grad_norms([torch.arange(3)])
+        grad_norms([torch.arange(3)])
     with pytest.raises(TypeError, match="dense"):
-        kernels.grad_norms([torch.eye(3).to_sparse()])
+        grad_norms([torch.eye(3).to_sparse()])
 
 
 def test_thread_count(same_on_any_threads):
     tensors = [torch.randn(300_001), torch.randn(5).half(), torch.randn(70_000).bfloat16()]
-    same_on_any_threads(lambda: kernels.grad_norms(tensors))
+    same_on_any_threads(lambda: grad_norms(tensors))

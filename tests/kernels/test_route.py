@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from halfwise import kernels
+from halfwise.kernels.take import route_rows
 
 
 def problem(dtype, count, width, size=12):
@@ -16,7 +17,7 @@ def problem(dtype, count, width, size=12):
 @pytest.fixture
 def check(assert_rounded):
     def check(table, sources, targets, factors, size):
-        out = kernels.route_rows(table, sources, targets, factors, size)
+        out = route_rows(table, sources, targets, factors, size)
         terms = table.double().index_select(0, sources)
         terms = terms if factors is None else terms * factors.double()[:, None]
         zeros = terms.new_zeros(size, table.shape[1])
@@ -39,7 +40,7 @@ def test_one_rounding(backend, dtype, check, weighted):
 
 def test_long_sums_do_not_drift(backend, half):
     zeros, factors = torch.zeros(100_000, dtype=torch.int64), torch.full((100_000,), 0.1)
-    out = kernels.route_rows(torch.ones(1, 17, dtype=half), zeros, zeros, factors, 1)
+    out = route_rows(torch.ones(1, 17, dtype=half), zeros, zeros, factors, 1)
     assert (out == torch.tensor(10_000, dtype=half)).all()
 
 
@@ -51,7 +52,7 @@ def test_float64_keeps_its_precision(any_kernels):
     table, sources, targets, factors, size = problem(torch.float64, 40, 3)
     table /= 3
     exact = table.new_zeros(size, 3).index_add(0, targets, table[sources] * factors[:, None])
-    out = kernels.route_rows(table, sources, targets, factors, size)
+    out = route_rows(table, sources, targets, factors, size)
     torch.testing.assert_close(out, exact, rtol=0, atol=1e-13)
 
 
@@ -91,7 +92,7 @@ def test_an_index_out_of_range(any_kernels, which, index):
     arguments = problem(torch.float16, 40, 5)
     arguments[which][17] = index
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
-        kernels.route_rows(*arguments)
+        route_rows(*arguments)
 
 
 def test_bad_arguments(any_kernels):
@@ -109,10 +110,10 @@ def test_bad_arguments(any_kernels):
     ]:
         for value in values:
             with pytest.raises(error, match=message):
-                kernels.route_rows(*good[:i], value, *good[i + 1 :])
+                route_rows(*good[:i], value, *good[i + 1 :])
 
 
 @pytest.mark.parametrize("width", [3, 77])
 def test_thread_count(same_on_any_threads, width):
     arguments = problem(torch.float32, 30_000, width, size=500)
-    same_on_any_threads(lambda: kernels.route_rows(*arguments))
+    same_on_any_threads(lambda: route_rows(*arguments))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from halfwise import kernels
+from halfwise.kernels.softmax import softmax_backward, softmax_forward
 
 # Tiles, rows, strips and their tails, with exponentials kept and computed again.
 SHAPES = [
@@ -17,8 +18,8 @@ SHAPES = [
 
 def run(x, grad, log, temperature=1.0, dim=1):
     return (
-        kernels.softmax_forward(x, dim, log, temperature, grad.dtype),
-        kernels.softmax_backward(grad, x, dim, log, temperature),
+        softmax_forward(x, dim, log, temperature, grad.dtype),
+        softmax_backward(grad, x, dim, log, temperature),
     )
 
 
@@ -54,7 +55,7 @@ def test_long_native_sums_do_not_drift(name, shape):
     x = torch.full(shape, -0.4, dtype=torch.float16)
     x[:, 0] = 0
     with kernels.use(name):
-        y = kernels.softmax_forward(x, 1, False, 1.0, torch.float32)
+        y = softmax_forward(x, 1, False, 1.0, torch.float32)
     torch.testing.assert_close(y.double(), x.double().softmax(1), rtol=1e-6, atol=0)
 
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from halfwise import kernels
+from halfwise.kernels.take import add_slices, take_backward
+from halfwise.kernels.take.index import resolve_index
 
 
 def exact(grad, index, size, dim):
@@ -15,7 +16,7 @@ def exact(grad, index, size, dim):
 @pytest.fixture
 def check(assert_rounded):
     def run(grad, index, size, dim, units=8):
-        actual = kernels.take_backward(grad, index, size, dim)
+        actual = take_backward(grad, index, size, dim)
         assert (actual.dtype, actual.requires_grad) == (grad.dtype, False)
         scale = exact(grad.abs(), index, size, dim)
         assert_rounded(actual, exact(grad, index, size, dim), units=units, scale=scale)
@@ -68,7 +69,7 @@ def test_negative_view(any_kernels, check):
 @pytest.mark.parametrize("width", [1, 5])
 def test_millions_of_hits_on_one_row(backend, check, width):
     grad = torch.full((1, width), 0.1).bfloat16().expand(2_000_000, width)
-    actual = kernels.take_backward(grad, torch.ones(2_000_000, dtype=torch.int64), 3, 0)
+    actual = take_backward(grad, torch.ones(2_000_000, dtype=torch.int64), 3, 0)
     assert torch.equal(actual[1], (grad[0].double() * 2_000_000).bfloat16())
     check(torch.rand(200_000, width), torch.ones(200_000, dtype=torch.int64), 3, 0)
 
@@ -84,13 +85,13 @@ def test_millions_of_hits_on_one_row(backend, check, width):
 )
 def test_modes_and_padding(backend, mode, index, rows, width):
     index, rows = torch.tensor(index), torch.tensor(rows)
-    assert torch.equal(kernels.resolve_index(index[None], 4, mode), rows[None])
+    assert torch.equal(resolve_index(index[None], 4, mode), rows[None])
     grad = torch.randint(9, (len(rows), width)).half()
     expected = exact(grad, rows, 4, 0).half()
-    assert torch.equal(kernels.take_backward(grad, index, 4, 0, mode=mode), expected)
+    assert torch.equal(take_backward(grad, index, 4, 0, mode=mode), expected)
     grad[rows == 3], expected[3] = math.nan, 0
     for padding in (3, -1):
-        actual = kernels.take_backward(grad, index, 4, 0, mode=mode, padding_idx=padding)
+        actual = take_backward(grad, index, 4, 0, mode=mode, padding_idx=padding)
         assert torch.equal(actual, expected)
 
 
@@ -99,15 +100,15 @@ def test_modes_and_padding(backend, mode, index, rows, width):
 def test_index_out_of_range(backend, bad, width):
     index = torch.tensor([0, bad, 1])
     with pytest.raises(IndexError, match=f"index {bad} .* size 4"):
-        kernels.take_backward(torch.ones(3, width), index, 4, 0)
+        take_backward(torch.ones(3, width), index, 4, 0)
     with pytest.raises(IndexError, match=f"index {bad} .* size 4"):
-        kernels.resolve_index(index, 4, "raise")
+        resolve_index(index, 4, "raise")
 
 
 def test_every_half_value_survives(backend):
     for dtype in (torch.float16, torch.bfloat16):
         grad = torch.arange(-(2**15), 2**15).short().view(dtype).view(2, -1)
-        actual = kernels.take_backward(grad, torch.arange(2), 2, 0)
+        actual = take_backward(grad, torch.arange(2), 2, 0)
         torch.testing.assert_close(actual, grad, rtol=0, atol=0, equal_nan=True)
 
 
@@ -115,7 +116,7 @@ def test_every_half_value_survives(backend):
 def test_nan_and_inf_stay_in_their_rows(backend, dtype, width):
     grad = torch.tensor([math.nan, 1, math.inf, 1, math.inf, -math.inf, 2]).to(dtype)
     index = torch.tensor([0, 0, 1, 1, 2, 2, 3])
-    actual = kernels.take_backward(grad[:, None].expand(7, width), index, 5, 0)
+    actual = take_backward(grad[:, None].expand(7, width), index, 5, 0)
     expected = torch.tensor([math.nan, math.inf, math.nan, 2, 0]).to(dtype)
     torch.testing.assert_close(actual, expected[:, None].expand(5, width), equal_nan=True)
 
@@ -123,29 +124,29 @@ def test_nan_and_inf_stay_in_their_rows(backend, dtype, width):
 @pytest.mark.parametrize(("shape", "size"), [((0, 3), 4), ((0, 3), 0), ((2, 0), 4)])
 def test_empty(any_kernels, dtype, shape, size):
     index = torch.zeros(shape[0], dtype=torch.int64)
-    actual = kernels.take_backward(torch.ones(shape, dtype=dtype), index, size, 0)
+    actual = take_backward(torch.ones(shape, dtype=dtype), index, size, 0)
     assert torch.equal(actual, torch.zeros(size, shape[1], dtype=dtype))
 
 
 def test_float64(any_kernels):
     grad, index = torch.randn(30, 3, dtype=torch.float64), skewed(30, 4)
-    assert torch.equal(kernels.take_backward(grad, index, 4, 0), exact(grad, index, 4, 0))
+    assert torch.equal(take_backward(grad, index, 4, 0), exact(grad, index, 4, 0))
 
 
 def test_bad_arguments(any_kernels):
     grad, index = torch.ones(3, 2), torch.zeros(3, dtype=torch.int64)
     with pytest.raises(ValueError, match="shape"):
-        kernels.take_backward(grad, index, 4, 1)
+        take_backward(grad, index, 4, 1)
     with pytest.raises(IndexError, match="dim 2"):
-        kernels.take_backward(grad, index, 4, 2)
+        take_backward(grad, index, 4, 2)
     with pytest.raises(IndexError, match="size 0"):
-        kernels.take_backward(grad, index, 0, 0, mode="wrap")
+        take_backward(grad, index, 0, 0, mode="wrap")
     with pytest.raises(IndexError, match="padding_idx"):
-        kernels.take_backward(grad, index, 4, 0, padding_idx=4)
+        take_backward(grad, index, 4, 0, padding_idx=4)
     with pytest.raises(TypeError, match="int32 or int64"):
-        kernels.take_backward(grad, index.short(), 4, 0)
+        take_backward(grad, index.short(), 4, 0)
     with pytest.raises(ValueError, match="Did you mean 'clip'"):
-        kernels.take_backward(grad, index, 4, 0, mode="clamp")
+        take_backward(grad, index, 4, 0, mode="clamp")
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def test_bad_arguments(any_kernels):
 )
 def test_thread_count(same_on_any_threads, shape, dim):
     grad, index = torch.randn(shape), skewed(shape[dim], 500)
-    same_on_any_threads(lambda: kernels.take_backward(grad, index, 500, dim))
+    same_on_any_threads(lambda: take_backward(grad, index, 500, dim))
 
 
 @pytest.mark.parametrize("count", [3, 700])
@@ -165,4 +166,4 @@ def test_add_slices_rounds_once(shape, count, dtype, backend, assert_rounded):
     index = torch.randint(2, (count,)) * 3
     exact = base.double().index_add(dim, index, source.double(), alpha=-0.75)
     scale = base.double().abs().index_add(dim, index, source.double().abs())
-    assert_rounded(kernels.add_slices(base, source, index, dim, -0.75), exact, units=8, scale=scale)
+    assert_rounded(add_slices(base, source, index, dim, -0.75), exact, units=8, scale=scale)

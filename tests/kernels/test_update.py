@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from halfwise import kernels
-from halfwise.kernels import Gate, Slot
+from halfwise.kernels.update import adam_step, sgd_step
+from halfwise.kernels.update.rounding import round_stochastically
+from halfwise.kernels.update.state import Gate, Slot
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # Types of the weight, its copy and its state.
@@ -33,7 +35,7 @@ def gate(apply=True, clip=1.0, seed=0):
 
 
 def step(slots, options, **shared):
-    update = kernels.adam_step if "beta1" in options else kernels.sgd_step
+    update = adam_step if "beta1" in options else sgd_step
     update(slots, gate(**shared), **options)
 
 
@@ -137,7 +139,7 @@ def test_rounding_of_any_float32(backend, kind):
     if kind in EXACT:
         expected = value.to(slot.weight.dtype)
     else:
-        expected = kernels.round_stochastically(value, torch.tensor(4), 9)
+        expected = round_stochastically(value, torch.tensor(4), 9)
     assert_same(slot.weight, expected)
 
 

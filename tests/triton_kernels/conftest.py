@@ -34,7 +34,10 @@ def interpreter(monkeypatch):
     """Send CPU tensors to the interpreter, and make it convert to bfloat16 as a GPU does."""
     from triton.runtime import interpreter
 
-    from halfwise.kernels._triton import cross_entropy, norms, take, update
+    from halfwise.kernels.cross_entropy import gpu as cross_entropy
+    from halfwise.kernels.norms import gpu as norms
+    from halfwise.kernels.take import gpu as take
+    from halfwise.kernels.update import gpu as update
 
     def convert(values, source, target, _):
         tensor = torch.from_numpy(values.copy())

@@ -6,8 +6,10 @@ import pytest
 import torch
 from cpu_cases.test_update import KINDS, RULES, make_slot, step
 
-from halfwise import kernels
 from halfwise.kernels._triton import support
+from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
+from halfwise.kernels.norms import grad_norms
+from halfwise.kernels.take import take_backward
 
 triton = pytest.importorskip("triton")
 
@@ -56,7 +58,7 @@ def test_update(assembly, kind, rule):
 
 
 def test_norms(assembly):
-    kernels.grad_norms([torch.ones(8)])
+    grad_norms([torch.ones(8)])
     assert list(assembly) == ["_sum_chunks", "_sum_tensors"]
     assert "ld.global.v4" in assembly["_sum_chunks"]
 
@@ -67,8 +69,8 @@ def test_norms(assembly):
 def test_cross_entropy(assembly, classes, weighted, smoothing):
     logits, weight = torch.ones(2, classes).bfloat16(), torch.ones(classes) if weighted else None
     options = torch.zeros(2).long(), weight, -100, smoothing
-    losses, stats = kernels.cross_entropy_forward(logits, *options)
-    kernels.cross_entropy_backward(losses, logits, stats, *options)
+    losses, stats = cross_entropy_forward(logits, *options)
+    cross_entropy_backward(losses, logits, stats, *options)
     for name in ("_forward", "_backward"):
         assert "__assertfail" in assembly[name]
         assert "ld.global.v4" in assembly[name]
@@ -76,6 +78,6 @@ def test_cross_entropy(assembly, classes, weighted, smoothing):
 
 
 def test_take(assembly):
-    kernels.take_backward(torch.ones(200, 64).half(), torch.zeros(200).long(), 9, 0)
+    take_backward(torch.ones(200, 64).half(), torch.zeros(200).long(), 9, 0)
     assert "__assertfail" in assembly["_resolve"]
     assert "atom." not in assembly["_sum_segments"]

@@ -9,8 +9,9 @@ import torch
 from cpu_cases.test_dispatch import inputs, run_everything
 from cpu_cases.test_update import SGD, assert_same, gate, make_slot
 
-from halfwise import kernels
 from halfwise.kernels import _triton
+from halfwise.kernels.take import take_backward
+from halfwise.kernels.update import sgd_step
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -40,10 +41,10 @@ def test_the_host_never_waits(backend):
 
 def test_queued_steps_keep_their_own_tables(backend):
     slots, shared = [make_slot("float32", torch.zeros(9), SGD) for _ in range(50)], gate()
-    kernels.sgd_step(slots, shared, **SGD | {"lr": 0.0, "momentum": 0.0})
+    sgd_step(slots, shared, **SGD | {"lr": 0.0, "momentum": 0.0})
     keep_busy()
     for slot in slots:
-        kernels.sgd_step([slot], shared, **SGD | {"lr": 1.0, "momentum": 0.0})
+        sgd_step([slot], shared, **SGD | {"lr": 1.0, "momentum": 0.0})
     assert_same([slot.weight for slot in slots], [-slot.grad for slot in slots])
 
 
@@ -78,8 +79,8 @@ def test_a_cuda_graph_replays(backend):
 
 def test_take_gives_the_same_bits_every_time(backend):
     grad, index = torch.randn(300_000, 70), (torch.rand(300_000) ** 8 * 999).long()
-    first = kernels.take_backward(grad, index, 999, 0)
-    assert all(torch.equal(kernels.take_backward(grad, index, 999, 0), first) for _ in range(5))
+    first = take_backward(grad, index, 999, 0)
+    assert all(torch.equal(take_backward(grad, index, 999, 0), first) for _ in range(5))
 
 
 @pytest.mark.parametrize(
@@ -92,9 +93,10 @@ def test_take_gives_the_same_bits_every_time(backend):
 def test_a_bad_index_stops_the_program(call, message):
     script = f"""
 import torch
-from halfwise import kernels
+from halfwise.kernels.cross_entropy import cross_entropy_forward
+from halfwise.kernels.take import take_backward
 x, bad = torch.ones(2, 5, device="cuda"), torch.tensor([0, 5], device="cuda")
-kernels.{call}
+{call}
 torch.cuda.synchronize()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -105,13 +107,13 @@ torch.cuda.synchronize()
 def test_without_a_c_compiler(tmp_path):
     script = """
 import warnings, torch
-from halfwise import kernels
+from halfwise.kernels import _triton, norms, take
 x, index = torch.ones(4, device="cuda"), torch.zeros(4, dtype=torch.int64, device="cuda")
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    assert (kernels.grad_norms([x]), kernels.take_backward(x, index, 1, 0)) == (2, 4)
+    assert (norms.grad_norms([x]), take.take_backward(x, index, 1, 0)) == (2, 4)
 assert sum("GPU kernels cannot run" in str(w.message) for w in caught) == 1
-assert kernels._triton.describe().startswith("reference (")
+assert _triton.describe().startswith("reference (")
 """
     broken = {"CC": str(tmp_path / "cc"), "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | broken)

@@ -9,9 +9,10 @@ import torch
 from cpu_cases.test_dispatch import inputs, run_everything
 from cpu_cases.test_update import ADAM, assert_same, make_slot, step, written
 
-from halfwise import PrecisionWarning, kernels
+from halfwise import PrecisionWarning
 from halfwise.kernels import _triton
 from halfwise.kernels._triton import support
+from halfwise.kernels.norms import grad_norms
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +29,7 @@ def _cpu_stands_for_a_gpu(monkeypatch):
 @pytest.fixture
 def no_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(support, "_kernels", lambda: __import__("triton"))
+    monkeypatch.setattr(support, "_load", lambda: __import__("triton"))
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_a_step_that_half_compiles_is_taken_once(broken_compiler):
 
 def test_choosing_the_reference_is_silent(no_triton, monkeypatch):
     monkeypatch.setenv("HALFWISE_KERNELS", "reference")
-    assert kernels.grad_norms([torch.ones(4)]) == 2
+    assert grad_norms([torch.ones(4)]) == 2
     assert _triton.describe() == "reference (chosen by HALFWISE_KERNELS)"
 
 
@@ -86,17 +87,17 @@ def test_choosing_the_reference_is_silent(no_triton, monkeypatch):
 )
 def test_an_old_card_or_the_interpreter(monkeypatch, capability, cause):
     monkeypatch.setattr(support, "DEVICE_TYPE", "cuda")
-    monkeypatch.setattr(support, "_kernels", lambda: types.SimpleNamespace(INTERPRETED=True))
+    monkeypatch.setattr(support, "_load", lambda: types.SimpleNamespace(INTERPRETED=True))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     with pytest.warns(PrecisionWarning, match=cause):
-        assert _triton.kernels_on(torch.device("cuda", 0)) is None
+        assert _triton.kernels_on("halfwise.kernels.norms", torch.device("cuda", 0)) is None
 
 
 def test_work_on_the_cpu_does_not_import_triton():
     script = """
 import sys, torch
-from halfwise import kernels
-kernels.grad_norms([torch.ones(4)])
+from halfwise.kernels.norms import grad_norms
+grad_norms([torch.ones(4)])
 assert "triton" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

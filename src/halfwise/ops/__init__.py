@@ -3,24 +3,8 @@
 Each family's file says what is special to its ops. Importing it registers that.
 """
 
-from halfwise.ops import (  # noqa: F401
-    _arithmetic,
-    _attention,
-    _bags,
-    _constants,
-    _elementwise,
-    _gather,
-    _indexing,
-    _losses,
-    _lstm,
-    _norms,
-    _pooling,
-    _product_rules,
-    _products,
-    _quantisers,
-    _recurrent,
-    _reductions,
-    _softmax,
-    _stock_bugs,
-    _unfused,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -9,7 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch, _torch_kernels, kernels
-from halfwise.kernels._reference import attention as formula
+from halfwise.kernels.attention import (
+    Attention,
+    AttentionLaunch,
+    attention_backward,
+    attention_fits,
+    attention_forward,
+)
+from halfwise.kernels.attention import reference as formula
+from halfwise.kernels.dropout import draw_mask
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, is_chance, keep_scale
 from halfwise.ops._floats import half_type
@@ -46,9 +54,7 @@ def attention(
     if launch and (not dropout_p or chance_for(query, dropout_p) == dropout_p):
         keep = None
         if dropout_p:
-            keep = kernels.draw_mask(
-                query.new_empty(launch.scores, dtype=torch.bool), 1 - dropout_p
-            )
+            keep = draw_mask(query.new_empty(launch.scores, dtype=torch.bool), 1 - dropout_p)
         result = _apply_attention(query, key, value, keep, launch, native, places)
         return _laid_out(result, (query, key, value, None), enable_gqa)
     tensors = query, key, value, *(() if attn_mask is None else (attn_mask,))
@@ -65,7 +71,7 @@ def attention(
     is_unbatched = query.dim() == 3 and all(tensor.dim() <= 3 for tensor in tensors)
     if is_unbatched:
         query, key, value = query[None], key[None], value[None]
-    if not kernels.attention_fits(query, key, value, attn_mask):
+    if not attention_fits(query, key, value, attn_mask):
         return NotImplemented
     if key.shape[1] not in (1, query.shape[1]) and not enable_gqa:
         return NotImplemented
@@ -77,12 +83,12 @@ def attention(
     keep, dropout_p = None, dropout_p and chance_for(query, dropout_p)
     if dropout_p:
         keep = query.new_empty((*query.shape[:3], key.shape[2]), dtype=torch.bool)
-        kernels.draw_mask(keep, 1 - dropout_p)
+        draw_mask(keep, 1 - dropout_p)
     scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-    plan = kernels.Attention(scale, keep_scale(dropout_p), bool(is_causal))
+    plan = Attention(scale, keep_scale(dropout_p), bool(is_causal))
     result = _Attention.apply(query, key, value, attn_mask, keep, plan)
     if form and not is_unbatched and dropout_p == options[0] and (form, options) not in _LAUNCHES:
-        _LAUNCHES[form, options] = kernels.AttentionLaunch.again(plan, *given, keep)
+        _LAUNCHES[form, options] = AttentionLaunch.again(plan, *given, keep)
     return _laid_out(result.squeeze(0) if is_unbatched else result, given, enable_gqa)
 
 
@@ -98,7 +104,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *tensors, ctx.plan = arguments
         ctx.save_for_backward(*tensors)
-        return counted(kernels.attention_forward, formula.forward, ctx.plan, *tensors)
+        return counted(attention_forward, formula.forward, ctx.plan, *tensors)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -131,13 +137,13 @@ class _RepeatedAttention(torch.autograd.Function):
 _apply_attention = _torch.direct_apply(_RepeatedAttention)
 
 
-def _gradients(ctx: Any, plan: kernels.Attention, grad: Tensor, *saved: Any) -> Any:
+def _gradients(ctx: Any, plan: Attention, grad: Tensor, *saved: Any) -> Any:
     *inputs, mask, keep = saved
     if needs_rerun(grad):
         function = functools.partial(formula.forward, plan, mask=mask, keep=keep)
         return rerun_gradients(function, inputs, ctx.needs_input_grad[:3], [grad])
     with _torch.without_autocast():
-        return counted(kernels.attention_backward, formula.backward, plan, grad, *saved)
+        return counted(attention_backward, formula.backward, plan, grad, *saved)
 
 
 @provides("handler", F.scaled_dot_product_attention)

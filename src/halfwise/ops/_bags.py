@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch, kernels
-from halfwise.kernels._reference import take as formula
+from halfwise.kernels.take import reference as formula
+from halfwise.kernels.take import route_rows
 from halfwise.ops._gather import for_large_tables
 from halfwise.ops._op import implements, provides
 
@@ -96,7 +97,7 @@ class _Route(torch.autograd.Function):
     ) -> Tensor:
         ctx.size = len(table)
         ctx.save_for_backward(sources, targets, factors)
-        return kernels.route_rows(table, sources, targets, factors, size)
+        return route_rows(table, sources, targets, factors, size)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

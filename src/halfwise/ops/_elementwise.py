@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from halfwise import _torch, kernels
+from halfwise.kernels.dropout import apply_mask, draw_mask
+from halfwise.kernels.gelu import gelu as gelu_kernel
 from halfwise.ops._floats import HALVES
 from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
@@ -35,7 +37,7 @@ def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = Fa
         scales = torch.empty_like(input, dtype=torch.float32).bernoulli_(1 - p).div_(1 - p)
         result = (input * scales).to(dtype=input.dtype)
         return input.copy_(result) if inplace else result
-    keep = kernels.draw_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
+    keep = draw_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
     result = _Masked.apply(input, keep, keep_scale(p))
     return input.copy_(result) if inplace else result
 
@@ -73,7 +75,7 @@ class _Masked(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, keep: Tensor, scale: float) -> Tensor:
         ctx.scale = scale
         ctx.save_for_backward(keep)
-        return kernels.apply_mask(input, keep, scale)
+        return apply_mask(input, keep, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,13 +99,13 @@ class _Gelu(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, approximate: str) -> Tensor:
         ctx.approximate = approximate
         ctx.save_for_backward(input)
-        return kernels.gelu(input, approximate)
+        return gelu_kernel(input, approximate)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (input,) = ctx.saved_tensors
         if not needs_rerun(grad):
-            return kernels.gelu(input, ctx.approximate, grad), None
+            return gelu_kernel(input, ctx.approximate, grad), None
         function = functools.partial(F.gelu, approximate=ctx.approximate)
         return tuple(rerun_gradients(function, [input], ctx.needs_input_grad, [grad]))
 

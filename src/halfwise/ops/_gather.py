@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from halfwise import _torch, kernels
+from halfwise import _torch
+from halfwise.kernels.take import take_backward
+from halfwise.kernels.take.index import resolve_index
 from halfwise.ops._floats import wants_gradient
 from halfwise.ops._huge_pages import handed_gradient, is_large, offer_to_add
 from halfwise.ops._op import Floats, Op, implements, provides
@@ -33,13 +35,13 @@ def take(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
     """Return the slices of `input` along `dim` that `index` names; `dim` is not negative."""
     if has_torch_function((input, index)):
         return handle_torch_function(take, (input, index), input, index, dim, mode)
-    return _select_stock(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
+    return _select_stock(input, resolve_index(index, input.shape[dim], mode), dim)
 
 
 @implements(take)
 def take_half(input: Tensor, index: Tensor, dim: int, mode: str) -> Tensor:
     """`take`, with a gradient that sums in float32."""
-    return select(input, kernels.resolve_index(index, input.shape[dim], mode), dim)
+    return select(input, resolve_index(index, input.shape[dim], mode), dim)
 
 
 @implements(F.embedding)
@@ -141,7 +143,7 @@ class _Sum(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(index)
         ctx.dim, ctx.padding_idx = dim, padding_idx
-        return kernels.take_backward(slices, index, size, dim, padding_idx=padding_idx)
+        return take_backward(slices, index, size, dim, padding_idx=padding_idx)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import _torch
+from halfwise.kernels.take import add_slices
+from halfwise.kernels.take.index import resolve_index
 from halfwise.ops._gather import select
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Floats, Op, implements, provides
@@ -52,11 +54,11 @@ def getitem(input: Tensor, key: Any) -> Any:
     sizes = view.shape[dim : dim + len(indices)]
     if not view.numel() or not _can_broadcast(indices):
         return NotImplemented
-    flat = kernels.resolve_index(indices[0], sizes[0], "raise")
+    flat = resolve_index(indices[0], sizes[0], "raise")
     for index, size in zip(indices[1:], sizes[1:], strict=True):
         if not index.is_cpu:
             return NotImplemented  # A bad index there cannot be seen, and would spill into a row.
-        flat = flat.long() * size + kernels.resolve_index(index, size, "raise").to(flat.device)
+        flat = flat.long() * size + resolve_index(index, size, "raise").to(flat.device)
     return select(view.flatten(dim, dim + len(indices) - 1), flat.to(input.device), dim)
 
 
@@ -88,7 +90,7 @@ class _Add(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(index)
         ctx.dim, ctx.alpha, ctx.source_type = dim, alpha, source.dtype
-        return kernels.add_slices(input, source, index, dim, alpha)
+        return add_slices(input, source, index, dim, alpha)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

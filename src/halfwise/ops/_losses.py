@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import _torch
+from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
 from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
@@ -62,7 +63,7 @@ class _CrossEntropy(torch.autograd.Function):
         smoothing: float,
     ) -> Tensor:
         ctx.options = ignore_index, smoothing
-        losses, stats = kernels.cross_entropy_forward(logits, target, weight, *ctx.options)
+        losses, stats = cross_entropy_forward(logits, target, weight, *ctx.options)
         ctx.save_for_backward(logits, stats, target, weight)
         return losses
 
@@ -70,9 +71,7 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, stats, target, weight = ctx.saved_tensors
         if not needs_rerun(grad):
-            result = kernels.cross_entropy_backward(
-                grad, logits, stats, target, weight, *ctx.options
-            )
+            result = cross_entropy_backward(grad, logits, stats, target, weight, *ctx.options)
             return result, None, None, None, None
         ignore_index, smoothing = ctx.options
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch, kernels
-from halfwise.kernels import Steps
-from halfwise.kernels._reference import lstm as formula
+from halfwise.kernels.lstm import Steps, are_packed, lstm_backward, lstm_forward
+from halfwise.kernels.lstm import reference as formula
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, dropout, is_chance
 from halfwise.ops._op import implements
@@ -51,7 +51,7 @@ def _is_served(input: Tensor, sizes: list[int], states: Any, layers: Layers) -> 
         and all(t.is_cpu and t.dtype == input.dtype and t.numel() for t in tensors)
         and _products.cpu_multiplies(input.dtype)
         and kernels.active() != "reference"
-        and kernels.are_packed(sizes, input.numel() // input.shape[-1])
+        and are_packed(sizes, input.numel() // input.shape[-1])
         and is_chance(layers.dropout)
         and len(states) == 2
         and states[0].dim() == 3
@@ -86,7 +86,7 @@ def _run(rows: Tensor, sizes: list[int], states: Any, layers: Layers) -> tuple[T
 
 
 def _forward(*arguments: Any) -> Any:
-    return counted(kernels.lstm_forward, formula.forward, *arguments)
+    return counted(lstm_forward, formula.forward, *arguments)
 
 
 def _recur(run: Any, steps: Steps, *tensors: Tensor) -> Any:
@@ -115,7 +115,7 @@ class _Direction(torch.autograd.Function):
         rows, _, _, input_weight, weight, *biases = tensors
         with _torch.without_autocast():
             given: Any = *grads, weight, gates, old_cells
-            by_gate, *firsts = counted(kernels.lstm_backward, formula.backward, ctx.steps, *given)
+            by_gate, *firsts = counted(lstm_backward, formula.backward, ctx.steps, *given)
             by_bias = by_gate.sum(0) if any(needs[5:]) else None
             return (
                 _products.product(by_gate, input_weight) if needs[0] else None,

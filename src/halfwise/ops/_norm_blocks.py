@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.kernels import ChannelNorm, RowNorm
+from halfwise.kernels.normalise import ChannelNorm, RowNorm
 from halfwise.ops._huge_pages import is_large
 from halfwise.ops._norm_formulas import Formulas, Grads
 

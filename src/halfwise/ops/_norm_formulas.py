@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.kernels import ChannelNorm, RowNorm
+from halfwise.kernels.normalise import ChannelNorm, RowNorm
 
 Grads = Sequence[Tensor | None]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfwise import _torch, kernels
-from halfwise.kernels import ChannelNorm, RowNorm
+from halfwise.kernels.normalise import ChannelNorm, NormLaunch, RowNorm, norm_backward, norm_forward
 from halfwise.ops._norm_blocks import second_derivative
 from halfwise.ops._norm_formulas import Formulas
 
@@ -45,11 +45,11 @@ def normalise(
         ):
             result: Tensor = _Norm.apply(input, weight, bias, plan, running)
         else:
-            result = kernels.norm_forward(plan, input, weight, bias, running)[0]
+            result = norm_forward(plan, input, weight, bias, running)[0]
     if options is not None and input.is_cpu and kernels.routine_kernels():
         tensors: Any = input, weight, bias, *(running or (None, None))
         if (form := kernels.survey(tensors)[0]) and (form, options) not in _LAUNCHES:
-            _LAUNCHES[form, options] = kernels.NormLaunch.again(plan, *tensors)
+            _LAUNCHES[form, options] = NormLaunch.again(plan, *tensors)
     return result
 
 
@@ -60,7 +60,7 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, plan: Any, running: Any
     ) -> Tensor:
-        out, mean, rstd = kernels.norm_forward(plan, input, weight, bias, running)
+        out, mean, rstd = norm_forward(plan, input, weight, bias, running)
         ctx.plan = plan
         ctx.save_for_backward(input, weight, mean, rstd)
         return out
@@ -107,7 +107,7 @@ def _gradients(ctx: Any, plan: Any, grad: Tensor, saved: Any) -> Any:
     if torch.is_grad_enabled():
         return _NormGradient.apply(grad, *saved, plan, wanted)
     input, weight, mean, rstd = saved
-    return kernels.norm_backward(plan, grad, input, weight, mean, rstd, wanted)
+    return norm_backward(plan, grad, input, weight, mean, rstd, wanted)
 
 
 class _NormGradient(torch.autograd.Function):
@@ -127,7 +127,7 @@ class _NormGradient(torch.autograd.Function):
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(grad, input, weight, mean, rstd)
-        return tuple(kernels.norm_backward(plan, grad, input, weight, mean, rstd, wanted))
+        return tuple(norm_backward(plan, grad, input, weight, mean, rstd, wanted))
 
     @staticmethod
     def backward(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise import _torch
-from halfwise.kernels import ChannelNorm, RowNorm, layout_of
+from halfwise.kernels.normalise import ChannelNorm, RowNorm
+from halfwise.kernels.transpose import layout_of
 from halfwise.ops._floats import HALVES
 from halfwise.ops._normalise import normalise, repeated
 from halfwise.ops._op import Op, implements, provides

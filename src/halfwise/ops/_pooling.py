@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch, kernels
-from halfwise.kernels import channels_first
-from halfwise.kernels._reference import max_pool as pool_formula
+from halfwise import _torch
+from halfwise.kernels.max_pool import Pool, max_pool_backward, max_pool_forward, pooled_size
+from halfwise.kernels.max_pool import reference as pool_formula
+from halfwise.kernels.transpose import channels_first, layout_of
 from halfwise.ops._floats import as_numbers
 from halfwise.ops._op import Floats, Op, implements, provides
 from halfwise.ops._rerun import needs_rerun
@@ -38,15 +39,15 @@ def max_pool2d(
         return NotImplemented
     if input.shape[1] < 2 or input.numel() < _LEAST_POOLED:  # The kernel works across channels.
         return NotImplemented
-    plan = kernels.Pool(tuple(input.shape[2:]), *numbers)
-    return _MaxPool.apply(input, plan) if kernels.pooled_size(plan) else NotImplemented
+    plan = Pool(tuple(input.shape[2:]), *numbers)
+    return _MaxPool.apply(input, plan) if pooled_size(plan) else NotImplemented
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, plan: kernels.Pool) -> Tensor:
-        output, choices = kernels.max_pool_forward(plan, input)
-        ctx.plan, ctx.is_last = plan, kernels.layout_of(input) != torch.contiguous_format
+    def forward(ctx: Any, input: Tensor, plan: Pool) -> Tensor:
+        output, choices = max_pool_forward(plan, input)
+        ctx.plan, ctx.is_last = plan, layout_of(input) != torch.contiguous_format
         ctx.save_for_backward(choices)
         return output if ctx.is_last else channels_first(output)
 
@@ -55,7 +56,7 @@ class _MaxPool(torch.autograd.Function):
         (choices,) = ctx.saved_tensors
         if needs_rerun(grad):
             return pool_formula.backward(ctx.plan, grad, choices), None
-        result = kernels.max_pool_backward(ctx.plan, grad, choices)
+        result = max_pool_backward(ctx.plan, grad, choices)
         return result if ctx.is_last else channels_first(result), None
 
 

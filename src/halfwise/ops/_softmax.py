@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import _torch
+from halfwise.kernels.softmax import softmax_backward, softmax_forward
 from halfwise.ops import _tempered
 from halfwise.ops._floats import HALVES
 from halfwise.ops._op import implements
@@ -36,7 +37,7 @@ def softmax(
     options = dim % rank, bool(log), float(temperature)
     if input.requires_grad and torch.is_grad_enabled():
         return _Softmax.apply(input.contiguous(), options, dtype or input.dtype)
-    return kernels.softmax_forward(input, *options, dtype or input.dtype)
+    return softmax_forward(input, *options, dtype or input.dtype)
 
 
 class _Softmax(torch.autograd.Function):
@@ -48,14 +49,14 @@ class _Softmax(torch.autograd.Function):
     ) -> Tensor:
         ctx.options = options
         ctx.save_for_backward(input)
-        return kernels.softmax_forward(input, *options, dtype)
+        return softmax_forward(input, *options, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (input,) = ctx.saved_tensors
         dim, log, temperature = ctx.options
         graph = needs_rerun(grad)
-        return kernels.softmax_backward(grad, input, dim, log, temperature, graph), None, None
+        return softmax_backward(grad, input, dim, log, temperature, graph), None, None
 
 
 def _method(input: Tensor, dim: Any, dtype: Any = None, *, log: bool) -> Any:

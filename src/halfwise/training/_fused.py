@@ -8,6 +8,8 @@ from torch import Tensor, optim
 
 from halfwise import _torch, kernels
 from halfwise._torch_distributed import is_running, local
+from halfwise.kernels.update import Columns, UpdatePlan, adam_step, sgd_step
+from halfwise.kernels.update.state import Gate
 from halfwise.runtime._copies import keep, kept_copy
 
 _WEIGHT_TYPES = {torch.float32, torch.bfloat16}
@@ -29,9 +31,9 @@ def can_fuse(optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
 
 def fused_step(
     optimizer: optim.Optimizer,
-    gate: kernels.Gate,
+    gate: Gate,
     has_copies: bool,
-    plans: dict[int, kernels.UpdatePlan],
+    plans: dict[int, UpdatePlan],
 ) -> None:
     """Clip, update and write any kept half copies, in one pass over each parameter group."""
     is_sgd, first = isinstance(optimizer, optim.SGD), 0
@@ -44,14 +46,14 @@ def fused_step(
             continue
         name, keys, options = _sgd(group) if is_sgd else _adam(group)
         copies = [*map(kept_copy, weights)] if has_copies else [None] * len(weights)
-        plan = plans.get(number) or plans.setdefault(number, kernels.UpdatePlan())
+        plan = plans.get(number) or plans.setdefault(number, UpdatePlan())
         columns = _columns(optimizer, weights, copies, keys, not is_sgd, streams)
         if not plan.step(name, columns, gate, (*options.values(),)):
             for weight in weights:
                 _settle_state(optimizer, weight, keys, not is_sgd)
             columns = _columns(optimizer, weights, copies, keys, not is_sgd, streams)
             slots = [s._replace(grad=_fitting(s.grad, s.weight)) for s in columns.slots()]
-            (kernels.sgd_step if is_sgd else kernels.adam_step)(slots, gate, **options, plan=plan)
+            (sgd_step if is_sgd else adam_step)(slots, gate, **options, plan=plan)
         for weight, copy in zip(weights, copies, strict=True) if has_copies else ():
             if copy is not None:
                 keep(weight, copy)
@@ -82,7 +84,7 @@ def _columns(
     keys: tuple[str, ...],
     counts: bool,
     streams: list[int],
-) -> kernels.Columns:
+) -> Columns:
     entries = [optimizer.state.get(weight, _NO_STATE) for weight in weights]
     state = [[entry.get(key) for entry in entries] for key in keys]
     steps = [entry.get("step") for entry in entries] if counts else [None] * len(weights)
@@ -90,7 +92,7 @@ def _columns(
     if is_running():
         parts: list[Any] = [weights, grads, *state]
         weights, grads, *state = ([*map(local, part)] for part in parts)
-    return kernels.Columns(weights, grads, copies, state, steps, streams)
+    return Columns(weights, grads, copies, state, steps, streams)
 
 
 def _fitting(grad: Tensor, weight: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from halfwise import _torch_storage, kernels
+from halfwise import _torch_storage
+from halfwise.kernels.update.rounding import round_stochastically
 from halfwise.training._weight_types import widen_state
 
 # Room in the numbering of random streams for a weight and its state tensors.
@@ -84,7 +85,7 @@ def narrow_gradient(weight: Tensor) -> None:
 def _rounding(seed: Tensor | None, first: int) -> Callable[[Tensor, int], Tensor]:
     if seed is None:
         return lambda value, _: value.bfloat16()
-    return lambda value, stream: kernels.round_stochastically(value, seed, first + stream)
+    return lambda value, stream: round_stochastically(value, seed, first + stream)
 
 
 def _per_element(state: dict[str, Any], weight: Tensor) -> list[str]:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from halfwise import _torch, kernels
+from halfwise import _torch
 from halfwise._errors import PrecisionError
 from halfwise._torch_distributed import is_sharded
+from halfwise.kernels.update.state import Gate
 from halfwise.ops._floats import HALVES
 from halfwise.runtime._mode import in_current_scope, outside_policy
 from halfwise.training._buffers import known
@@ -73,7 +74,7 @@ class Update:
             result, clip = None, self._clip(now)
             if now is not None and is_fused and known(now.is_good) is not False:
                 factor = now.is_good.float() if clip is None else clip
-                gate = kernels.Gate(now.is_good, factor, stepper.count.to(factor.device))
+                gate = Gate(now.is_good, factor, stepper.count.to(factor.device))
                 fused_step(optimizer, gate, stepper.policy.weights == "master", stepper.plans)
             elif not is_fused and (now is verdict or now is None or now.is_good):
                 widened = Widened(optimizer, halves)

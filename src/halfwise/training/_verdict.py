@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import _torch
 from halfwise._torch_distributed import local
+from halfwise.kernels.norms import grad_norms, known_norms
 from halfwise.training._buffers import Change, known, undo
 from halfwise.training._loss_scale import Scaler
 
@@ -28,10 +29,10 @@ class Norms:
 
     @classmethod
     def of_gradients(cls, weights: Sequence[Any], grads: Sequence[Tensor]) -> "Norms":
-        if (values := kernels.known_norms(grads)) is None:
+        if (values := known_norms(grads)) is None:
             parts = map(local, grads)
             dense = [g if g.layout == torch.strided else _torch.sparse_values(g) for g in parts]
-            values = kernels.grad_norms(dense)
+            values = grad_norms(dense)
         return cls(weights, values)
 
     def are_finite(self) -> Tensor:

@@ -11,6 +11,7 @@ from cpu_cases.test_norms import (
 )
 
 from halfwise import kernels
+from halfwise.kernels.norms import grad_norms
 
 
 def test_two_launches_for_any_list(launches):
@@ -21,4 +22,4 @@ def test_two_launches_for_any_list(launches):
 
 def test_a_tensor_on_the_cpu_among_the_others(backend):
     tensors = [torch.full((4,), 1.0), torch.full((4,), 2.0, device="cpu"), torch.full((4,), 3.0)]
-    assert kernels.grad_norms(tensors).tolist() == [2, 4, 6]
+    assert grad_norms(tensors).tolist() == [2, 4, 6]

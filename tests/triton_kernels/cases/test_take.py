@@ -18,7 +18,8 @@ from cpu_cases.test_take import (
 )
 
 from halfwise import kernels
-from halfwise.kernels._triton import take
+from halfwise.kernels.take import gpu as take
+from halfwise.kernels.take import take_backward
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_a_long_sum_does_not_drift(backend, check):
 
 def test_float64_falls_back(launches):
     grad, index = torch.randn(30, 3, dtype=torch.float64), skewed(30, 4)
-    actual = kernels.take_backward(grad, index, 4, 0)
+    actual = take_backward(grad, index, 4, 0)
     torch.testing.assert_close(actual, exact(grad, index, 4, 0), rtol=0, atol=1e-13)
     assert not launches
 
@@ -51,5 +52,5 @@ def test_one_row_with_most_hits_takes_several_rounds(launches, short_tiles, padd
     expected = torch.zeros(70, 32).index_add_(0, index, grad)
     if padding is not None:
         expected[padding] = 0
-    assert torch.equal(kernels.take_backward(grad, index, 70, 0, padding_idx=padding), expected)
+    assert torch.equal(take_backward(grad, index, 70, 0, padding_idx=padding), expected)
     assert launches.count("_sum_segments") == 3

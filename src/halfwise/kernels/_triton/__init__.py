@@ -1,6 +1,6 @@
-"""The kernels for CUDA tensors. Triton is imported when they are first needed.
+"""What each family's `gpu.py` needs. Those, and Triton, are imported when first needed.
 
-The callers have checked the arguments. Nothing here makes the host wait for the device.
+A kernel that cannot run returns None or False, having changed nothing.
 """
 
 from halfwise.kernels._triton.support import describe, kernels_for, kernels_on, locator

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,24 +37,24 @@ def locator(device: torch.device) -> Callable[[Tensor], int]:
     return address
 
 
-def kernels_on(device: torch.device) -> Any:
-    """Return the module of Triton kernels, or None. Call it with work in hand, as it may warn."""
+def kernels_on(family: str, device: torch.device) -> Any:
+    """Return the `gpu` module of a package, or None. Call it with work in hand, as it may warn."""
     if device.type != DEVICE_TYPE or tracing() or reference_chosen() or torch.version.hip:
         return None
     if problem := _problem(device):
         give_up(device, problem)
         return None
-    return _kernels()
+    return sys.modules[f"{family}.gpu"]
 
 
-def kernels_for(first: Tensor, *others: Tensor | None) -> Any:
-    """Return the module of Triton kernels if it can serve these tensors, else None."""
+def kernels_for(family: str, first: Tensor, *others: Tensor | None) -> Any:
+    """Return the `gpu` module of a package if it can serve these tensors, else None."""
     device = first.device
     if device.type != DEVICE_TYPE or tracing():
         return None
     address = locator(device)
     readable = all(address(tensor) for tensor in (first, *others) if tensor is not None)
-    return kernels_on(device) if readable else None
+    return kernels_on(family, device) if readable else None
 
 
 def give_up(device: torch.device, problem: str) -> None:
@@ -86,8 +88,8 @@ def describe(index: int = 0) -> str:
     if DEVICE_TYPE == "cuda" and not 0 <= index < torch.cuda.device_count():
         return "reference (there is no such GPU)"
     device = torch.device("cuda", index) if DEVICE_TYPE == "cuda" else torch.device(DEVICE_TYPE)
-    problem = _problem(device) or _kernels().probe(device)
-    return f"reference ({problem})" if problem else f"Triton {_kernels().VERSION}"
+    problem = _problem(device) or _load().probe(device)
+    return f"reference ({problem})" if problem else f"Triton {_load().VERSION}"
 
 
 def _problem(device: torch.device) -> str | None:
@@ -100,13 +102,16 @@ def _obstacle(device: torch.device) -> str | None:
     if on_gpu and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return "its compute capability is {}.{}".format(*capability)
     try:
-        kernels = _kernels()
+        launch = _load()
     except Exception as error:  # A broken or mismatched Triton can raise anything.
         return summary(error)
     # The interpreter would follow the device's addresses in host memory.
-    return "TRITON_INTERPRET is set" if on_gpu and kernels.INTERPRETED else None
+    return "TRITON_INTERPRET is set" if on_gpu and launch.INTERPRETED else None
 
 
 @functools.cache
-def _kernels() -> Any:
-    return importlib.import_module("halfwise.kernels._triton.entries")
+def _load() -> Any:
+    """Import every family's Triton code, and return the module that launches it."""
+    for path in Path(__file__).parents[1].glob("*/gpu.py"):
+        importlib.import_module(f"halfwise.kernels.{path.parent.name}.gpu")
+    return importlib.import_module("halfwise.kernels._triton.launch")

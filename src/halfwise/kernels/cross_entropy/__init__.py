@@ -1,0 +1,125 @@
+"""Cross-entropy straight from half logits.
+
+`stats` holds three numbers per row, with e = exp(logit - peak): the peak, the sum of e, and the
+sum of e without the target's. The last keeps losses and gradients near zero from cancelling.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise._errors import type_name
+from halfwise.kernels import _triton
+from halfwise.kernels._dispatch import kernels_for
+from halfwise.kernels._memory import empty
+from halfwise.kernels._observe import observed
+from halfwise.kernels._tensors import TYPE_CODES, addressable
+from halfwise.kernels.cross_entropy import reference
+
+
+@observed
+def cross_entropy_forward(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """Return each row's float32 loss (float64 from float64), and the statistics for backward."""
+    _check(logits, target, weight, label_smoothing)
+    inputs = logits, target, weight, ignore_index, label_smoothing
+    gpu = _gpu_kernels(logits, target, weight)
+    if gpu and (results := gpu.cross_entropy_forward(*inputs)):
+        return results
+    if kernels := _kernels(logits, target, weight):
+        rows = logits.shape[0]
+        losses, stats = empty((rows,), torch.float32), empty((rows, 3), torch.float32)
+        if addressable(losses):  # Under a fake tensor mode it is not.
+            _call(kernels.cross_entropy_forward, *inputs, stats, losses)
+            return losses, stats
+    return reference.forward(*inputs)
+
+
+@observed
+def cross_entropy_backward(
+    grad_losses: Tensor,
+    logits: Tensor,
+    stats: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Tensor:
+    """Return the gradient of the logits, rounded once. An ignored row's is zero."""
+    _check(logits, target, weight, label_smoothing)
+    rows = logits.shape[0]
+    _check_shape("grad_losses", grad_losses, (rows,))
+    _check_shape("stats", stats, (rows, 3))
+    inputs = logits, target, weight, ignore_index, label_smoothing
+    gpu = _gpu_kernels(logits, target, weight, grad_losses, stats)
+    if gpu and (result := gpu.cross_entropy_backward(grad_losses, stats, *inputs)) is not None:
+        return result
+    if kernels := _kernels(logits, target, weight, grad_losses, stats):
+        out = empty(logits.shape, logits.dtype)
+        if addressable(out):
+            _call(
+                kernels.cross_entropy_backward, *inputs, _floats(stats), _floats(grad_losses), out
+            )
+            return out
+    return reference.backward(grad_losses, stats, *inputs)
+
+
+def _check(logits: Tensor, target: Tensor, weight: Tensor | None, label_smoothing: float) -> None:
+    if logits.ndim != 2:
+        raise ValueError(f"logits must have two dimensions, not shape {tuple(logits.shape)}")
+    if not logits.is_floating_point():
+        raise TypeError(f"logits must be floating point, not {type_name(logits.dtype)}")
+    if target.dtype != torch.int64:
+        raise TypeError(f"target must be int64, not {type_name(target.dtype)}")
+    _check_shape("target", target, (logits.shape[0],))
+    if weight is not None:
+        _check_shape("weight", weight, (logits.shape[1],))
+    if not 0.0 <= label_smoothing <= 1.0:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
+
+
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
+
+
+def _kernels(logits: Tensor, *others: Tensor | None) -> Any:
+    if logits.dtype not in TYPE_CODES:
+        return None
+    return kernels_for(logits, *(tensor for tensor in others if tensor is not None))
+
+
+def _gpu_kernels(logits: Tensor, *others: Tensor | None) -> Any:
+    return _triton.kernels_for(__name__, logits, *others) if logits.dtype in TYPE_CODES else None
+
+
+def _floats(tensor: Tensor) -> Tensor:
+    return tensor.detach().float().contiguous()
+
+
+def _call(
+    kernel: Any,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    label_smoothing: float,
+    *buffers: Tensor,
+) -> None:
+    if logits.stride(1) != 1:
+        logits = logits.detach().contiguous()
+    target = target.contiguous()
+    weight = None if weight is None else _floats(weight)
+    problem = (
+        TYPE_CODES[logits.dtype],
+        logits.data_ptr(),
+        *logits.shape,
+        logits.stride(0),
+        target.data_ptr(),
+        0 if weight is None else weight.data_ptr(),
+        ignore_index,
+        label_smoothing,
+    )
+    kernel(problem, *(buffer.data_ptr() for buffer in buffers), torch.get_num_threads())
