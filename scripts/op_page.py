@@ -37,7 +37,7 @@ ACCUMULATORS = {
 
 def section_of(op: str) -> tuple[str, str]:
     """Return an op's rule and accumulator, as the page words them."""
-    rule, kind = default_entry(op)
+    rule, kind, _ = default_entry(op)
     title = "no rule" if kind is Kind.UNTOUCHED else f"`{rule}`"
     return title, ACCUMULATORS[Kind.STOCK if kind is Kind.PROMOTING else kind]
 

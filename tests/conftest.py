@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.kernels import _dispatch
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -20,7 +20,7 @@ def _clean_start(monkeypatch, request):
     for name in ("HALFWISE_ACCUMULATE", "HALFWISE_CPU_PRODUCTS"):
         monkeypatch.delenv(name, raising=False)
     yield
-    assert not _torch.function_modes(), "A mode that is left on would change later tests."
+    assert not torch_dispatch.function_modes(), "A mode that is left on would change later tests."
 
 
 @pytest.fixture(params=DEVICES)

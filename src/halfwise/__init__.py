@@ -1,15 +1,15 @@
 """Mixed precision for PyTorch: faster than torch.autocast, as right as float32."""
 
 from halfwise import distributed, functional, integrations, testing
-from halfwise._errors import PrecisionError, PrecisionWarning
-from halfwise._migrations import _pickles
+from halfwise._core import PrecisionError, PrecisionWarning
+from halfwise._migrations.pickles import provide_old_paths
 from halfwise.conversion import convert
 from halfwise.diagnosis import audit, tune
 from halfwise.policy import Policy
 from halfwise.runtime import Cast, autocast
 from halfwise.training import prepare, unprepare
 
-_pickles.provide_old_paths()
+provide_old_paths()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -14,16 +14,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from halfwise._torch_compile import at_trace_time, never_a_frame
-from halfwise.ops import _gather, _tempered
-from halfwise.ops._compute import warn_native
-from halfwise.policy import Policy
-from halfwise.policy._choices import choose
-from halfwise.policy._policy import accumulator
-from halfwise.runtime import _traced
-from halfwise.runtime._mode import current_scope, entered
-from halfwise.runtime._scope import Rules, Scope
-from halfwise.runtime._trace import current_trace
+from halfwise._compat.torch_compile import at_trace_time, never_a_frame
+from halfwise.ops import (
+    as_index,
+    beyond_length,
+    take_along,
+    tempered_log_softmax,
+    tempered_softmax,
+    warn_native,
+)
+from halfwise.policy import Policy, accumulator, choose
+from halfwise.runtime import (
+    Rules,
+    Scope,
+    begin_traced,
+    current_scope,
+    current_trace,
+    entered,
+    traced_block,
+    traced_op,
+)
 
 __all__ = [
     "batch_norm",
@@ -64,8 +74,8 @@ def take(
         tensor([30., 20.])
     """
     mode = choose("mode", mode, ("raise", "clip", "wrap"))
-    index = _gather.as_index(index, input.device)
-    return _call(accumulate, _gather.take, input, index, _dimension(input, dim), mode)
+    index = as_index(index, input.device)
+    return _call(accumulate, take_along, input, index, _dimension(input, dim), mode)
 
 
 def embedding(
@@ -123,7 +133,7 @@ def softmax(
         tensor([[0.5000, 0.5000, 0.0000],
                 [1.0000, 0.0000, 0.0000]])
     """
-    return _softmax(_tempered.softmax, 0.0, input, dim, temperature, length, dtype, accumulate)
+    return _softmax(tempered_softmax, 0.0, input, dim, temperature, length, dtype, accumulate)
 
 
 def log_softmax(
@@ -137,7 +147,7 @@ def log_softmax(
 ) -> Tensor:
     """Return the logarithm of `softmax`. Entries beyond `length` give `-inf`."""
     options = temperature, length, dtype, accumulate
-    return _softmax(_tempered.log_softmax, -math.inf, input, dim, *options)
+    return _softmax(tempered_log_softmax, -math.inf, input, dim, *options)
 
 
 def norm(
@@ -248,7 +258,7 @@ def _softmax(
     mask = None
     if length is not None:
         dim = _dimension(input, dim)
-        mask = _tempered.beyond(length, input, dim)
+        mask = beyond_length(length, input, dim)
         if isinstance(temperature, Tensor):
             # Dividing -inf by it would make its gradient NaN.
             dtype = dtype or input.dtype
@@ -287,8 +297,8 @@ def _call(
     """Run `func` under the policy in force, or else under `rule`."""
     if is_dynamo_compiling():
         _begin(accumulate, rule)
-        with _traced.block():
-            return _traced.traced_op(func, args, kwargs)
+        with traced_block():
+            return traced_op(func, args, kwargs)
     with entered(_scope_for(current_scope(), accumulate, rule), None):
         return func(*args, **kwargs)
 
@@ -308,4 +318,4 @@ def _scope_for(scope: Scope | None, accumulate: str | None, rule: str | None) ->
 def _begin(accumulate: str | None, rule: str | None) -> None:
     trace = current_trace()
     trace.guard_default_accumulator()
-    _traced.begin(_scope_for(trace.scope, accumulate, rule), None)
+    begin_traced(_scope_for(trace.scope, accumulate, rule), None)

@@ -4,14 +4,10 @@ They are not for programs to use. Each stays here, and keeps reading the state t
 wherever its code moves.
 """
 
-from halfwise._migrations._masters import IdleHook
-from halfwise.runtime._forward import Forward, HookedCall, ModelRules
-from halfwise.runtime._fusions import LanguageLoss
-from halfwise.training._history import History
-from halfwise.training._loss_scale import Scaler
-from halfwise.training._passes import Tracker
-from halfwise.training._schedulers import HeldMethod
-from halfwise.training._step import Stepper
+from halfwise._migrations.masters import IdleHook
+from halfwise.integrations import LanguageLoss
+from halfwise.runtime import Forward, HookedCall, ModelRules
+from halfwise.training import HeldMethod, History, Scaler, Stepper, Tracker
 
 __all__ = [
     "Forward",

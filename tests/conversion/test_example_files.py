@@ -14,7 +14,7 @@ from model_files import X
 from mutations import check_reader, mutants, peak_under
 
 from halfwise.conversion import _example_files
-from halfwise.conversion._example_files import read
+from halfwise.conversion._example_files import read_example_file as read
 
 pytestmark = pytest.mark.usefixtures("folder")
 

@@ -4,8 +4,7 @@ import itertools
 
 import numpy as np
 import onnx
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from onnx_models import F32, convert, half_nodes, model, nodes, normal
 from onnx_tools import element_types, run
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise._core import tensors_in
 from halfwise.diagnosis._tune._patterns import shortened
 
@@ -287,7 +287,7 @@ def test_a_default_device_can_be_unset_afterwards(reentrant):
         hw.tune(Noisy(reentrant), [(torch.randn(8, 16),)], loss=lambda out: out.square().mean())
     finally:
         torch.set_default_device(None)
-    assert not _torch.function_modes()
+    assert not torch_dispatch.function_modes()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfwise as hw
-from halfwise import _torch_kernels
+from halfwise._compat import torch_kernels
 from halfwise.ops import _products
 
 
@@ -64,7 +64,7 @@ def case(request, fast_paths, monkeypatch):
     fn, shapes = CASES[request.param]
     if request.param == "_Product":
         monkeypatch.setattr(_products, "LARGE", 1 << 12)
-    if request.param == "_Linear" and not _torch_kernels.fuses_bias(torch.ones(1, dtype=HALF)):
+    if request.param == "_Linear" and not torch_kernels.fuses_bias(torch.ones(1, dtype=HALF)):
         pytest.skip("needs bfloat16 arithmetic")
     inputs = [torch.randn(shape) / 2 for shape in shapes]
     assert request.param in nodes(under_policy(fn, leaves(inputs, HALF))[0])

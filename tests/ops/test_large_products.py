@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfwise as hw
-from halfwise import _torch_kernels
+from halfwise._compat import torch_kernels
 from halfwise.ops import _products
 
 fuses = pytest.mark.skipif(
-    not _torch_kernels.fuses_bias(torch.ones(1, dtype=HALF)), reason="needs bfloat16 arithmetic"
+    not torch_kernels.fuses_bias(torch.ones(1, dtype=HALF)), reason="needs bfloat16 arithmetic"
 )
 
 BIASED = {

@@ -18,7 +18,6 @@ EXCEPTIONS = {
     "nn.functional.linear_cross_entropy value": "The float32 loss comes from half logits.",
     "inner gradient": "A scalar's gradient is a sum of rounded products, which cancel here.",
     "masked.normalize gradient": "One true element is beyond float16, and spoils its row.",
-    "__rdiv__ value": "A known fault: PyTorch rounds the reciprocal to half, and then multiplies.",
     **dict.fromkeys(["svd_lowrank value", "svd_lowrank gradient"], PRODUCT_FIRST),
     **dict.fromkeys(["pca_lowrank value", "pca_lowrank gradient"], PRODUCT_FIRST),
     **dict.fromkeys(["linalg.pinv.singular value", "linalg.pinv.singular gradient"], PRODUCT_FIRST),

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import halfwise as hw
-from halfwise._errors import suggest
+from halfwise._core._errors import suggest
 from halfwise.policy._module_patterns import ModulePatterns, unmatched_modules
 from halfwise.policy._rules import enclosing, specificity
 

@@ -90,3 +90,10 @@ def test_an_addend_that_is_no_mask_keeps_its_value_or_overflows(device):
     assert scaled[0, -1].item() == pytest.approx(-1000, 1e-2)
     for result in results:
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_number_over_a_tiny_half_value_is_finite(device):
+    x = torch.tensor([1e-5, -3e-6, 7.0], dtype=torch.float16)
+    with hw.autocast("float16"):
+        result = 1e-3 / x
+    assert torch.equal(result, (1e-3 / x.double()).half())

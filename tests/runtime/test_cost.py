@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import halfwise as hw
-from halfwise import _torch_kernels, kernels
+from halfwise import kernels
+from halfwise._compat import torch_kernels
 from halfwise.ops._handlers import General
 from halfwise.runtime import _table
 from halfwise.runtime._mode import current_mode
@@ -19,7 +20,7 @@ from halfwise.runtime._mode import current_mode
 pytestmark = [
     pytest.mark.tiny,
     pytest.mark.skipif(
-        not kernels.routine_kernels() or not _torch_kernels.onednn_takes(torch.bfloat16),
+        not kernels.routine_kernels() or not torch_kernels.onednn_takes(torch.bfloat16),
         reason="These are the counts with the compiled kernels, and bfloat16 products.",
     ),
 ]
@@ -151,7 +152,7 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize("scale", [None, 8.0])
 @pytest.mark.parametrize("weights", ["float32", "master", "stochastic"])
-@pytest.mark.skipif(not _torch_kernels.cpu_multiplies(torch.bfloat16), reason="It widens these.")
+@pytest.mark.skipif(not torch_kernels.cpu_multiplies(torch.bfloat16), reason="It widens these.")
 def test_the_shortcuts_give_the_bits_of_the_long_way(weights, scale, monkeypatch):
     def trained():
         torch.manual_seed(0)

@@ -5,8 +5,7 @@ import io
 import itertools
 
 import torch
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn, optim
 from toys import assert_same, batch

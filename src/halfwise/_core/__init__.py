@@ -2,6 +2,26 @@
 
 from halfwise._core._bisection import Group, blame, least_passing, pruned, shortest_prefix
 from halfwise._core._distance import MOST_DRIFT, as_array, distance, has_nan, is_blank
+from halfwise._core._environment import is_set
+from halfwise._core._errors import (
+    LIBRARIES,
+    PrecisionError,
+    PrecisionWarning,
+    first_line,
+    printable,
+    suggest,
+    type_name,
+    user_line,
+    warn,
+)
+from halfwise._core._files import (
+    Draft,
+    drafting,
+    is_among,
+    naming_full_disk,
+    refuse_overwrite,
+    replacing,
+)
 from halfwise._core._nested import flattened, map_tensors, tensors_in
 from halfwise._core._progress import Progress
 from halfwise._core._random_state import saved_random_state, seeded
@@ -10,8 +30,11 @@ from halfwise._core._snapshot import Snapshot, containers_of
 from halfwise._core._tolerance import MARGIN, checked_number, figure, lost_gain, too_noisy, unmet
 
 __all__ = [
-    "MARGIN", "MOST_DRIFT", "Found", "Group", "Progress", "Snapshot", "as_array", "blame",
-    "checked_number", "containers_of", "distance", "figure", "flattened", "has_nan", "is_blank",
-    "least_passing", "lost_gain", "map_tensors", "pruned", "saved_random_state", "seeded",
-    "shortest_prefix", "tensors_in", "too_noisy", "unmet",
+    "LIBRARIES", "MARGIN", "MOST_DRIFT", "Draft", "Found", "Group", "PrecisionError",
+    "PrecisionWarning", "Progress", "Snapshot", "as_array", "blame", "checked_number",
+    "containers_of", "distance", "drafting", "figure", "first_line", "flattened", "has_nan",
+    "is_among", "is_blank", "is_set", "least_passing", "lost_gain", "map_tensors",
+    "naming_full_disk", "printable", "pruned", "refuse_overwrite", "replacing",
+    "saved_random_state", "seeded", "shortest_prefix", "suggest", "tensors_in", "too_noisy",
+    "type_name", "unmet", "user_line", "warn",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfwise import _torch_export
+from halfwise._compat import torch_export
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any, kinds: Any = Tensor) -> Any:
@@ -64,7 +64,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def flattened(value: Any) -> list[Any]:
     """Return all that is inside tuples, lists and dicts, tensor or not, in order."""
-    return _torch_export.flatten(value)[0]
+    return torch_export.flatten(value)[0]
 
 
 def _changed(change: Callable[[Any], Any], items: Any, kinds: Any) -> dict[Any, Any]:

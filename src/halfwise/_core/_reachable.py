@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfwise._errors import LIBRARIES
+from halfwise._core._errors import LIBRARIES
 
 # A longer list or dict is a data set or a vocabulary, whose items are not searched.
 MAX_ITEMS = 10_000

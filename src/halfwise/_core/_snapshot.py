@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
+from halfwise._compat import torch_autograd, torch_dispatch, torch_tensors
 from halfwise._core._reachable import CONTAINERS, Found, Search
 
 # A larger tensor that is no parameter or buffer is taken for a data set, and is not copied.
@@ -46,7 +46,7 @@ class Snapshot(contextlib.AbstractContextManager[Any]):
 
         A list or a counter outside modules and optimizers is left alone: it may be the user's log.
         """
-        with _torch.without_modes():
+        with torch_dispatch.without_modes():
             for found, is_new in self._search.walk(roots):
                 if found.place and issubclass(type(found.value), Tensor | nn.Module):
                     self._undos.append(functools.partial(_rebind, found.value, *found.place))
@@ -67,7 +67,7 @@ class Snapshot(contextlib.AbstractContextManager[Any]):
 
     def restore(self) -> None:
         """Undo every change. What has not changed is not written, so this can be repeated."""
-        with _torch.without_modes():
+        with torch_dispatch.without_modes():
             for undo in self._undos:
                 undo()
 
@@ -113,7 +113,7 @@ class Snapshot(contextlib.AbstractContextManager[Any]):
             yield from _for_dense(tensor, is_weight)
         else:
             yield _for_opaque(tensor)
-        for hooks_of in _torch.gradient_hooks, _torch.accumulation_hooks:
+        for hooks_of in torch_autograd.gradient_hooks, torch_autograd.accumulation_hooks:
             hooks = _contents(hooks_of(tensor) or {})
             yield functools.partial(_refill_hooks, tensor, hooks_of, hooks)
         if tensor.is_leaf:
@@ -153,14 +153,14 @@ def _for_dense(tensor: Tensor, is_weight: bool) -> Iterator[Undo]:
 
 def _for_opaque(tensor: Tensor) -> Undo:
     """A sparse, quantised or wrapped tensor may not be comparable, but it counts its writes."""
-    saved, version = tensor.detach().clone(), _torch.version(tensor)
+    saved, version = tensor.detach().clone(), torch_tensors.version(tensor)
 
     def undo() -> None:
         nonlocal version
-        if _torch.version(tensor) != version:
+        if torch_tensors.version(tensor) != version:
             with torch.no_grad():
                 tensor.copy_(saved)
-            version = _torch.version(tensor)
+            version = torch_tensors.version(tensor)
 
     return undo
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from halfwise._core._bisection import Group
-from halfwise._errors import PrecisionError
+from halfwise._core._errors import PrecisionError
 
 # A search aims at this share of the tolerance, to leave room for inputs unlike the examples.
 MARGIN = 0.85

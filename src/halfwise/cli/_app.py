@@ -15,7 +15,7 @@ from halfwise import kernels
 from halfwise.cli import _audit, _convert, _corpus, _demo, _info
 from halfwise.cli._terminal import InputError, complain
 from halfwise.cli._training import Recipe
-from halfwise.ops._products import cpu_multiplies
+from halfwise.ops import cpu_multiplies
 
 app = typer.Typer(
     add_completion=False,

@@ -10,14 +10,10 @@ from pathlib import Path
 from typing import TextIO
 
 from halfwise import Policy
-from halfwise._errors import printable
+from halfwise._core import printable
 from halfwise.cli import _script
 from halfwise.cli._terminal import InputError, console
-from halfwise.diagnosis import _text
-from halfwise.diagnosis._audit import audit
-from halfwise.diagnosis._findings import Summary
-from halfwise.diagnosis._report import Report
-from halfwise.diagnosis._wording import counted
+from halfwise.diagnosis import Report, Summary, audit, counted, render
 
 CLEAN, NOT_CLEAN, MISUSE, INTERRUPTED = 0, 1, 2, 130
 
@@ -64,7 +60,7 @@ def run(
     live._summarise = lambda: summary
     # The files come first, so that a closed pipe cannot cost them.
     results = [_save(live, option, path) for option, path in outputs.items()]
-    _write(out, f"\n{_text.render(*live._contents(), width=width)}")
+    _write(out, f"\n{render(*live._contents(), width=width)}")
     for _, message in results:
         _write(err, f"halfwise: {printable(message)}")
     if isinstance(ending, KeyboardInterrupt):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import halfwise
-from halfwise._files import refuse_overwrite
+from halfwise._core import refuse_overwrite
 from halfwise.cli._terminal import InputError, print_wrapped
-from halfwise.conversion import _example_files, _examples
+from halfwise.conversion import checked_file, read_example_file
 
 _NAMES_IN_A_TERMINAL = 4
 
@@ -28,7 +28,7 @@ def run(
         )
         chosen = halfwise.Policy("float16") if policy is None else halfwise.Policy.load(policy)
         chosen = chosen.replace(dtype=dtype, weights="float32") if dtype else chosen
-        calls = [example for name in examples for example in _example_files.read(Path(name))]
+        calls = [example for name in examples for example in read_example_file(Path(name))]
         result = halfwise.convert(model, calls, policy=chosen, **options)
         result.save(output)
     except OSError as error:
@@ -44,7 +44,7 @@ def run(
 
 def _check_output(output: Path, model: Path, others: list[Path]) -> None:
     """Fail before the work, not after it."""
-    suffix = _examples.checked_file(model, "model", (".onnx", ".pt2"))
+    suffix = checked_file(model, "model", (".onnx", ".pt2"))
     refuse_overwrite(output, [model, *others])
     if suffix == ".onnx":
         refuse_overwrite(Path(f"{output}.data"), others)

@@ -10,15 +10,15 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from halfwise import Policy, kernels
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.cli._corpus import CONTEXT, Corpus
 from halfwise.cli._hardware import device_name, has_arithmetic
 from halfwise.cli._model import LAYERS
 from halfwise.cli._race import UNTIMED_STEPS, Result, race
 from halfwise.cli._terminal import InputError, console, print_rows, print_wrapped
 from halfwise.cli._training import HalfwiseRun, Recipe, Run, StockRun
-from halfwise.ops._products import cpu_multiplies
-from halfwise.policy._choices import choose
+from halfwise.ops import cpu_multiplies
+from halfwise.policy import choose
 
 # Each run's time, since stock half products can be dozens of times slower than float32.
 SECONDS = 25.0

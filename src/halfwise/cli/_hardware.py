@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from halfwise import _torch_kernels
+from halfwise._compat import torch_kernels
 
 # The first CUDA compute capability with tensor cores for each type.
 _TENSOR_CORES = {torch.float16: (7, 0), torch.bfloat16: (8, 0)}
@@ -26,7 +26,7 @@ def device_name(device: torch.device) -> str:
 def has_arithmetic(device: torch.device, dtype: torch.dtype) -> bool:
     """Tell whether PyTorch multiplies matrices of `dtype` on instructions made for it."""
     if device.type == "cpu":
-        return _torch_kernels.cpu_multiplies(dtype)
+        return torch_kernels.cpu_multiplies(dtype)
     if torch.version.hip:  # AMD numbers its capabilities differently.
         return dtype == torch.float16 or torch.cuda.is_bf16_supported()
     return torch.cuda.get_device_capability(device) >= _TENSOR_CORES[dtype]

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import torch
 
 import halfwise
-from halfwise import _torch_kernels, kernels
-from halfwise._errors import type_name
+from halfwise import kernels
+from halfwise._compat import torch_kernels
+from halfwise._core import type_name
 from halfwise.cli._hardware import device_name, has_arithmetic
 from halfwise.cli._terminal import print_rows
-from halfwise.kernels import _triton
-from halfwise.kernels._dispatch import binary
-from halfwise.ops._products import cpu_multiplies
+from halfwise.kernels import binary, describe_gpu
+from halfwise.ops import cpu_multiplies
 
 _HALVES = (torch.bfloat16, torch.float16)
 _Rows = Iterator[tuple[str, str]]
@@ -48,7 +48,7 @@ def _kernels() -> _Rows:
 def _cpu() -> _Rows:
     cpu = torch.device("cpu")
     yield "CPU", device_name(cpu)
-    features = sorted(name for name in _torch_kernels.cpu_features() if "16" in name)
+    features = sorted(name for name in torch_kernels.cpu_features() if "16" in name)
     yield "  16-bit features", ", ".join(features) or "none found"
     for dtype in _HALVES:
         support = "native arithmetic" if has_arithmetic(cpu, dtype) else "no arithmetic"
@@ -70,7 +70,7 @@ def _gpus() -> _Rows:
         gpu = torch.cuda.get_device_properties(index)
         size = f"{gpu.total_memory / 2**30:.0f} GiB"
         yield f"GPU {index}", f"{gpu.name}, {size}, capability {gpu.major}.{gpu.minor}"
-        yield "  kernels", _triton.describe(index)
+        yield "  kernels", describe_gpu(index)
         for dtype in _HALVES:
             native = has_arithmetic(torch.device("cuda", index), dtype)
             support = "tensor cores" if native else "no tensor cores"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from halfwise._errors import printable
+from halfwise._core import printable
 
 
 class InputError(Exception):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from halfwise.conversion._graph import BOUNDARY, Graph, Node, Role, Value, downstream, upstream
 from halfwise.conversion._piecewise import floats, makes_no_jump, variables
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait
 
 
 def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:

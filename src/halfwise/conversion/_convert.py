@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfwise._compat import require
 from halfwise._core import Progress, checked_number
 from halfwise.conversion import _example_files, _examples
 from halfwise.conversion._plan import Options
 from halfwise.conversion._result import Conversion
 from halfwise.conversion._settle import settle
 from halfwise.conversion._source import Source
-from halfwise.policy._policy import PolicyLike, as_policy
+from halfwise.policy import PolicyLike, as_policy
 
 _ONNX_PACKAGES = ("onnx", "onnx_ir", "onnxruntime")
 
@@ -94,8 +95,11 @@ def _open(model: Any, examples: Any, options: Options, dynamic_shapes: Any) -> S
     if dynamic_shapes is not None and not isinstance(model, nn.Module):
         raise ValueError("dynamic_shapes is for a module: an exported model's sizes are settled.")
     is_file = isinstance(examples, str | os.PathLike)
-    listed = _example_files.read(Path(examples)) if is_file else _examples.listed(examples)
+    listed = (
+        _example_files.read_example_file(Path(examples)) if is_file else _examples.listed(examples)
+    )
     if not is_onnx:
+        require("converting a module")
         from halfwise.conversion._export import ExportSource
 
         return ExportSource(model, listed, options, dynamic_shapes)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from halfwise._errors import first_line, printable
+from halfwise._core import first_line, printable
 from halfwise.conversion._examples import Example, checked_file
 
 MAX_BYTES = 4 << 30
@@ -28,7 +28,7 @@ _TOO_MANY = (
 )
 
 
-def read(path: Path) -> list[Example]:
+def read_example_file(path: Path) -> list[Example]:
     """Return the examples in a file: one, or several with names like `0/x` and `1/x`."""
     suffix = checked_file(path, "examples", (".npz", ".safetensors"))
     try:
@@ -63,7 +63,7 @@ class _Archive(io.BufferedReader):
 
     is_opening = True
 
-    def read(self, size: int | None = -1) -> bytes:
+    def read_example_file(self, size: int | None = -1) -> bytes:
         if self.is_opening and size and size > MAX_INDEX_BYTES:
             raise ValueError(_TOO_MANY)
         return super().read(size)

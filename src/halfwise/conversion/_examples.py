@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from halfwise._errors import suggest
+from halfwise._core import suggest
 
 Example = tuple[Any, ...] | dict[str, Any]
 Feed = dict[str, Any]  # an example that was checked, with a value for each of the graph's inputs

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halfwise.conversion._constants import Contents
-from halfwise.policy._rules import OpRule
-from halfwise.policy._table import Kind, Trait, default_entry
+from halfwise.policy import Kind, OpRule, Trait, default_entry
 
 INPUT, OUTPUT, BOUNDARY = "<input>", "<output>", "<boundary>"
 

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from halfwise.conversion._graph import Node, Value, readers
-from halfwise.policy._names import op_set
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait, op_set
 
 Known = dict[Value, float]
 

@@ -4,7 +4,7 @@ import math
 import re
 
 from halfwise.conversion._graph import Node, Role
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait
 
 
 def sums_nothing(equation: str) -> bool:

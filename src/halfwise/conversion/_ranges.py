@@ -6,9 +6,9 @@ from collections.abc import Container, Mapping
 
 import torch
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.conversion._graph import INPUT, Graph, Node, Port, Role, Value
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait
 
 Ranges = Mapping[Value, float]  # the largest finite magnitude that each value took
 Headrooms = Mapping[Value, float]

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, final
 
-from halfwise._errors import printable, type_name
+from halfwise._core import printable, type_name
 from halfwise.conversion import _unmeasured
 from halfwise.conversion._graph import Role
 from halfwise.conversion._plan import Options, Plan

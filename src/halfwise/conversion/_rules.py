@@ -4,12 +4,17 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from halfwise._errors import warn
+from halfwise._core import warn
 from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node
-from halfwise.policy import Policy
-from halfwise.policy._module_patterns import ModulePatterns, unmatched_modules
-from halfwise.policy._rules import enclosing, op_patterns
-from halfwise.policy._table import Trait, default_entry
+from halfwise.policy import (
+    ModulePatterns,
+    Policy,
+    Trait,
+    default_entry,
+    enclosing,
+    op_patterns,
+    unmatched_modules,
+)
 
 
 class Force(enum.IntEnum):

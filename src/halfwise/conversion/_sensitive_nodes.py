@@ -5,11 +5,11 @@ Examples do not replace this: they may hold no padding, and no value near a roun
 
 import torch
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.conversion._constants import inspect
 from halfwise.conversion._graph import INPUT, Graph, Node, Role, Value, downstream, upstream
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
-from halfwise.policy._table import Kind, Trait, default_entry
+from halfwise.policy import Kind, Trait, default_entry
 
 _JOINS = {"add", "sub", "minimum", "where"}  # These apply a mask to attention scores.
 _FLOATS = ("float32", "float")

@@ -4,8 +4,16 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
-from halfwise._core import MOST_DRIFT, Progress, distance, has_nan, is_blank
-from halfwise._errors import PrecisionError, type_name, warn
+from halfwise._core import (
+    MOST_DRIFT,
+    PrecisionError,
+    Progress,
+    distance,
+    has_nan,
+    is_blank,
+    type_name,
+    warn,
+)
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Feed
 from halfwise.conversion._plan import Options, Plan, Planner

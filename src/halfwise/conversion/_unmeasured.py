@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from halfwise.conversion._graph import INPUT, OUTPUT, Graph, Node, Role, Value, downstream, upstream
 from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait
 
 REASON = "no example measured it"
 

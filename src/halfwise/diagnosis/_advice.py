@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.diagnosis import _findings as kinds
 from halfwise.diagnosis._records import Suspect
 from halfwise.diagnosis._wording import counted

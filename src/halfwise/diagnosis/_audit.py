@@ -8,15 +8,15 @@ from typing import final
 import torch
 from torch import nn
 
-from halfwise import _torch
-from halfwise._errors import first_line, type_name
+from halfwise._compat import torch_dispatch
+from halfwise._core import first_line, type_name
 from halfwise.diagnosis import _advice
 from halfwise.diagnosis._findings import Summary
 from halfwise.diagnosis._report import Report
 from halfwise.diagnosis._steps import Steps
 from halfwise.diagnosis._watch import Watch
-from halfwise.policy._policy import PolicyLike, as_policy
-from halfwise.runtime._mode import watching_ops
+from halfwise.policy import PolicyLike, as_policy
+from halfwise.runtime import watching_ops
 
 
 @final
@@ -81,7 +81,7 @@ class _Run:
         if isinstance(watch := self._state, Summary):
             return watch
         inspector = watch.inspector
-        with _torch.without_dispatch_modes(), _torch.without_modes():
+        with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_modes():
             inspector.follower.tie_loose_ends()
             layers = inspector.layers.layers()
         findings, probes = watch.ledger.findings(inspector.layers.largest_gradient)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import enable_reentrant_dispatch
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.diagnosis._ops import Op
 
 _DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
@@ -52,18 +52,22 @@ def restored(devices: list[str]) -> Iterator[None]:
 @functools.cache
 def is_composite(func: Any) -> bool:
     """Tell whether an op is nothing but calls of others."""
-    has_own = any(_torch.has_kernel(func, key) for key in _DEVICES.values())
-    return not has_own and _torch.has_kernel(func, "CompositeImplicitAutograd")
+    has_own = any(torch_dispatch.has_kernel(func, key) for key in _DEVICES.values())
+    return not has_own and torch_dispatch.has_kernel(func, "CompositeImplicitAutograd")
 
 
 @functools.cache
 def _without_rule(func: Any) -> list[str]:
-    return [name for name, key in _DEVICES.items() if not _torch.has_kernel(func, f"Autocast{key}")]
+    return [
+        name
+        for name, key in _DEVICES.items()
+        if not torch_dispatch.has_kernel(func, f"Autocast{key}")
+    ]
 
 
 def _is_called_as(name: str) -> bool:
     """Tell whether the running call spells this name. A mode never sees a wrapper itself."""
-    if (frame := _torch.dispatching_frame()) is None:
+    if (frame := torch_dispatch.dispatching_frame()) is None:
         return False
     steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
     # The function's name is loaded by an instruction that lies inside the call's own text.

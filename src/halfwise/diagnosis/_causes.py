@@ -22,7 +22,7 @@ from halfwise.diagnosis._findings import (
 from halfwise.diagnosis._ops import OpCall
 from halfwise.diagnosis._records import Record, Records, Suspect
 from halfwise.diagnosis._sites import Site, Sites
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait
 
 # Relative errors that are damage, and not just rounding.
 _KERNEL_ERROR = {torch.float16: 0.01, torch.bfloat16: 0.03}

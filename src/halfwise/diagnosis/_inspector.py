@@ -16,8 +16,8 @@ from halfwise.diagnosis._propagation import Follower
 from halfwise.diagnosis._records import Damage, Records, Suspect
 from halfwise.diagnosis._rerun import rerun, results
 from halfwise.diagnosis._sites import Site, Sites
-from halfwise.ops._floats import HALVES
-from halfwise.policy._table import Kind, Trait, default_entry
+from halfwise.ops import HALVES
+from halfwise.policy import Kind, Trait, default_entry
 
 # Values beyond this come from `finfo(x.dtype).min`, which fits whatever type the run has.
 _EXTREME = 1e38

@@ -15,12 +15,11 @@ from typing import Annotated, Any, get_args, get_origin
 
 import pydantic
 
-from halfwise._errors import printable
+from halfwise._core import printable
 from halfwise.diagnosis._findings import Summary
 from halfwise.diagnosis._portable import portable
 from halfwise.diagnosis._wording import Sources, shortened
-from halfwise.policy import Policy
-from halfwise.policy._file import refuse_newer
+from halfwise.policy import Policy, refuse_newer
 
 VERSION = 1
 MAX_BYTES = 64 << 20

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch, torch_tensors
 from halfwise._core import tensors_in
-from halfwise.policy._names import kernel_name
-from halfwise.policy._table import Kind, Trait, default_entry
+from halfwise.policy import Kind, Trait, default_entry, kernel_name
 
 # These ops save state that holds half values in bytes, which a wider run would misread.
 _OPAQUE = ("rnn", "cudnn", "miopen", "efficient_attention", "assert")
@@ -33,7 +32,7 @@ class Op(NamedTuple):
 
 @functools.cache
 def describe(func: Any) -> Op:
-    schema = _torch.schema(func)
+    schema = torch_dispatch.schema(func)
     library, _, spelling = schema.name.partition("::")
     name = kernel_name(spelling)
     entry, is_aten = default_entry(name), library == "aten"
@@ -67,7 +66,7 @@ def is_examinable(value: Any) -> bool:
         type(value) in (Tensor, nn.Parameter)
         and value.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
         and value.layout == torch.strided
-        and not (value.is_nested or value.is_meta or _torch.is_zero_tensor(value))
+        and not (value.is_nested or value.is_meta or torch_tensors.is_zero_tensor(value))
         and value.numel() > 0
     )
 

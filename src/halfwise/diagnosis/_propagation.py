@@ -16,7 +16,7 @@ from halfwise.diagnosis._findings import ROUNDING, STEP, UNDERFLOW
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._records import Damage, Records, Suspect, fills_block
 from halfwise.diagnosis._sites import Site
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait
 
 _HEALED = 0.01
 _MOST_SUSPECTS = 16

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import final
 
-from halfwise._errors import printable
-from halfwise._files import replacing
+from halfwise._core import printable, replacing
 from halfwise.diagnosis import _html, _text
 from halfwise.diagnosis._findings import Finding, Summary
 from halfwise.diagnosis._wording import Sources, read_sources

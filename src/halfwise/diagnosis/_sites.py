@@ -11,18 +11,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from halfwise import _torch
-from halfwise._errors import LIBRARIES, user_line
+from halfwise._compat import torch_autograd, torch_modules
+from halfwise._core import LIBRARIES, user_line
 from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STEP
 from halfwise.diagnosis._ops import Op
-from halfwise.policy import Policy
-from halfwise.policy._names import canonical
-from halfwise.runtime._observer import running_op
-from halfwise.training._backward import PreparedBackward
-from halfwise.training._derivatives import true_gradients
-from halfwise.training._loss_scale import Scaler
-from halfwise.training._step import Stepper
-from halfwise.training._update import Update
+from halfwise.policy import Policy, canonical
+from halfwise.runtime import running_op
+from halfwise.training import PreparedBackward, Scaler, Stepper, Update, true_gradients
 
 _HALFWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_TRAINING = os.path.join(_HALFWISE, "training", "")
@@ -97,15 +92,15 @@ class Sites:
 
     def current(self, op: Op) -> Site:
         """Return the site of the op that is being dispatched."""
-        node = _torch.running_node()
+        node = torch_autograd.running_node()
         modules: list[nn.Module] = []
         source = applier = function = ""
         name, self.policy = running_op.name, running_op.policy or self.policy
         is_ours = is_recomputing = is_stepping = False
         frame: FrameType | None = sys._getframe(2)
-        while frame and (node is None or frame.f_code is not _torch.ENGINE_CALL):
+        while frame and (node is None or frame.f_code is not torch_autograd.ENGINE_CALL):
             code = frame.f_code
-            if code is _torch.MODULE_CALL:
+            if code is torch_modules.MODULE_CALL:
                 modules.append(frame.f_locals["self"])
             elif op.is_cast and code.co_name in _LOADERS and code.co_filename == _MODULE:
                 names, name = frame.f_locals, _LOADERS[code.co_name]
@@ -153,10 +148,10 @@ class Sites:
         self._weights = None
 
     def _backward(self, node: Any, op: Op, source: str) -> Site:
-        if (leaf := _torch.leaf_of(node)) is not None:
+        if (leaf := torch_autograd.leaf_of(node)) is not None:
             path = (self.weight_name(leaf) or "").rpartition(".")[0]
             return Site(BACKWARD, path, source or user_line(), "accumulate_grad", op.name)
-        number = _torch.node_number(node)
+        number = torch_autograd.node_number(node)
         # Each thread numbers its own nodes. The maker is the one whose count is just past this.
         threads = [t for t, count in self._counts.items() if 0 < count - number <= _REMEMBERED]
         thread = min(threads, key=self._counts.__getitem__, default=None)
@@ -168,7 +163,7 @@ class Sites:
 
     def _remember(self, site: Site) -> None:
         """Give the site to every node made since the last op, which includes this op's."""
-        thread, count = threading.get_ident(), _torch.next_node_number()
+        thread, count = threading.get_ident(), torch_autograd.next_node_number()
         if thread not in self._made:
             self._made[thread], self._counts[thread] = [None] * _REMEMBERED, max(count - 1, 0)
         for number in range(max(self._counts[thread], count - _REMEMBERED), count):
@@ -193,7 +188,7 @@ class Sites:
 def module_arguments() -> list[Any]:
     """Return the innermost running module's arguments. A global hook sees none passed by name."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not _torch.MODULE_CALL:
+    while frame and frame.f_code is not torch_modules.MODULE_CALL:
         frame = frame.f_back
     return [frame.f_locals["args"], frame.f_locals["kwargs"]] if frame else []
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfwise import _torch
+from halfwise._compat import torch_autograd
 
 
 class Steps:
@@ -63,7 +63,7 @@ class Steps:
 
     def after_model(self, module: nn.Module, outputs: list[Tensor]) -> None:
         if self._infers:
-            nodes = {_torch.node_number(t.grad_fn) for t in outputs if t.grad_fn}
+            nodes = {torch_autograd.node_number(t.grad_fn) for t in outputs if t.grad_fn}
             self._last[module] = self.finished, nodes
 
     def before_optimizer(self) -> None:
@@ -89,7 +89,7 @@ def _descend_from(tensors: list[Tensor], nodes: set[int]) -> bool:
     oldest, waiting = min(nodes), [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
     seen = set(waiting)
     while waiting:
-        if (number := _torch.node_number(node := waiting.pop())) in nodes:
+        if (number := torch_autograd.node_number(node := waiting.pop())) in nodes:
             return True
         if number > oldest:
             fresh = {parent for parent, _ in node.next_functions if parent} - seen

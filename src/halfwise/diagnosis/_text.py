@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from halfwise._errors import printable
+from halfwise._core import printable
 from halfwise.diagnosis import _wording as wording
 from halfwise.diagnosis._findings import Finding, Summary
 from halfwise.diagnosis._wording import Sources

@@ -11,9 +11,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from halfwise import _torch, kernels
-from halfwise._core import tensors_in
-from halfwise._errors import first_line, type_name
+from halfwise import kernels
+from halfwise._compat import require, torch_autograd, torch_dispatch, torch_modules
+from halfwise._core import first_line, tensors_in, type_name
 from halfwise.diagnosis import _autocast, _ops
 from halfwise.diagnosis._findings import MISMATCH, STEP
 from halfwise.diagnosis._inspector import Inspector
@@ -22,13 +22,14 @@ from halfwise.diagnosis._ops import OpCall, floats
 from halfwise.diagnosis._records import Suspect
 from halfwise.diagnosis._sites import Site, Sites, module_arguments
 from halfwise.diagnosis._steps import Steps
-from halfwise.kernels._observe import observers
+from halfwise.kernels import observers
 
 
-class Watch(_torch.DispatchMode):
+class Watch(torch_dispatch.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module | None, target: torch.dtype | None, steps: Steps) -> None:
+        require("an audit")
         super().__init__()
         self.sites, self.steps = Sites(model), steps
         self.ledger = Ledger(self.sites)
@@ -41,7 +42,7 @@ class Watch(_torch.DispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, _torch.OPERATOR_TYPES):
+        if not isinstance(func, torch_dispatch.OPERATOR_TYPES):
             self.unchecked[func.name()] = "its inside is hidden"
             return func(*args, **kwargs)
         op = _ops.describe(func)
@@ -55,7 +56,7 @@ class Watch(_torch.DispatchMode):
         devices = _autocast.lost_devices(func, op)
         if devices and _autocast.is_composite(func):
             with torch.overrides.enable_reentrant_dispatch(), self:
-                return _torch.call_composite(func, args, kwargs)
+                return torch_dispatch.call_composite(func, args, kwargs)
         self.ledger.call = self.ops = self.ops + 1
         self.ledger.name_casts(site)
         self.steps.has_backward |= site.is_backward
@@ -112,10 +113,17 @@ class Watch(_torch.DispatchMode):
     def _examining(self, name: str) -> Iterator[None]:
         """Keep the audit's own work from being seen, and its failure from ending the run."""
         others = (
-            _torch.without_dispatch_modes if _torch.dispatch_modes() else contextlib.nullcontext
+            torch_dispatch.without_dispatch_modes
+            if torch_dispatch.dispatch_modes()
+            else contextlib.nullcontext
         )
         try:
-            with others(), _torch.without_modes(), _torch.without_autocast(), torch.no_grad():
+            with (
+                others(),
+                torch_dispatch.without_modes(),
+                torch_dispatch.without_autocast(),
+                torch.no_grad(),
+            ):
                 yield
         except Exception as error:
             self.unchecked.setdefault(name, first_line(error))
@@ -146,9 +154,9 @@ class Watch(_torch.DispatchMode):
                 self.ledger.confirm(suspect)
 
     def _is_outermost(self, module: nn.Module) -> bool:
-        if self not in _torch.dispatch_modes() or _torch.running_node() is not None:
+        if self not in torch_dispatch.dispatch_modes() or torch_autograd.running_node() is not None:
             return False
-        return module is self.sites.model or len(_torch.running_modules()) == 1
+        return module is self.sites.model or len(torch_modules.running_modules()) == 1
 
     def _before_module(self, module: nn.Module, _: Any) -> None:
         if self._is_outermost(module) and not self.sites.stepping:
@@ -156,40 +164,40 @@ class Watch(_torch.DispatchMode):
             inputs: list[Tensor] = []
             with self._examining("a model's input"):
                 inputs = tensors_in(module_arguments())
-            with _torch.without_modes():
+            with torch_dispatch.without_modes():
                 self.steps.before_model(module, inputs)
             self.ledger.step = self.steps.finished + 1
 
     def _after_module(self, module: nn.Module, _: Any, output: Any) -> None:
         if self._is_outermost(module):
-            with _torch.without_dispatch_modes(), self._examining("a model's output"):
+            with torch_dispatch.without_dispatch_modes(), self._examining("a model's output"):
                 self.steps.after_model(module, outputs := tensors_in(output))
                 for tensor in floats(outputs):
                     self.inspector.follower.reach(tensor)
 
     def _before_step(self, *_: Any) -> None:
-        if self in _torch.dispatch_modes():
+        if self in torch_dispatch.dispatch_modes():
             self.steps.before_optimizer()
             self.ledger.step = self.steps.finished + 1
             self.sites.stepping += 1
 
     def _after_step(self, *_: Any) -> None:
-        if self in _torch.dispatch_modes():
+        if self in torch_dispatch.dispatch_modes():
             self.sites.stepping = max(self.sites.stepping - 1, 0)
             self.steps.after_optimizer()
 
 
 def _run_kernel(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Watch a native kernel's PyTorch reference, but return the kernel's own bits."""
-    watches = [mode for mode in _torch.dispatch_modes() if isinstance(mode, Watch)]
+    watches = [mode for mode in torch_dispatch.dispatch_modes() if isinstance(mode, Watch)]
     if not watches or kernels.active() == "reference":
         return kernel(*args, **kwargs)
-    with _torch.without_dispatch_modes(), _torch.without_modes(), torch.no_grad():
+    with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_modes(), torch.no_grad():
         # The only tuple of tensors that a kernel takes holds running statistics, which it changes.
         copies = [_copied(argument) for argument in args]
     with kernels.use("reference"), torch.no_grad():
         twin = kernel(*copies, **kwargs)
-    with _torch.without_dispatch_modes():
+    with torch_dispatch.without_dispatch_modes():
         result = kernel(*args, **kwargs)
         for watch in watches:
             site = watch.sites.current(_ops.describe(torch.ops.aten.clone.default))

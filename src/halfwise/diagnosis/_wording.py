@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from halfwise._errors import printable
+from halfwise._core import printable
 from halfwise.diagnosis._findings import Finding, Summary
 
 LONGEST_QUOTE = 200

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from halfwise import _torch
+from halfwise._compat import torch_autograd
 from halfwise.distributed._reduce import Reduction
-from halfwise.policy._choices import choose_dtype
-from halfwise.runtime._mode import outside_policy
+from halfwise.policy import choose_dtype
+from halfwise.runtime import outside_policy
 
 _Job = tuple[Reduction, Future[Tensor]]
 
@@ -82,8 +82,8 @@ def reduce_hook(state: Reducer, bucket) -> Future[Tensor]:  # type: ignore[no-un
         else:
             state._exchanging = Reduction(buffer, state.dtype, True, state.group), future
     # With a static graph, the first pass sends its buckets after the last node, and waits at once.
-    is_last = bucket.is_last() or _torch.running_node() is None
+    is_last = bucket.is_last() or torch_autograd.running_node() is None
     # DDP can be told to leave out unused buckets, and the last may be one of them.
-    if is_last or not _torch.after_backward(state._drain):
+    if is_last or not torch_autograd.after_backward(state._drain):
         state._drain()
     return future

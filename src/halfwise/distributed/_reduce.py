@@ -7,11 +7,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch_distributed
-from halfwise._errors import type_name
+from halfwise._compat import torch_distributed
+from halfwise._core import type_name
 from halfwise.distributed._wire import Wire, empty
-from halfwise.policy._choices import choose, choose_dtype
-from halfwise.runtime._mode import outside_policy
+from halfwise.policy import choose, choose_dtype
+from halfwise.runtime import outside_policy
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -42,7 +42,7 @@ class Reduction:
         # The rows have been sent and are due to be overwritten, so one can hold the sum.
         total = self._wire.add(self._received, self._ranks if self._is_mean else 1, self._rows[:1])
         self._sent = self._wire.encode(total)
-        self._work = _torch_distributed.start_all_gather(self._received, self._sent, self._group)
+        self._work = torch_distributed.start_all_gather(self._received, self._sent, self._group)
 
     def finish(self) -> Tensor:
         """Wait for the sums, and write them to the tensor."""
@@ -81,14 +81,14 @@ def all_reduce(
     if (
         tensor.dtype not in _FLOATS
         or tensor.layout != torch.strided
-        or _torch_distributed.is_sharded(tensor)
+        or torch_distributed.is_sharded(tensor)
     ):
         raise TypeError(
             f"all_reduce needs a plain, dense float tensor, not a {type(tensor).__name__} of "
             f"{type_name(tensor.dtype)} in {tensor.layout}. Use torch.distributed.all_reduce."
         )
     wire = None if dtype is None or dtype == tensor.dtype else choose_dtype(dtype)
-    if not _torch_distributed.is_running():
+    if not torch_distributed.is_running():
         raise RuntimeError("There is no process group. Call hw.distributed.init() first.")
     if tensor.numel() and dist.get_world_size(group) > 1:
         with outside_policy(), torch.no_grad():

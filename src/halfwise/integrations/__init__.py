@@ -6,6 +6,8 @@ Each framework is imported when its name here is first used.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from halfwise.integrations._transformers_models import LanguageLoss as LanguageLoss
+
 __all__ = ["LightningPrecision", "prepare_accelerator", "prepare_trainer"]
 
 # The module of each name, and the extra that installs what it imports.

@@ -12,11 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from halfwise.integrations._owner import owner_of
-from halfwise.policy._policy import PolicyLike, as_policy
-from halfwise.runtime import autocast
-from halfwise.runtime._forward import stand_ins
-from halfwise.training import LossScale, PreparedOptimizer, Step, prepare
-from halfwise.training._loss_scale import as_loss_scale
+from halfwise.policy import PolicyLike, as_policy
+from halfwise.runtime import autocast, stand_ins
+from halfwise.training import LossScale, PreparedOptimizer, Step, as_loss_scale, prepare
 
 AnyAccelerator = TypeVar("AnyAccelerator", bound=Accelerator)
 

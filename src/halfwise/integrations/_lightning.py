@@ -14,14 +14,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfwise._errors import PrecisionError
+from halfwise._core import PrecisionError
 from halfwise.integrations._owner import owner_of
-from halfwise.policy._policy import PolicyLike, as_policy
-from halfwise.runtime import autocast
-from halfwise.runtime._forward import Ending, forward_of
-from halfwise.training import LossScale, PreparedOptimizer, prepare
-from halfwise.training._loss_scale import as_loss_scale
-from halfwise.training._schedulers import is_scheduler
+from halfwise.policy import PolicyLike, as_policy
+from halfwise.runtime import Ending, autocast, forward_of
+from halfwise.training import LossScale, PreparedOptimizer, as_loss_scale, is_scheduler, prepare
 
 # Lightning's names, which its model summary and throughput monitor read.
 _NAMES = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed", torch.float32: "32-true"}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_autograd
 from halfwise.training import PreparedOptimizer
 
 
@@ -27,5 +27,5 @@ def owner_of(loss: Tensor, optimizers: Sequence[PreparedOptimizer]) -> PreparedO
 
 
 def _leaves(loss: Tensor) -> set[Tensor]:
-    seen = _torch.nodes_behind([loss])
-    return {leaf for node in seen if (leaf := _torch.leaf_of(node)) is not None}
+    seen = torch_autograd.nodes_behind([loss])
+    return {leaf for node in seen if (leaf := torch_autograd.leaf_of(node)) is not None}

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 from transformers import Trainer
 
 from halfwise.integrations._accelerate import Adapter
-from halfwise.policy import Policy
-from halfwise.policy._policy import PolicyLike, as_policy
+from halfwise.policy import Policy, PolicyLike, as_policy
 from halfwise.runtime import autocast
 from halfwise.training import LossScale
 

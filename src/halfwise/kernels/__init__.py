@@ -9,6 +9,7 @@ reference uses no op that `torch.autocast` would narrow. The names here are shar
 from halfwise.kernels._dispatch import (
     active,
     are_forced,
+    binary,
     instruction_sets,
     is_tiny,
     load_error,
@@ -16,22 +17,13 @@ from halfwise.kernels._dispatch import (
     use,
 )
 from halfwise.kernels._memory import empty, new_like
+from halfwise.kernels._observe import observers
 from halfwise.kernels._survey import Memo, routine_kernels, survey
 from halfwise.kernels._tensors import are_plain, readable
+from halfwise.kernels._triton import describe as describe_gpu
 
 __all__ = [
-    "Memo",
-    "active",
-    "are_forced",
-    "are_plain",
-    "empty",
-    "instruction_sets",
-    "is_tiny",
-    "load_error",
-    "native_calls",
-    "new_like",
-    "readable",
-    "routine_kernels",
-    "survey",
-    "use",
-]
+    "Memo", "active", "are_forced", "are_plain", "binary", "describe_gpu", "empty",
+    "instruction_sets", "is_tiny", "load_error", "native_calls", "new_like", "observers",
+    "readable", "routine_kernels", "survey", "use",
+]  # fmt: skip

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfwise._environment import is_set
-from halfwise._errors import suggest, warn
+from halfwise._core import is_set, suggest, warn
 from halfwise.kernels._tensors import addressable, tracing
 
 _VARIABLE = "HALFWISE_KERNELS"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels import _dispatch
 
 Survey = Callable[..., tuple[Any, Any]]
@@ -43,4 +43,4 @@ class Memo(dict[Any, Any]):
 
 def routine_kernels() -> Any:
     """Return the native kernels if none were asked for by name, and nothing watches ops."""
-    return None if _torch.is_watched() or _dispatch.are_forced() else _dispatch.best
+    return None if torch_tensors.is_watched() or _dispatch.are_forced() else _dispatch.best

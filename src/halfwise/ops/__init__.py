@@ -6,5 +6,36 @@ Each family's file says what is special to its ops. Importing it registers that.
 import importlib
 import pkgutil
 
+from halfwise.ops._compute import warn_native
+from halfwise.ops._elementwise import chance_for
+from halfwise.ops._floats import (
+    FLOATS,
+    HALVES,
+    finite_mask,
+    float_tensors,
+    half_type,
+    map_call,
+    widest,
+)
+from halfwise.ops._gather import as_index, take as take_along
+from halfwise.ops._handlers import General, Handler, Settings
+from halfwise.ops._huge_pages import LARGE, cast_gradient, converted
+from halfwise.ops._op import Op, describe
+from halfwise.ops._product_rules import is_outer_product
+from halfwise.ops._products import cpu_multiplies
+from halfwise.ops._shortcuts import handler_for
+from halfwise.ops._tempered import (
+    beyond as beyond_length,
+    log_softmax as tempered_log_softmax,
+    softmax as tempered_softmax,
+)
+
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
+
+__all__ = [
+    "FLOATS", "HALVES", "LARGE", "General", "Handler", "Op", "Settings", "as_index",
+    "beyond_length", "cast_gradient", "chance_for", "converted", "cpu_multiplies", "describe",
+    "finite_mask", "float_tensors", "half_type", "handler_for", "is_outer_product", "map_call",
+    "take_along", "tempered_log_softmax", "tempered_softmax", "warn_native", "widest",
+]  # fmt: skip

@@ -9,9 +9,9 @@ from torch import Tensor
 from halfwise.ops._constants import rule_for_constants
 from halfwise.ops._floats import FLOATS, HALVES
 from halfwise.ops._handlers import Context, General, Handler
-from halfwise.ops._op import Floats, Op, provides
+from halfwise.ops._op import Floats, Op, implements, provides
 from halfwise.ops._shortcuts import plain_rule
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 _OPS = "add sub mul div eq ne lt le gt ge"
 # Both half types hold every number between these, give or take a rounding.
@@ -36,6 +36,14 @@ def _rule_for_complex(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str
 def _rule_for(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str | None:
     call = op, args, kwargs, floats
     return _rule_for_complex(*call) or rule_for_constants(*call)
+
+
+@implements(Tensor.__rdiv__)
+def _number_over(input: Tensor, other: Any) -> Any:
+    """The stock op takes the reciprocal first, which overflows float16 where the quotient fits."""
+    if input.dtype not in HALVES or not isinstance(other, int | float):
+        return NotImplemented
+    return (other / input.float()).to(input.dtype)
 
 
 @provides("handler", _OPS)

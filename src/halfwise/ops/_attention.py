@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch, _torch_kernels, kernels
+from halfwise import kernels
+from halfwise._compat import torch_autograd, torch_dispatch, torch_kernels, torch_tensors
 from halfwise.kernels.attention import (
     Attention,
     AttentionLaunch,
     attention_backward,
     attention_fits,
     attention_forward,
+    reference as formula,
 )
-from halfwise.kernels.attention import reference as formula
 from halfwise.kernels.dropout import draw_mask
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, is_chance, keep_scale
@@ -25,7 +26,7 @@ from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Op, implements, provides
 from halfwise.ops._rerun import counted, needs_rerun, rerun_gradients
 from halfwise.ops._shortcuts import plain_rule
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 _NAME = "scaled_dot_product_attention"
 _NUMBERS = {bool, int, float, type(None)}
@@ -59,7 +60,7 @@ def attention(
         return _laid_out(result, (query, key, value, None), enable_gqa)
     tensors = query, key, value, *(() if attn_mask is None else (attn_mask,))
     if not (
-        _torch.is_ordinary(*tensors)
+        torch_tensors.is_ordinary(*tensors)
         and all(tensor.is_cpu for tensor in tensors)
         and is_chance(dropout_p)
         and (dropout_p or _is_slow_in_half(query) or query.numel() <= _SMALL)
@@ -94,7 +95,7 @@ def attention(
 
 def _laid_out(result: Tensor, given: tuple[Any, ...], enable_gqa: Any) -> Tensor:
     """The result has the query's layout only where the stock op would fuse. Users `view` it."""
-    if result.is_contiguous() or _torch_kernels.fuses_attention(given, enable_gqa=enable_gqa):
+    if result.is_contiguous() or torch_kernels.fuses_attention(given, enable_gqa=enable_gqa):
         return result
     return result.contiguous()
 
@@ -134,7 +135,7 @@ class _RepeatedAttention(torch.autograd.Function):
         return *grads, None, None, None, None
 
 
-_apply_attention = _torch.direct_apply(_RepeatedAttention)
+_apply_attention = torch_autograd.direct_apply(_RepeatedAttention)
 
 
 def _gradients(ctx: Any, plan: Attention, grad: Tensor, *saved: Any) -> Any:
@@ -142,7 +143,7 @@ def _gradients(ctx: Any, plan: Attention, grad: Tensor, *saved: Any) -> Any:
     if needs_rerun(grad):
         function = functools.partial(formula.forward, plan, mask=mask, keep=keep)
         return rerun_gradients(function, inputs, ctx.needs_input_grad[:3], [grad])
-    with _torch.without_autocast():
+    with torch_dispatch.without_autocast():
         return counted(attention_backward, formula.backward, plan, grad, *saved)
 
 
@@ -159,7 +160,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             is_plain = {t.dtype for t in inputs} <= {half, torch.float32} and len(
                 {*map(id, inputs)}
             ) == 3
-            if half and is_plain and not _torch.is_watched() and inputs[0].numel() <= _SMALL:
+            if half and is_plain and not torch_tensors.is_watched() and inputs[0].numel() <= _SMALL:
                 args = tuple([t if t.dtype is half else t.to(dtype=half) for t in inputs])
                 if (result := attention(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -171,7 +172,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
 def _is_slow_in_half(query: Tensor) -> bool:
     """Without matrix tiles, a CPU's half attention is slower than its float32 attention."""
     return query.is_cpu and not (
-        "amx_tile" in _torch_kernels.cpu_features() and _products.cpu_multiplies(query.dtype)
+        "amx_tile" in torch_kernels.cpu_features() and _products.cpu_multiplies(query.dtype)
     )
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch, kernels
-from halfwise.kernels.take import reference as formula
-from halfwise.kernels.take import route_rows
+from halfwise import kernels
+from halfwise._compat import torch_tensors
+from halfwise.kernels.take import reference as formula, route_rows
 from halfwise.ops._gather import for_large_tables
 from halfwise.ops._op import implements, provides
 
@@ -35,7 +35,7 @@ def embedding_bag(
     """`F.embedding_bag` for sums and means, or `NotImplemented`."""
     tensors = [t for t in (input, weight, offsets, per_sample_weights) if t is not None]
     if not (
-        _torch.is_ordinary(*tensors)
+        torch_tensors.is_ordinary(*tensors)
         and all(map(kernels.readable, tensors))
         and input.dtype in _INDICES
         and weight.dim() == 2
@@ -102,7 +102,7 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sources, targets, factors = ctx.saved_tensors
-        route = _Route.apply if _torch.is_ordinary(grad) else formula.route_rows
+        route = _Route.apply if torch_tensors.is_ordinary(grad) else formula.route_rows
         return route(grad, targets, sources, factors, ctx.size), None, None, None, None
 
 

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._errors import warn
+from halfwise._core import warn
 from halfwise.ops._floats import HALVES, asked_type, cast, float_tensors, map_call, widest
 from halfwise.ops._op import Op
 from halfwise.ops._second_order import twice_differentiable
 from halfwise.ops._widen import widened
-from halfwise.policy._arguments import Args, Kwargs, with_torch_names
-from halfwise.policy._table import Kind
+from halfwise.policy import Args, Kind, Kwargs, with_torch_names
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
 _NOT_IN_HALF = ("not implemented for '", "Half without overflow", "BFloat16 without overflow")

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.ops._floats import HALVES, float_tensors, mask_limit, saturated
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Floats, Op, provides
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 # Ops that write a number they are given into their result.
 _WRITERS = """
@@ -134,6 +134,6 @@ def _finite_addend(addend: Any, sign: int, limit: float) -> Any:
     if addend.layout != torch.strided or addend.is_nested or not addend.numel():
         return addend
     added = addend.detach() if sign > 0 else -addend.detach()
-    if addend.is_cpu and _torch.is_ordinary(addend) and added.amin() > bound:
+    if addend.is_cpu and torch_tensors.is_ordinary(addend) and added.amin() > bound:
         return addend  # Elsewhere, asking would wait for the device.
     return addend.masked_fill((added <= bound) & (added > -math.inf), -sign * limit)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from halfwise import _torch, kernels
+from halfwise import kernels
+from halfwise._compat import torch_tensors
 from halfwise.kernels.dropout import apply_mask, draw_mask
 from halfwise.kernels.gelu import gelu as gelu_kernel
 from halfwise.ops._floats import HALVES
@@ -80,7 +81,7 @@ class _Masked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (keep,) = ctx.saved_tensors
-        if not _torch.is_ordinary(grad):
+        if not torch_tensors.is_ordinary(grad):
             return grad * (keep.float() * ctx.scale), None, None
         return _Masked.apply(grad, keep, ctx.scale), None, None
 
@@ -111,4 +112,4 @@ class _Gelu(torch.autograd.Function):
 
 
 def _is_served(input: Tensor) -> bool:
-    return input.is_cpu and _torch.is_ordinary(input) and input.numel() > 0
+    return input.is_cpu and torch_tensors.is_ordinary(input) and input.numel() > 0

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise._compat import torch_tensors
+from halfwise.policy import Args, Kwargs
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
 FLOATS = HALVES | {torch.float32, torch.float64}
@@ -101,7 +101,7 @@ def wants_gradient(floats: list[Tensor]) -> bool:
     """Tell whether a gradient may flow back to these tensors."""
     # Under `vmap` inside `grad`, `requires_grad` is false although one will.
     return torch.is_grad_enabled() and (
-        any(tensor.requires_grad for tensor in floats) or _torch.is_transforming()
+        any(tensor.requires_grad for tensor in floats) or torch_tensors.is_transforming()
     )
 
 

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels.take import take_backward
 from halfwise.kernels.take.index import resolve_index
 from halfwise.ops._floats import wants_gradient
 from halfwise.ops._huge_pages import handed_gradient, is_large, offer_to_add
 from halfwise.ops._op import Floats, Op, implements, provides
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 _LARGE_TABLE = 1 << 18
 
@@ -58,7 +58,7 @@ def embedding(
     if sparse:  # Its repeated rows are summed later, by the optimizer.
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         return F.embedding(input, weight, *options)
-    if scale_grad_by_freq or not _torch.is_ordinary(input, weight):
+    if scale_grad_by_freq or not torch_tensors.is_ordinary(input, weight):
         return NotImplemented
     result = _Embedding.apply(weight, input, padding_idx, max_norm, norm_type)
     if result.grad_fn and weight.dtype == torch.float32 and is_large(weight):
@@ -68,7 +68,7 @@ def embedding(
 
 def select(input: Tensor, index: Tensor, dim: int) -> Tensor:
     """`index_select` with an index of any shape, and a gradient that sums in float32."""
-    if _torch.is_ordinary(input, index):
+    if torch_tensors.is_ordinary(input, index):
         return _Select.apply(input, index, dim)
     return _select_stock(input.float(), index, dim).to(input.dtype)
 
@@ -129,7 +129,7 @@ class _Embedding(_Select):
 
 
 def _sum(slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None) -> Tensor:
-    if _torch.is_ordinary(slices):
+    if torch_tensors.is_ordinary(slices):
         return _Sum.apply(slices, index, size, dim, padding_idx)
     shape = (*slices.shape[:dim], size, *slices.shape[dim + 1 :])
     wide = _without_padding(slices, index, dim, padding_idx).float()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.ops._compute import compute, compute_fused, compute_in_place, compute_wide, stock
 from halfwise.ops._floats import (
     FLOATS,
@@ -21,12 +21,17 @@ from halfwise.ops._floats import (
     widest,
 )
 from halfwise.ops._op import Floats, Op
-from halfwise.policy import Policy
-from halfwise.policy._arguments import Args, Kwargs, with_torch_names
-from halfwise.policy._choices import RULES, choose
-from halfwise.policy._conditions import holds
-from halfwise.policy._rules import op_rules
-from halfwise.policy._table import Kind
+from halfwise.policy import (
+    RULES,
+    Args,
+    Kind,
+    Kwargs,
+    Policy,
+    choose,
+    holds,
+    op_rules,
+    with_torch_names,
+)
 
 _SIMPLE = (Kind.STOCK, Kind.PROMOTING)
 
@@ -108,7 +113,7 @@ class General:
             rule = special or (op.rule if half else "follow")
         dtypes = {tensor.dtype for tensor in floats}
         # torch's autocast is on only so that other code can see it. The casts are ours to make.
-        with _torch.without_autocast():
+        with torch_dispatch.without_autocast():
             if half and op.with_finite_addend:
                 if op.kind is not Kind.PRODUCT:
                     if op.in_place and floats[0].dtype in HALVES:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import kernels
+from halfwise._compat import torch_autograd, torch_tensors
 
 # Below this many elements, the allocator mostly hands back memory that it has used before.
 LARGE = 1 << 22
@@ -16,7 +17,9 @@ _LOOKUP = "halfwise_lookup"
 def is_large(tensor: Tensor) -> bool:
     """Tell whether results of this tensor's size are worth putting on huge pages."""
     size = tensor.numel()  # A traced one is no `int`, and comparing it would add a guard.
-    return type(size) is int and size >= LARGE and tensor.is_cpu and _torch.is_ordinary(tensor)
+    return (
+        type(size) is int and size >= LARGE and tensor.is_cpu and torch_tensors.is_ordinary(tensor)
+    )
 
 
 def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -46,8 +49,8 @@ def cast_gradient(cast: Any, grad: Tensor) -> Tensor | None:
     wide = converted(grad, cast.dtype)
     if is_large(grad) and not torch.is_grad_enabled() and wide.is_contiguous():
         lookup = cast.next_functions[0][0].metadata.get(_LOOKUP, lambda: None)()
-        number = _torch.backward_number()
-        if lookup is not None and lookup.handed[0] != number and _torch.will_run(lookup):
+        number = torch_autograd.backward_number()
+        if lookup is not None and lookup.handed[0] != number and torch_autograd.will_run(lookup):
             lookup.handed = number, wide
             return None
     return wide
@@ -60,6 +63,6 @@ def offer_to_add(lookup: Any) -> None:
 
 def handed_gradient(lookup: Any) -> Tensor | None:
     """Return the gradient that this backward pass has handed to a lookup. It takes none later."""
-    number = _torch.backward_number()
+    number = torch_autograd.backward_number()
     (when, grad), lookup.handed = lookup.handed, (number, None)
     return grad if when == number else None

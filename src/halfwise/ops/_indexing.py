@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels.take import add_slices
 from halfwise.kernels.take.index import resolve_index
 from halfwise.ops._gather import select
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Floats, Op, implements, provides
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
+from halfwise.policy import Args, Kind, Kwargs
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 _BASIC = frozenset({int, slice, type(None), type(...)})
@@ -41,7 +40,7 @@ def getitem(input: Tensor, key: Any) -> Any:
         and all(index.dtype in _INDEX_TYPES and index.dim() and index.numel() for index in indices)
         and all(index.is_cpu or index.device == input.device for index in indices)
         and all(isinstance(part, Tensor) or _is_basic(part) for part in parts)
-        and _torch.is_ordinary(input, *indices)
+        and torch_tensors.is_ordinary(input, *indices)
         and input.numel()
     ):
         return NotImplemented
@@ -103,7 +102,7 @@ class _Add(torch.autograd.Function):
 
 
 def _can_add(input: Tensor, dim: Any, index: Tensor, source: Tensor, alpha: Any) -> bool:
-    if not (_is_plain(input, dim, index) and _torch.is_ordinary(source)):
+    if not (_is_plain(input, dim, index) and torch_tensors.is_ordinary(source)):
         return False
     shape = list(input.shape)
     shape[dim] = index.numel()
@@ -120,7 +119,7 @@ def _can_add(input: Tensor, dim: Any, index: Tensor, source: Tensor, alpha: Any)
 
 def _is_plain(input: Tensor, dim: Any, index: Tensor) -> bool:
     return (
-        _torch.is_ordinary(input, index)
+        torch_tensors.is_ordinary(input, index)
         and isinstance(dim, int)
         and -input.dim() <= dim < input.dim()
         and index.dtype in _INDEX_TYPES
@@ -149,7 +148,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
     """`Tensor.unfold`. It stays a view, so overlapping windows cost no memory."""
     if step >= size:
         return input.unfold(dimension, size, step)
-    if not _torch.is_ordinary(input):
+    if not torch_tensors.is_ordinary(input):
         return NotImplemented
     return _Windows.apply(input, dimension, size, step)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
 from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
@@ -25,7 +25,7 @@ def cross_entropy(
 ) -> Any:
     """`F.cross_entropy` of half logits and class indices, in float32; else `NotImplemented`."""
     if not (
-        _torch.is_ordinary(input, target, weight)
+        torch_tensors.is_ordinary(input, target, weight)
         and input.dim() >= 2
         and input.numel()
         and target.dtype == torch.int64

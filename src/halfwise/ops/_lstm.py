@@ -9,9 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
-from halfwise.kernels.lstm import Steps, are_packed, lstm_backward, lstm_forward
-from halfwise.kernels.lstm import reference as formula
+from halfwise import kernels
+from halfwise._compat import torch_dispatch, torch_tensors
+from halfwise.kernels.lstm import (
+    Steps,
+    are_packed,
+    lstm_backward,
+    lstm_forward,
+    reference as formula,
+)
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, dropout, is_chance
 from halfwise.ops._op import implements
@@ -27,13 +33,16 @@ def lstm(*args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if isinstance(args[1], Tensor):
         rows, counts, states = args[:3]
-        if not _torch.is_ordinary(counts) or (counts.dim(), counts.dtype) != (1, torch.int64):
+        if not torch_tensors.is_ordinary(counts) or (counts.dim(), counts.dtype) != (
+            1,
+            torch.int64,
+        ):
             return NotImplemented
         sizes = counts.tolist()
         is_served = rows.dim() == 2 and _is_served(rows, sizes, states, layers)
         return _run(rows, sizes, states, layers) if is_served else NotImplemented
     input, states, batch_first = args[0], args[1], args[8]
-    if not _torch.is_ordinary(input) or input.dim() != 3:
+    if not torch_tensors.is_ordinary(input) or input.dim() != 3:
         return NotImplemented
     input = input.transpose(0, 1) if batch_first else input
     sizes = [input.shape[1]] * input.shape[0]
@@ -47,7 +56,7 @@ def lstm(*args: Any, **kwargs: Any) -> Any:
 def _is_served(input: Tensor, sizes: list[int], states: Any, layers: Layers) -> bool:
     tensors = input, *states, *layers.weights
     if not (
-        _torch.is_ordinary(*tensors)
+        torch_tensors.is_ordinary(*tensors)
         and all(t.is_cpu and t.dtype == input.dtype and t.numel() for t in tensors)
         and _products.cpu_multiplies(input.dtype)
         and kernels.active() != "reference"
@@ -113,7 +122,7 @@ class _Direction(torch.autograd.Function):
             run = functools.partial(_recur, formula.forward, ctx.steps)
             return tuple(rerun_gradients(lambda *wide: run(*wide)[:3], tensors, needs, grads))
         rows, _, _, input_weight, weight, *biases = tensors
-        with _torch.without_autocast():
+        with torch_dispatch.without_autocast():
             given: Any = *grads, weight, gates, old_cells
             by_gate, *firsts = counted(lstm_backward, formula.backward, ctx.steps, *given)
             by_bias = by_gate.sum(0) if any(needs[5:]) else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels.normalise import ChannelNorm, RowNorm
 from halfwise.ops._huge_pages import is_large
 from halfwise.ops._norm_formulas import Formulas, Grads
@@ -27,7 +27,7 @@ def second_derivative(
     if (
         torch.is_grad_enabled()
         or not is_large(input)
-        or not _torch.is_ordinary(*(t for t in directions if t is not None))
+        or not torch_tensors.is_ordinary(*(t for t in directions if t is not None))
         or (by_channel and not input.is_contiguous())
     ):
         return Formulas(plan, *saved).second(directions, wanted)

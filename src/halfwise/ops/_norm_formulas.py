@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels.normalise import ChannelNorm, RowNorm
 
 Grads = Sequence[Tensor | None]
@@ -75,7 +75,7 @@ class Formulas:
         p = w.new_zeros(()) if along_w is None else self._parameter(along_w)
         q = w.new_zeros(()) if along_b is None else self._parameter(along_b)
         # Under vmap, a sum cannot be updated in place by a term with more batch dimensions.
-        add = Tensor.addcmul_ if _torch.is_ordinary(g, v, p, q) else Tensor.addcmul
+        add = Tensor.addcmul_ if torch_tensors.is_ordinary(g, v, p, q) else Tensor.addcmul
         by_g = by_x = by_w = None
         wr = w * r
         if self._fixed:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import kernels
+from halfwise._compat import torch_autograd, torch_dispatch, torch_tensors
 from halfwise.kernels.normalise import ChannelNorm, NormLaunch, RowNorm, norm_backward, norm_forward
 from halfwise.ops._norm_blocks import second_derivative
 from halfwise.ops._norm_formulas import Formulas
@@ -37,7 +38,7 @@ def normalise(
     options: Any = None,
 ) -> Tensor:
     """Run a norm whose arguments have been checked. With `options`, `repeated` knows it after."""
-    with _torch.without_autocast():
+    with torch_dispatch.without_autocast():
         if torch.is_grad_enabled() and (
             input.requires_grad
             or (weight is not None and weight.requires_grad)
@@ -96,13 +97,13 @@ class _RepeatedNorm(torch.autograd.Function):
         return *grads, None, None, None
 
 
-_apply_norm = _torch.direct_apply(_RepeatedNorm)
+_apply_norm = torch_autograd.direct_apply(_RepeatedNorm)
 
 
 def _gradients(ctx: Any, plan: Any, grad: Tensor, saved: Any) -> Any:
     wanted = ctx.needs_input_grad[:3]
-    if not _torch.is_ordinary(grad):
-        with _torch.without_autocast():
+    if not torch_tensors.is_ordinary(grad):
+        with torch_dispatch.without_autocast():
             return Formulas(plan, grad, *saved).first(wanted)
     if torch.is_grad_enabled():
         return _NormGradient.apply(grad, *saved, plan, wanted)
@@ -131,7 +132,7 @@ class _NormGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
-        with _torch.without_autocast():
+        with torch_dispatch.without_autocast():
             wanted = ctx.needs_input_grad[:3]
             grads = second_derivative(ctx.plan, ctx.saved_tensors, directions, wanted)
         return *grads, None, None, None, None

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels.normalise import ChannelNorm, RowNorm
 from halfwise.kernels.transpose import layout_of
 from halfwise.ops._floats import HALVES
 from halfwise.ops._normalise import normalise, repeated
 from halfwise.ops._op import Op, implements, provides
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 _PARAMETER_TYPES = HALVES | {torch.float32}
 # PyTorch takes the epsilon of the type that it computes in.
@@ -190,7 +190,7 @@ def _serves(input: Tensor, shape: Any, eps: Any, parameters: Sequence[Tensor | N
 
 def _serves_rows(input: Tensor, shape: Any, eps: Any, *parameters: Tensor | None) -> bool:
     return (
-        _torch.is_ordinary(input, *parameters)
+        torch_tensors.is_ordinary(input, *parameters)
         and isinstance(shape, tuple | list)
         and {type(size) for size in shape} == {int}
         and input.shape[-len(shape) :] == tuple(shape)
@@ -200,7 +200,7 @@ def _serves_rows(input: Tensor, shape: Any, eps: Any, *parameters: Tensor | None
 
 def _serves_channels(input: Tensor, eps: Any, *parameters: Tensor | None) -> bool:
     return (
-        _torch.is_ordinary(input, *parameters)
+        torch_tensors.is_ordinary(input, *parameters)
         and input.dim() >= 2
         and _serves(input, (input.shape[1],), eps, parameters)
     )

@@ -8,11 +8,18 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.ops._floats import wants_gradient
-from halfwise.policy._arguments import Args, Kwargs, argument
-from halfwise.policy._names import canonical, catalogue, is_in_place
-from halfwise.policy._table import Kind, default_entry
+from halfwise.policy import (
+    Args,
+    Kind,
+    Kwargs,
+    argument,
+    canonical,
+    catalogue,
+    default_entry,
+    is_in_place,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Floats = list[Tensor]
@@ -111,8 +118,8 @@ def implements(*funcs: Callable[..., Any]) -> Callable[[Function], Function]:
 def describe(func: Callable[..., Any]) -> Op:
     """Look a function up in the op table. One that is not PyTorch's own is left untouched."""
     spelling = getattr(func, "__name__", "")
-    if isinstance(func, _torch.OPERATOR_TYPES):
-        namespace, _, spelling = _torch.operator_name(func).partition("::")
+    if isinstance(func, torch_dispatch.OPERATOR_TYPES):
+        namespace, _, spelling = torch_dispatch.operator_name(func).partition("::")
         if namespace != "aten":
             return Op(func, f"{namespace}::{spelling}", "follow", Kind.UNTOUCHED)
     name = canonical(spelling)
@@ -121,4 +128,5 @@ def describe(func: Callable[..., Any]) -> Op:
     if name not in catalogue() or not is_ours or home.startswith(_NOT_OPS):
         return Op(func, "", "follow", Kind.UNTOUCHED, **_PARTS.get(func, {}))  # type: ignore[arg-type]
     parts: dict[str, Any] = _PARTS.get(name, {}) | _PARTS.get(func, {})
-    return Op(func, name, *default_entry(name), is_in_place(spelling), **parts)
+    entry = default_entry(name)
+    return Op(func, name, entry.rule, entry.kind, is_in_place(spelling), **parts)

@@ -6,15 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch
-from halfwise.kernels.max_pool import Pool, max_pool_backward, max_pool_forward, pooled_size
-from halfwise.kernels.max_pool import reference as pool_formula
+from halfwise._compat import torch_tensors
+from halfwise.kernels.max_pool import (
+    Pool,
+    max_pool_backward,
+    max_pool_forward,
+    pooled_size,
+    reference as pool_formula,
+)
 from halfwise.kernels.transpose import channels_first, layout_of
 from halfwise.ops._floats import as_numbers
 from halfwise.ops._op import Floats, Op, implements, provides
 from halfwise.ops._rerun import needs_rerun
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
+from halfwise.policy import Args, Kind, Kwargs
 
 _LEAST_POOLED = 1 << 12
 
@@ -35,7 +39,7 @@ def max_pool2d(
     numbers = [_per_axis(value) for value in (kernel_size, stride, padding)]
     if ceil_mode or return_indices or _per_axis(dilation) != (1, 1) or not all(numbers):
         return NotImplemented
-    if not (input.is_cpu and _torch.is_ordinary(input) and input.dim() == 4):
+    if not (input.is_cpu and torch_tensors.is_ordinary(input) and input.dim() == 4):
         return NotImplemented
     if input.shape[1] < 2 or input.numel() < _LEAST_POOLED:  # The kernel works across channels.
         return NotImplemented

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch, torch_tensors
 from halfwise.ops._floats import as_numbers, half_type, wants_gradient
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Floats, Op, provides
 from halfwise.ops._products import cpu_multiplies, most_for_stock
 from halfwise.ops._shortcuts import plain_rule
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
+from halfwise.policy import Args, Kind, Kwargs
 
 _CONVOLUTIONS = (
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution"
@@ -61,13 +60,13 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
         bias = args[0] if first else args[2] if len(args) > 2 else None
         if (
             type(left) is not Tensor
-            or _torch.is_watched()
+            or torch_tensors.is_watched()
             or type(right) not in _PLAIN
             or left is right
             or left.layout is not torch.strided
             or right.layout is not torch.strided
             or left.is_nested
-            or type(_torch.viewed(left)) is nn.Parameter
+            or type(torch_tensors.viewed(left)) is nn.Parameter
             or (half := half_type(left)) is None
             or (left.dtype is not half and left.dtype is not torch.float32)
             or (right.dtype is not half and right.dtype is not torch.float32)
@@ -149,7 +148,7 @@ def _is_narrow(op: Op, args: Args, kwargs: Kwargs) -> bool:
 
 @provides("rule_for", _MATRIX_PRODUCTS)
 def _default_rule(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str | None:
-    if op.name != "linear" and _torch.is_called_by_solver():
+    if op.name != "linear" and torch_dispatch.is_called_by_solver():
         return "float32"
     return "follow" if is_outer_product(op, args, kwargs, floats) else None
 

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, _torch_kernels, kernels
-from halfwise._environment import is_set
+from halfwise import kernels
+from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
+from halfwise._core import is_set
 from halfwise.ops._floats import HALVES
 from halfwise.ops._huge_pages import LARGE
 from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun
-from halfwise.policy._choices import choose
+from halfwise.policy import choose
 
 # Operands are widened a tile at a time, so that a large weight never has a float32 copy.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 1024, 1024, 2048
@@ -37,7 +38,7 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     setting = _setting()
     if setting != "auto":
         return setting == "stock"
-    return _torch_kernels.cpu_multiplies(dtype) and _torch_kernels.uses_onednn()
+    return torch_kernels.cpu_multiplies(dtype) and torch_kernels.uses_onednn()
 
 
 def most_for_stock(op: str, weight: Tensor, half: torch.dtype) -> int:
@@ -47,7 +48,7 @@ def most_for_stock(op: str, weight: Tensor, half: torch.dtype) -> int:
         return 0
     if not cpu_multiplies(half):
         # oneDNN sums in float32 even where it emulates the type, which on a tiny product is quick.
-        emulates = _torch_kernels.onednn_takes(half) and _torch_kernels.uses_onednn()
+        emulates = torch_kernels.onednn_takes(half) and torch_kernels.uses_onednn()
         is_tiny = emulates and _setting() == "auto" and kernels.is_tiny(size)
         return _MOST_EMULATED // size if is_tiny else 0
     if op.startswith("conv"):
@@ -90,7 +91,7 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
 
 def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False) -> Any:
     """Return `left @ right + bias`, or `NotImplemented`. If `flips`, `right` is transposed."""
-    if not (left.is_cpu and _torch.is_ordinary(left, right, bias)):
+    if not (left.is_cpu and torch_tensors.is_ordinary(left, right, bias)):
         return NotImplemented
     shape, dtype = left.shape, left.dtype
     if len(shape) < 2 or right.dim() != 2:
@@ -110,7 +111,7 @@ def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False
     results = size // depth * columns
     if max(weights, results) >= LARGE or not cpu_multiplies(dtype):
         return _Product.apply(left, right, bias, flips)
-    if bias is not None and results >= _LEAST_WITH_BIAS and _torch_kernels.fuses_bias(right):
+    if bias is not None and results >= _LEAST_WITH_BIAS and torch_kernels.fuses_bias(right):
         return _Linear.apply(left, right, bias, flips)
     return NotImplemented
 
@@ -126,7 +127,7 @@ class _Linear(torch.autograd.Function):
         needs = ctx.needs_input_grad
         ctx.save_for_backward(left if needs[1] else None, right if needs[0] else None)
         ctx.flips = flips
-        return _torch_kernels.fused_linear(left, right if flips else right.t(), bias)
+        return torch_kernels.fused_linear(left, right if flips else right.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -134,7 +135,7 @@ class _Linear(torch.autograd.Function):
         *batch, columns = grad.shape
         rows = grad.reshape(-1, columns)
         grad_left = grad_right = None
-        with _torch.without_autocast():
+        with torch_dispatch.without_autocast():
             grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
             if right is not None:
                 grad_left = rows.mm(right if ctx.flips else right.t()).view(*batch, -1)
@@ -163,7 +164,7 @@ class _Product(torch.autograd.Function):
         left, right = ctx.saved_tensors
         rows = grad.reshape(-1, grad.shape[-1])
         grad_left = grad_right = grad_bias = None
-        with _torch.without_autocast():
+        with torch_dispatch.without_autocast():
             live = _live_rows(rows) if ctx.is_large and not needs_rerun(grad) else None
             rows = rows if live is None else rows.index_select(0, live)
             if ctx.needs_input_grad[2]:  # First, while the gradient is in the cache.
@@ -202,7 +203,7 @@ def _live_rows(rows: Tensor) -> Tensor | None:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """Return the product of two matrices, rounded once, by the kernel that suits this CPU."""
-    if left.dtype not in HALVES or not _torch.is_ordinary(left, right):
+    if left.dtype not in HALVES or not torch_tensors.is_ordinary(left, right):
         return (left.float() @ right.float()).to(left.dtype)
     if len(left) * right.shape[1] < LARGE and cpu_multiplies(left.dtype):
         return torch.mm(left, right)

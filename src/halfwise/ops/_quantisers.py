@@ -3,8 +3,7 @@
 from typing import Any
 
 from halfwise.ops._op import Floats, Op, provides
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
+from halfwise.policy import Args, Kind, Kwargs
 
 _OPS = """
     fake_quantize_per_tensor_affine fake_quantize_per_channel_affine

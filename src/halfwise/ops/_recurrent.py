@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from halfwise import _torch, _torch_kernels
+from halfwise._compat import torch_kernels, torch_tensors
 from halfwise.ops._op import Op, provides
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -45,7 +45,7 @@ def _with_packed_weights(op: Op, originals: Args, args: Args) -> Args:
     before, layers = layers_of(originals), layers_of(args)
     if not (before and layers and layers.weights[0].is_cuda):
         return args
-    if not _torch.is_ordinary(*layers.weights):
+    if not torch_tensors.is_ordinary(*layers.weights):
         return args
     if len({weight.untyped_storage().data_ptr() for weight in layers.weights}) == 1:
         return args
@@ -55,7 +55,5 @@ def _with_packed_weights(op: Op, originals: Args, args: Args) -> Args:
     inputs, recurrent = weights[:2]
     hidden = inputs.shape[0] // _GATES[op.name]
     sizes = inputs.shape[1], hidden, 0 if recurrent.shape[1] == hidden else recurrent.shape[1]
-    _torch_kernels.pack_cudnn_weights(
-        op.name, weights, sizes, layers.depth, layers.is_bidirectional
-    )
+    torch_kernels.pack_cudnn_weights(op.name, weights, sizes, layers.depth, layers.is_bidirectional)
     return tuple(weights if arg is layers.weights else arg for arg in args)

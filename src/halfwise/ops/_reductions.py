@@ -6,8 +6,7 @@ from torch import Tensor
 
 from halfwise.ops._floats import as_numbers
 from halfwise.ops._op import Floats, Op, provides
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
+from halfwise.policy import Args, Kind, Kwargs
 
 _LONGEST_IN_ORDER = 1 << 20
 

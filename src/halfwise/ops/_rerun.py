@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch, torch_tensors
 from halfwise.ops._floats import float_tensors, widest
 
 
 def needs_rerun(*grads: Tensor | None) -> bool:
     """Tell whether a backward pass that was given these has to be made of PyTorch ops."""
-    return torch.is_grad_enabled() or not _torch.is_ordinary(*grads)
+    return torch.is_grad_enabled() or not torch_tensors.is_ordinary(*grads)
 
 
 def counted(kernel: Callable[..., Any], formula: Callable[..., Any], *arguments: Any) -> Any:
     """Return a native kernel's result. A FLOP counter cannot see it, so it is shown the formula."""
-    if _torch.is_counting_flops():
-        with _torch.without_autocast():
+    if torch_dispatch.is_counting_flops():
+        with torch_dispatch.without_autocast():
             formula(*arguments)
     return kernel(*arguments)
 
@@ -35,7 +35,7 @@ def rerun_gradients(
     """
     create_graph = torch.is_grad_enabled()
     dtype = widest([torch.float32, *(tensor.dtype for tensor in inputs)])
-    with torch.enable_grad(), _torch.without_autocast():
+    with torch.enable_grad(), torch_dispatch.without_autocast():
         wide = [tensor.to(dtype, copy=True) for tensor in inputs]
         pairs = [
             (output, grad.to(dtype))

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.ops._floats import float_tensors, map_call
 from halfwise.ops._op import Op
 from halfwise.ops._rerun import rerun_gradients
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 
 def twice_differentiable(
@@ -19,7 +19,7 @@ def twice_differentiable(
     """Return `run(args, kwargs)`. If a graph of its backward is wanted, the op reruns unfused."""
     inputs = list({id(t): t for t in float_tensors((*args, *kwargs.values()))}.values())
     live = [tensor for tensor in inputs if tensor.requires_grad]
-    if not (live and torch.is_grad_enabled() and _torch.is_ordinary(*inputs)):
+    if not (live and torch.is_grad_enabled() and torch_tensors.is_ordinary(*inputs)):
         return run(args, kwargs)
     if op.drops and op.drops(op, args, kwargs):
         return run(args, kwargs)

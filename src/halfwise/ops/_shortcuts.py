@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.ops._compute import stock
 from halfwise.ops._floats import HALVES, half_type
 from halfwise.ops._handlers import Context, General, Handler, Settings
 from halfwise.ops._op import Op
-from halfwise.policy._arguments import Args, Kwargs, with_torch_names
-from halfwise.policy._names import op_set
-from halfwise.policy._table import Kind
+from halfwise.policy import Args, Kind, Kwargs, op_set, with_torch_names
 
 # A set of float types, as bits.
 _BITS = {torch.float32: 1, torch.float64: 2, torch.float16: 4, torch.bfloat16: 8}
@@ -79,7 +77,7 @@ def _stock_if_sound(op: Op, rule: str, general: General) -> Handler:
     """Call the stock op if no input is half, or if all are of one half type that it rounds once."""
     if not (served := _served(op, rule)):
         return general
-    func, without_autocast = op.func, _torch.without_autocast
+    func, without_autocast = op.func, torch_dispatch.without_autocast
 
     def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
         found = _types(args) | _types(kwargs.values()) if kwargs else _types(args)
@@ -120,7 +118,7 @@ def _kernel_first(op: Op, otherwise: Handler) -> Handler:
             if result is not NotImplemented:
                 return result
             if is_optional:
-                with _torch.without_autocast():
+                with torch_dispatch.without_autocast():
                     return stock(op, args, kwargs, op.in_place)
         return otherwise(args, kwargs, context)
 

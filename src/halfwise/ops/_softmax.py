@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.kernels.softmax import softmax_backward, softmax_forward
 from halfwise.ops import _tempered
 from halfwise.ops._floats import HALVES
@@ -31,7 +31,7 @@ def softmax(
         and type(dim) is int
         and -rank <= dim < rank
         and 1e-30 < temperature < 1e30  # Its reciprocal is a float32.
-        and _torch.is_ordinary(input)
+        and torch_tensors.is_ordinary(input)
     ):
         return NotImplemented
     options = dim % rank, bool(log), float(temperature)

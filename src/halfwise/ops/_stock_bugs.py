@@ -8,27 +8,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch, _torch_kernels
+from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
 from halfwise.ops._op import implements, provides
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
 
 
-@provides("stand_in", _torch_kernels.weight_norm)
+@provides("stand_in", torch_kernels.weight_norm)
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel treats the norm as a constant in its second derivative.
 
     The public layers get the true one. A direct call of the private op keeps PyTorch's, so that it
     agrees with the same call in float64.
     """
-    if not _torch.is_called_by_weight_norm():
-        return _torch_kernels.weight_norm(v, g, dim)
+    if not torch_dispatch.is_called_by_weight_norm():
+        return torch_kernels.weight_norm(v, g, dim)
     return _WeightNorm.apply(v, g, dim) if _is_fusable(v, g, dim) else _formula(v, g, dim)
 
 
-@implements(_torch_kernels.weight_norm)
+@implements(torch_kernels.weight_norm)
 def _half_weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     """On the CPU the fused half kernels sum in float32 and round once, so they need no copies."""
-    is_served = v.is_cpu and _is_fusable(v, g, dim) and _torch.is_called_by_weight_norm()
+    is_served = v.is_cpu and _is_fusable(v, g, dim) and torch_dispatch.is_called_by_weight_norm()
     return _WeightNorm.apply(v, g, dim) if is_served else NotImplemented
 
 
@@ -38,7 +38,7 @@ def _formula(v: Tensor, g: Tensor, dim: int) -> Tensor:
 
 def _is_fusable(v: Tensor, g: Tensor, dim: int) -> bool:
     return (
-        _torch.is_ordinary(v, g)
+        torch_tensors.is_ordinary(v, g)
         and (v.is_cpu or v.is_cuda)
         and (dim, v.dtype, v.device) == (0, g.dtype, g.device)
         and v.dim() > 1
@@ -52,7 +52,7 @@ class _WeightNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, v: Tensor, g: Tensor, dim: int) -> Tensor:
-        weight, norms = _torch_kernels.fused_weight_norm(v.contiguous(), g.contiguous(), dim)
+        weight, norms = torch_kernels.fused_weight_norm(v.contiguous(), g.contiguous(), dim)
         ctx.dim = dim
         ctx.save_for_backward(v, g, norms)
         return weight
@@ -64,12 +64,12 @@ class _WeightNorm(torch.autograd.Function):
             formula = functools.partial(_formula, dim=ctx.dim)
             return tuple(rerun_gradients(formula, [v, g], ctx.needs_input_grad, [grad]))
         tensors = (tensor.contiguous() for tensor in (grad, v, g, norms))
-        return *_torch_kernels.fused_weight_norm_backward(*tensors, ctx.dim), None
+        return *torch_kernels.fused_weight_norm_backward(*tensors, ctx.dim), None
 
 
 def _group_norm(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """On the CPU, the channels-last kernel cancels at a large mean, and can crash in backward."""
-    if not (input.is_cpu and _torch.is_ordinary(input)) or input.is_contiguous():
+    if not (input.is_cpu and torch_tensors.is_ordinary(input)) or input.is_contiguous():
         return stock(input, *args, **kwargs)
     return torch.empty_like(input).copy_(stock(input.contiguous(), *args, **kwargs))
 

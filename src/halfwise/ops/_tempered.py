@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise.ops._gather import as_index
 
 
@@ -45,7 +45,7 @@ def beyond(length: Any, input: Tensor, dim: int) -> Tensor:
             f"length has shape {tuple(length.shape)}, but the rows along dim {dim} of the input "
             f"have shape {rows}. Give it that shape, or its leading dimensions."
         )
-    if length.is_cpu and _torch.is_ordinary(length):
+    if length.is_cpu and torch_tensors.is_ordinary(length):
         bad = length[(length < 0) | (length > size)]
         if bad.numel():
             raise ValueError(f"A length must be from 0 to {size}, not {int(bad[0])}.")

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise import _torch_kernels
+from halfwise._compat import torch_kernels
 from halfwise.ops._op import provides
 from halfwise.ops._recurrent import layers_of
 
@@ -40,7 +40,7 @@ def attention(
         if is_causal:  # Some fused kernels take both, but the math op refuses.
             visible = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
             attn_mask, is_causal = torch.where(visible, attn_mask, -math.inf), False
-    return _torch_kernels.math_attention(
+    return torch_kernels.math_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]
 

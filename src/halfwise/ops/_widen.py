@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import kernels
+from halfwise._compat import torch_autograd, torch_tensors
 from halfwise.ops._floats import asked_type, cast, map_call
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise.policy import Args, Kwargs
 
 
 def widened(
@@ -71,9 +72,9 @@ class _Widen(torch.autograd.Function):
 
 def _can_save_narrow(copies: list[tuple[Tensor, Tensor]]) -> bool:
     return (
-        _torch.is_ordinary(*(original for original, _ in copies))
+        torch_tensors.is_ordinary(*(original for original, _ in copies))
         and not kernels.is_tiny(sum(copy.numel() for _, copy in copies))
-        and _torch.saved_tensor_hooks_allowed()
+        and torch_autograd.saved_tensor_hooks_allowed()
         and not any(original.is_meta or original.is_inference() for original, _ in copies)
     )
 
@@ -86,7 +87,7 @@ class _SaveNarrow(torch.autograd.graph.saved_tensors_hooks):
     """
 
     def __init__(self, copies: list[tuple[Tensor, Tensor]]) -> None:
-        save, load = _torch.top_saved_tensor_hooks() or (_save, _load)
+        save, load = torch_autograd.top_saved_tensor_hooks() or (_save, _load)
         # The graph keeps both hooks alive, so they may hold no tensor once the op has run.
         self._by_address = by_address = {
             copy.untyped_storage().data_ptr(): (original, copy)
@@ -95,11 +96,15 @@ class _SaveNarrow(torch.autograd.graph.saved_tensors_hooks):
         }
 
         def pack(tensor: Tensor) -> Any:
-            address = tensor.untyped_storage().data_ptr() if _torch.is_ordinary(tensor) else 0
+            address = (
+                tensor.untyped_storage().data_ptr() if torch_tensors.is_ordinary(tensor) else 0
+            )
             if address not in by_address:
                 return save(tensor), None
             original, copy = by_address[address]
-            if _torch.version(copy) or copy.dtype != tensor.dtype:  # no longer the same values
+            if (
+                torch_tensors.version(copy) or copy.dtype != tensor.dtype
+            ):  # no longer the same values
                 return save(tensor), None
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
             return save(original), (copy.dtype, copy.stride(), view)
@@ -121,16 +126,16 @@ class _SaveNarrow(torch.autograd.graph.saved_tensors_hooks):
 
 
 def _save(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), _torch.version(tensor)
+    return tensor.detach(), torch_tensors.version(tensor)
 
 
 def _load(saved: tuple[Tensor, int]) -> Tensor:
     # Under hooks, autograd leaves this check to us.
     tensor, version = saved
-    if _torch.version(tensor) != version:
+    if torch_tensors.version(tensor) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is at version "
-            f"{_torch.version(tensor)}; expected version {version}."
+            f"{torch_tensors.version(tensor)}; expected version {version}."
         )
     return tensor

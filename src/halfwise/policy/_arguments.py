@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.policy._names import catalogue
 
 Args = tuple[Any, ...]
@@ -50,4 +50,4 @@ def _signatures(op: str, func: Callable[..., Any]) -> list[_Signature]:
         if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
             return [[(p.name, p.kind is p.KEYWORD_ONLY, p.default) for p in parameters]]
     own_name = getattr(func, "__name__", op).partition(".")[0]
-    return [*_torch.aten_signatures(own_name)] or [*_torch.aten_signatures(op)]
+    return [*torch_dispatch.aten_signatures(own_name)] or [*torch_dispatch.aten_signatures(op)]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from halfwise._errors import suggest
+from halfwise._core import suggest
 
 RULES = ("half", "float32", "follow")
 MODULE_RULES = ("half", "float32")

@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from halfwise._files import replacing
+from halfwise._core import replacing
 from halfwise.policy._choices import choose
 from halfwise.policy._rules import keyed, op_key
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from halfwise._errors import suggest
+from halfwise._core import suggest
 from halfwise.policy._rules import enclosing, specificity
 
 # As `fnmatch` reads them: a `]` that comes first in a set is a member of it.

@@ -9,7 +9,7 @@ from typing import Any, final
 
 import torch
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.policy import _file
 from halfwise.policy._choices import ACCUMULATORS, WEIGHTS, choose, choose_dtype
 from halfwise.policy._rules import OpRule, checked_modules, checked_ops

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from halfwise._errors import suggest
+from halfwise._core import suggest
 from halfwise.policy._arguments import argument_names
 from halfwise.policy._choices import MODULE_RULES, RULES, choose
 from halfwise.policy._conditions import When

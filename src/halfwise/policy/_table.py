@@ -93,12 +93,9 @@ class Trait(enum.Enum):
         return self in default_entry(op).traits
 
 
-class _Default(NamedTuple):
+class Entry(NamedTuple):
     rule: str
     kind: Kind
-
-
-class Entry(_Default):
     traits: tuple[Trait, ...]
 
 
@@ -174,11 +171,10 @@ _LINES = [
 def default_entry(op: str) -> Entry:
     """Return the built-in entry for an op, given by its canonical name."""
     lines = (line[:2] for line in _LINES if _matcher(line[2]).match(op))
-    entry = Entry(*next(lines, ("follow", Kind.STOCK)))
-    is_move = entry.kind in (Kind.UNTOUCHED, Kind.MOVE, Kind.COPY) and "batch_norm" not in op
+    rule, kind = next(lines, ("follow", Kind.STOCK))
+    is_move = kind in (Kind.UNTOUCHED, Kind.MOVE, Kind.COPY) and "batch_norm" not in op
     traits = (t for t in Trait if _matcher(t.value).match(op) or (is_move and t is Trait.MOVES))
-    entry.traits = tuple(traits)
-    return entry
+    return Entry(rule, kind, tuple(traits))
 
 
 @functools.cache

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from halfwise import _torch
-from halfwise._errors import warn
+from halfwise._compat import torch_modules
+from halfwise._core import warn
 from halfwise.policy import Policy
+from halfwise.runtime._adapters import adapt, unadapt
 from halfwise.runtime._forward import Forward, HookedCall, ModelRules, forward_of, stand_ins
-from halfwise.runtime._fusions import fuse_loss, unfuse_loss
 from halfwise.runtime._scope import unmatched
 
 
@@ -43,8 +43,8 @@ def attach(
         chosen[module] = rule
         if not isinstance(module, torch.jit.ScriptModule):
             vars(module)[Forward.attribute] = Forward(module, rules, names[0], rule)
-            fuse_loss(module)
-            if _torch.has_forward_pre_hooks(module):
+            adapt(module)
+            if torch_modules.has_forward_pre_hooks(module):
                 vars(module)[HookedCall.attribute] = HookedCall(module, rules, names[0], rule)
     rules.checked_at = None
     return chosen
@@ -58,7 +58,7 @@ def detach(module: nn.Module) -> None:
             vars(module)[name] = stand_in.custom
         elif name != stand_in.attribute:  # Another library has wrapped it, and calls this name.
             vars(module)[name] = getattr(type(module), stand_in.attribute).__get__(module)
-    unfuse_loss(module)
+    unadapt(module)
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def detached(model: nn.Module) -> Iterator[None]:
     finally:
         for module, own in found.items():
             vars(module).update(own)
-            fuse_loss(module)
+            adapt(module)
 
 
 def _modules(model: nn.Module, spares_parts: bool) -> Iterator[tuple[str, nn.Module]]:

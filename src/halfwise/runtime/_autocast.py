@@ -8,13 +8,13 @@ from typing import Any, cast, final
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from halfwise._errors import warn
-from halfwise._torch_compile import Function, at_trace_time, never_a_frame, traced_local
-from halfwise.policy._policy import Policy, PolicyLike, as_policy
+from halfwise._compat.torch_compile import Function, at_trace_time, never_a_frame, traced_local
+from halfwise._core import warn
+from halfwise.policy import Policy, PolicyLike, as_policy
 from halfwise.runtime import _traced
+from halfwise.runtime._frame_scopes import current_trace
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
-from halfwise.runtime._trace import current_trace
 
 
 @final

@@ -5,9 +5,8 @@ from typing import Any, final
 import torch
 from torch import nn
 
-from halfwise._core import map_tensors
-from halfwise._errors import type_name
-from halfwise.policy._choices import choose_dtype
+from halfwise._core import map_tensors, type_name
+from halfwise.policy import choose_dtype
 
 
 @final

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from halfwise import _torch, _torch_storage, kernels
-from halfwise.ops._huge_pages import LARGE, cast_gradient, converted
+from halfwise import kernels
+from halfwise._compat import torch_dispatch, torch_storage, torch_tensors
+from halfwise.ops import LARGE, cast_gradient, converted
 
 # The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
 _KEPT = "_halfwise_copy"
@@ -42,8 +43,8 @@ def may_write_unseen(func: Callable[..., Any]) -> bool:
     """Tell whether a call may lead to a write that its argument's version counter misses."""
     if func in GIVE_ADDRESS or func in _ALIAS:
         return True
-    if isinstance(func, _torch.OPERATOR_TYPES):
-        namespace, _, name = _torch.operator_name(func).partition("::")
+    if isinstance(func, torch_dispatch.OPERATOR_TYPES):
+        namespace, _, name = torch_dispatch.operator_name(func).partition("::")
         return namespace != "aten" or name.startswith("_fused_")
     home = getattr(func, "__module__", None) or ""
     return home.startswith("torch.distributed") or getattr(func, "__name__", "")[:7] == "_fused_"
@@ -56,11 +57,11 @@ class _Copy:
 
     def __init__(self, weight: Tensor, tensor: Tensor, form: tuple[Any, ...]) -> None:
         self.tensor, self.form = tensor, form
-        self._versions = _torch.version(weight), _torch.version(tensor)
+        self._versions = torch_tensors.version(weight), torch_tensors.version(tensor)
         self._fits: bool | None = None
 
     def is_current(self, weight: Tensor) -> bool:
-        versions = _torch.version(weight), _torch.version(self.tensor)
+        versions = torch_tensors.version(weight), torch_tensors.version(self.tensor)
         is_usable = not self.tensor.is_inference() or torch.is_inference_mode_enabled()
         return versions == self._versions and is_usable
 
@@ -92,14 +93,19 @@ class Copies:
             storage = tensor.untyped_storage()
             if keeps:
                 copy = _sealed_copy(tensor, storage, _form(tensor, half))
-                if copy and not _torch.has_dispatch_mode():
-                    return _torch_storage.cast_from(tensor, copy.tensor)
+                if copy and not torch_dispatch.has_dispatch_mode():
+                    return torch_storage.cast_from(tensor, copy.tensor)
             elif id(tensor) not in self._first_reads and storage not in self._made:
                 cast = tensor.to(dtype=half)
-                if _torch_storage.tensors_on(storage) == 1:
-                    self._first_reads[id(tensor)] = tensor, storage, _torch.version(tensor), cast
+                if torch_storage.tensors_on(storage) == 1:
+                    self._first_reads[id(tensor)] = (
+                        tensor,
+                        storage,
+                        torch_tensors.version(tensor),
+                        cast,
+                    )
                 return cast
-        base = _torch.viewed(tensor)
+        base = torch_tensors.viewed(tensor)
         is_parameter = type(base) is not Tensor and isinstance(base, nn.Parameter)
         if not (is_parameter or (base.requires_grad and base.is_leaf)):
             return converted(tensor, half)
@@ -141,7 +147,7 @@ class Copies:
         """Drop these tensors' copies. With `for_good`, make no others in this scope."""
         self._shelve()
         for tensor in tensors:
-            if _torch.is_ordinary(tensor):
+            if torch_tensors.is_ordinary(tensor):
                 storage = tensor.untyped_storage()
                 if for_good:
                     self._made[storage] = None
@@ -160,10 +166,13 @@ class Copies:
         """Turn the casts that were only noted into copies that can be shared."""
         while self._first_reads:
             weight, storage, version, result = self._first_reads.popitem()[1]
-            is_current = (_torch.version(weight), _torch.version(result)) == (version, 0)
+            is_current = (torch_tensors.version(weight), torch_tensors.version(result)) == (
+                version,
+                0,
+            )
             if (
                 is_current
-                and _torch.is_ordinary(weight, result)
+                and torch_tensors.is_ordinary(weight, result)
                 and weight.untyped_storage() is storage
             ):
                 made = self._made.setdefault(storage, {})
@@ -177,7 +186,7 @@ class Copies:
         """Return a storage's copies, unless more than the `known` tensors can write to it."""
         self._shelve()
         is_mapped = weight.is_cpu and storage.is_shared()
-        if is_mapped or _torch_storage.tensors_on(storage) > known:
+        if is_mapped or torch_storage.tensors_on(storage) > known:
             if made := self._made.get(storage):
                 made.clear()
             return None
@@ -204,7 +213,7 @@ def is_worth_keeping(weight: Tensor) -> bool:
 
 def kept_copy(weight: Tensor) -> Tensor | None:
     """Return the kept copy that an update may write along with its weight. Then call `keep`."""
-    if not (is_worth_keeping(weight) and weight.is_cpu and _torch.is_ordinary(weight)):
+    if not (is_worth_keeping(weight) and weight.is_cpu and torch_tensors.is_ordinary(weight)):
         return None
     storage = weight.untyped_storage()
     return (
@@ -219,19 +228,21 @@ def keep(weight: Tensor, tensor: Tensor, may_seal: bool = True) -> _Copy:
     storage = weight.untyped_storage()
     copy = vars(storage)[_KEPT] = _Copy(weight, tensor, _form(weight, tensor.dtype))
     if may_seal and _is_sealable(weight, storage):
-        _torch_storage.seal(weight)
+        torch_storage.seal(weight)
     return copy
 
 
 def drop_kept_copy(weight: Tensor) -> None:
     """Free a weight's kept copy, if it has one."""
-    if _torch.is_ordinary(weight) and vars(storage := weight.untyped_storage()).pop(_KEPT, None):
-        _torch_storage.unseal(storage)
+    if torch_tensors.is_ordinary(weight) and vars(storage := weight.untyped_storage()).pop(
+        _KEPT, None
+    ):
+        torch_storage.unseal(storage)
 
 
 def _sealed_copy(weight: Tensor, storage: UntypedStorage, form: Any) -> _Copy | None:
     copy: _Copy | None = vars(storage).get(_KEPT)
-    if copy is None or not _torch_storage.is_sealed(weight):
+    if copy is None or not torch_storage.is_sealed(weight):
         return None
     return copy if copy.form == form and copy.is_current(weight) else None
 
@@ -241,7 +252,7 @@ def _refreshed(weights: list[Tensor], half: torch.dtype) -> list[_Copy]:
     with torch.inference_mode(False), torch.no_grad():
         found = [(weight, _free_copy(weight, half)) for weight in weights]
         targets = [kernels.new_like(w, half) if copy is None else copy for w, copy in found]
-        _torch.copy_all(targets, weights)
+        torch_tensors.copy_all(targets, weights)
         # Sealing is not thread-safe, and threads that serve one model all come here at once.
         may_seal = threading.current_thread() is threading.main_thread()
         return [keep(w, tensor, may_seal) for w, tensor in zip(weights, targets, strict=True)]
@@ -252,13 +263,13 @@ def _free_copy(weight: Tensor, half: torch.dtype | None) -> Tensor | None:
     copy: _Copy | None = vars(weight.untyped_storage()).get(_KEPT)
     if copy is None or copy.form != _form(weight, half or copy.tensor.dtype):
         return None
-    return copy.tensor if _torch_storage.tensors_on(copy.tensor.untyped_storage()) == 1 else None
+    return copy.tensor if torch_storage.tensors_on(copy.tensor.untyped_storage()) == 1 else None
 
 
 def _is_sealable(weight: Tensor, storage: UntypedStorage) -> bool:
     """Tell whether only PyTorch, in this process, can write here. NumPy would do so unasked."""
     is_private = weight.is_cpu and storage.resizable() and not storage.is_shared()
-    return is_private and _torch_storage.tensors_on(storage) == 1
+    return is_private and torch_storage.tensors_on(storage) == 1
 
 
 def _is_cheap_to_read(weight: Tensor, half: torch.dtype) -> bool:
@@ -270,7 +281,11 @@ def _is_cheap_to_read(weight: Tensor, half: torch.dtype) -> bool:
 
 def _is_plain(weight: Tensor) -> bool:
     """Tell whether writes to a weight are counted, and nothing records the ops for a replay."""
-    if not _torch.is_ordinary(weight) or weight.is_inference() or _torch.has_torchs_dispatch_mode():
+    if (
+        not torch_tensors.is_ordinary(weight)
+        or weight.is_inference()
+        or torch_dispatch.has_torchs_dispatch_mode()
+    ):
         return False
     return not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -10,25 +10,30 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from halfwise import _torch, _torch_compile
+from halfwise._compat import (
+    require,
+    torch_autograd,
+    torch_compile,
+    torch_dispatch,
+    torch_modules,
+    torch_tensors,
+)
+from halfwise._compat.torch_compile import at_trace_time, never_a_frame, not_a_frame
 from halfwise._core import map_tensors, tensors_in
-from halfwise._torch_compile import at_trace_time, never_a_frame, not_a_frame
-from halfwise.ops._floats import HALVES
-from halfwise.ops._huge_pages import converted
-from halfwise.policy import Policy
-from halfwise.policy._arguments import Args
+from halfwise.ops import HALVES, converted
+from halfwise.policy import Args, Policy
 from halfwise.runtime import _traced
+from halfwise.runtime._adapters import fused_forward
 from halfwise.runtime._flags import half_types
-from halfwise.runtime._fusions import fused_forward
+from halfwise.runtime._frame_scopes import current_trace
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._handle import Handle
 from halfwise.runtime._large_weights import holders_of_large_weights
 from halfwise.runtime._mode import Mode, current_mode, current_scope, entered, outside_policy
 from halfwise.runtime._scope import Rules, Scope
-from halfwise.runtime._trace import current_trace
 
-_count_modes, _mode_at = _torch.count_function_modes, _torch.function_mode_at
-_frame_callback = _torch_compile.frame_callback
+_count_modes, _mode_at = torch_dispatch.count_function_modes, torch_dispatch.function_mode_at
+_frame_callback = torch_compile.frame_callback
 
 # Takes the tensors that a forward pass returns.
 Ending = Callable[[list[Tensor]], None]
@@ -47,6 +52,7 @@ class ModelRules(Rules):
     __module__ = "halfwise.pickled"
 
     def __init__(self, policy: Policy) -> None:
+        require("a policy")
         super().__init__(policy)
         self.watcher: Watcher | None = None
         self.frames: dict[type, Callable[..., Any]] = {}
@@ -69,7 +75,7 @@ class ModelRules(Rules):
         """Note that code outside the model is entering a module; `None` in a compiled graph."""
         root = self.root()
         is_compiled, module = module is None, root if module is None else module
-        if module is None or not _torch.is_ordinary():
+        if module is None or not torch_tensors.is_ordinary():
             return None
         # Training changes every version, so there a loss that is not finite asks for the check.
         is_due = self.checked_at is None or (module is root and not wants_gradient)
@@ -82,7 +88,9 @@ class ModelRules(Rules):
     def check_range(self, root: nn.Module) -> None:
         """Run in float32 each module that has a weight beyond float16's range."""
         with outside_policy(writes_weights=False):
-            versions = sum(map(_torch.version, filter(_torch.is_ordinary, root.parameters())))
+            versions = sum(
+                map(torch_tensors.version, filter(torch_tensors.is_ordinary, root.parameters()))
+            )
             if versions == self.checked_at:
                 return
             self.checked_at, large = versions, holders_of_large_weights(root)
@@ -165,13 +173,13 @@ class Forward:
             and (bare := self._bare)
             and (module := bare()) is not None
             and _frame_callback() is None
-            and not (self._is_float16 and _torch.has_forward_hooks(module))
+            and not (self._is_float16 and torch_modules.has_forward_hooks(module))
         ):
             return type(module).forward(module, *args, **kwargs)
         if (mode := current_mode()) and mode.scope.owner is self.rules:
             return self._call_inside(mode, args, kwargs)
         forward, block, widens, ending = self._enter(args)
-        if self.is_stock and _torch_compile.frame_callback() is not None:
+        if self.is_stock and torch_compile.frame_callback() is not None:
             forward = self._with_frame(forward)
         try:
             block.__enter__()
@@ -187,7 +195,7 @@ class Forward:
     def _call_inside(self, mode: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         """Run a module that its own model calls. Only the scope changes, and it does so cheaply."""
         outer, forward = mode.scope, self._callable()
-        if self.is_stock and _torch_compile.frame_callback() is not None:
+        if self.is_stock and torch_compile.frame_callback() is not None:
             forward = self._with_frame(forward)
         try:
             mode.move_to(_inner_scope(outer, self))
@@ -201,8 +209,8 @@ class Forward:
     @never_a_frame
     def _expect_gradient_hooks(self, output: Any) -> None:
         """A result that a forward hook keeps may be given a hook later, outside the policy."""
-        if _torch.has_forward_hooks(self.module):
-            with _torch.without_modes():
+        if torch_modules.has_forward_hooks(self.module):
+            with torch_dispatch.without_modes():
                 for tensor in tensors_in(output):
                     unscale_for_hooks(tensor)
 
@@ -218,10 +226,10 @@ class Forward:
             mode.copies.clear()  # A server may stay in a block while a thread loads weights.
         ending = rules.begin(self.module, wants_gradient, _has_float16(rules))
         if rules.policy.weights == "stochastic":
-            _torch_compile.at_each_compilation(_torch_compile.hide_wide_gradients)
+            torch_compile.at_each_compilation(torch_compile.hide_wide_gradients)
         _traced.expect_compilation(is_in_scope=outer is not None)
         # A checkpoint that reruns in backward turns autocast off whether or not it was an island.
-        if outer is not None or not _torch.is_in_backward():
+        if outer is not None or not torch_autograd.is_in_backward():
             self._was_in_island = _is_in_island(outer)
         block = entered(self.scope, rules.policy.dtype, self._was_in_island)
         return self.__wrapped__, block, _enter_model(rules, outer), ending
@@ -234,7 +242,7 @@ class Forward:
         if (
             self._refreshes
         ):  # On a GPU, nothing tells whether a copy is stale, and launches are dear.
-            with _torch.without_modes():
+            with torch_dispatch.without_modes():
                 first = next(self.module.parameters(), None)
                 if first is not None and not first.is_cpu:
                     mode.copies.refresh(self.module.parameters(), self.rules.policy.dtype)
@@ -246,11 +254,11 @@ class Forward:
         A layer that runs eagerly because of a graph break gets none: it is not worth a graph.
         """
         outer = current_scope()
-        if outer and outer.owner is self.rules and not _torch_compile.is_call_compiled():
+        if outer and outer.owner is self.rules and not torch_compile.is_call_compiled():
             return forward
         frames, kind = self.rules.frames, type(self.module)
         if kind not in frames:
-            frames[kind] = _torch_compile.with_own_graphs(_framed)
+            frames[kind] = torch_compile.with_own_graphs(_framed)
         return functools.partial(frames[kind], forward)
 
     def _traceable(self) -> Callable[..., Any]:
@@ -266,14 +274,14 @@ class HookedCall(Forward):
     """
 
     __module__ = "halfwise.pickled"
-    attribute = _torch.MODULE_CALL.co_name
+    attribute = torch_modules.MODULE_CALL.co_name
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return _torch.call_with_hooks(self.module)
+        return torch_modules.call_with_hooks(self.module)
 
     def _traceable(self) -> Callable[..., Any]:
-        return functools.partial(_torch.run_with_hooks, self.module)
+        return functools.partial(torch_modules.run_with_hooks, self.module)
 
 
 def forward_of(module: nn.Module) -> Forward | None:
@@ -304,7 +312,7 @@ def _has_float16(rules: ModelRules) -> bool:
 def _is_in_island(outer: Scope | None) -> bool:
     """Tell whether the devices that have autocast off were asked to."""
     if outer is None:
-        return _torch.autocast_depth() > 0 and not half_types()
+        return torch_dispatch.autocast_depth() > 0 and not half_types()
     return outer.rules.policy.dtype != torch.float32
 
 
@@ -333,7 +341,7 @@ def _begin(wants_gradient: bool) -> bool:
     outer = trace.scope
     # The patterns of a block inside the model's `forward` are matched against the path.
     by_path = bool(outer and outer.rules is not outer.owner and outer.rules.policy.modules)
-    forward: Forward = _torch_compile.traced_object(
+    forward: Forward = torch_compile.traced_object(
         "self",
         lambda f: (f.rules, f.scope.rule, by_path and f.path),
         "a module of the same prepared model, with the same rule",
@@ -345,8 +353,8 @@ def _begin(wants_gradient: bool) -> bool:
     begin = functools.partial(rules.begin, None, wants_gradient, _has_float16(rules))
     trace.on_entry[rules, wants_gradient] = begin
     if rules.policy.weights == "stochastic":
-        _torch_compile.at_each_compilation(_torch_compile.hide_wide_gradients)
-        _torch_compile.hide_wide_gradients()
+        torch_compile.at_each_compilation(torch_compile.hide_wide_gradients)
+        torch_compile.hide_wide_gradients()
     if outer is None:
         trace.guard_autocast_depth()
     _traced.begin(forward.scope, rules.policy.dtype, _is_in_island(outer))

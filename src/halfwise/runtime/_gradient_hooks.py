@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_autograd
 
 _KEY = "halfwise_backward"
 
@@ -17,24 +17,24 @@ _KEY = "halfwise_backward"
 @contextlib.contextmanager
 def running(backward: object) -> Iterator[None]:
     """Make `backward` known to the hooks that the block runs, on whichever thread they run."""
-    before = _torch.stashed(_KEY)
+    before = torch_autograd.stashed(_KEY)
     try:
-        _torch.stash(_KEY, weakref.ref(backward))
+        torch_autograd.stash(_KEY, weakref.ref(backward))
         yield
     finally:
-        _torch.stash(_KEY, before)
+        torch_autograd.stash(_KEY, before)
 
 
 def running_backward() -> Any:
     """Return the backward pass of a prepared optimizer that called this hook, if one did."""
-    reference = _torch.stashed(_KEY)
+    reference = torch_autograd.stashed(_KEY)
     return reference and reference()
 
 
 def unscale_for_hooks(tensor: Tensor) -> None:
     """Have any hook that is registered on this tensor from now on see its true gradient."""
-    if tensor.grad_fn is not None and _torch.gradient_hooks(tensor) is None:
-        _torch.set_gradient_hooks(tensor, _Hooks(tensor))
+    if tensor.grad_fn is not None and torch_autograd.gradient_hooks(tensor) is None:
+        torch_autograd.set_gradient_hooks(tensor, _Hooks(tensor))
 
 
 class _Hooks(OrderedDict[int, Any]):
@@ -43,7 +43,9 @@ class _Hooks(OrderedDict[int, Any]):
 
     def __setitem__(self, key: int, hook: Callable[[Tensor], Any]) -> None:
         if self._tensor and (tensor := self._tensor()) is not None:
-            _torch.connect_gradient_hooks(tensor)  # Only now: an in-place op changes its node.
+            torch_autograd.connect_gradient_hooks(
+                tensor
+            )  # Only now: an in-place op changes its node.
             self._tensor = None
         home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
         # PyTorch's own, such as FSDP's, only want to know when the gradient arrives.

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from halfwise import _torch_compile
-from halfwise.ops._floats import HALVES, float_tensors
-from halfwise.ops._op import Op
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise._compat import torch_compile
+from halfwise.ops import HALVES, Op, float_tensors
+from halfwise.policy import Args, Kwargs
 from halfwise.runtime._flags import Flags, current_flags, restore_flags
 
 
@@ -28,7 +27,7 @@ _KNOWN: dict[int, TracedCall] = {}
 
 def register(call: TracedCall) -> int:
     """Return the number by which a graph knows a call."""
-    _torch_compile.keep_whole(run)
+    torch_compile.keep_whole(run)
     _KNOWN[id(call)] = call
     return id(call)
 

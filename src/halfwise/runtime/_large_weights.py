@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 
 _LARGEST = torch.finfo(torch.float16).max
 
@@ -12,7 +12,7 @@ def too_large(weights: list[Tensor]) -> set[Tensor]:
     """Return those that have a value beyond float16's range. It waits once for each device."""
     by_device: dict[torch.device, list[Tensor]] = {}
     for weight in weights:
-        is_read = _torch.is_ordinary(weight) and not weight.is_meta
+        is_read = torch_tensors.is_ordinary(weight) and not weight.is_meta
         if is_read and weight.dtype in (torch.float32, torch.bfloat16) and weight.numel():
             by_device.setdefault(weight.device, []).append(weight)
     found = set()

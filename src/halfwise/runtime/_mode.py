@@ -6,19 +6,18 @@ it, so code that PyTorch runs with the mode set aside, such as backward, is outs
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from halfwise import _torch, kernels
-from halfwise._torch_compile import break_graph, never_a_frame
-from halfwise.ops._compute import warn_native
-from halfwise.ops._huge_pages import converted
-from halfwise.ops._op import Op
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise import kernels
+from halfwise._compat import require, torch_autograd, torch_dispatch, torch_tensors
+from halfwise._compat.torch_compile import break_graph, never_a_frame
+from halfwise.ops import Op, converted, warn_native
+from halfwise.policy import Args, Kwargs
 from halfwise.runtime import _observer
 from halfwise.runtime._copies import Copies, is_worth_keeping
 from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
@@ -29,8 +28,8 @@ from halfwise.runtime._strict import mixed_types
 from halfwise.runtime._table import QUERY, table_for
 
 _saved_tensor_hooks, _is_outside_function = (
-    _torch.top_saved_tensor_hooks,
-    _torch.forward_grad_enabled,
+    torch_autograd.top_saved_tensor_hooks,
+    torch_autograd.forward_grad_enabled,
 )
 _NONE: dict[int, int] = {}
 
@@ -38,7 +37,11 @@ _NONE: dict[int, int] = {}
 class Mode(TorchFunctionMode):
     """Looks each function up in its scope's table. It is also the handlers' context."""
 
+    # Puts a call in Dynamo's graph. `_traced`, which is built on this module, sets it.
+    traced_op: ClassVar[Callable[..., Any]]
+
     def __init__(self, scope: Scope) -> None:
+        require("a policy")
         self.replays = Replays(entered)
         self.copies = Copies()
         self.narrow: Callable[..., Tensor | None] = self.copies.read
@@ -49,9 +52,7 @@ class Mode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if is_dynamo_compiling():
-            from halfwise.runtime._traced import traced_op  # It is built on this module.
-
-            return traced_op(func, args, kwargs or {})
+            return Mode.traced_op(func, args, kwargs or {})
         if (handler := self.table[func]) is None:
             if self.replays.is_alert:
                 self.replays.bind(self.scope)
@@ -75,7 +76,9 @@ class Mode(TorchFunctionMode):
     def begin_pass(self) -> None:
         """Expect the model that is being entered to read its weights as it did before."""
         rules = self.scope.rules
-        if rules not in self.copies.unread and not (kernels.are_forced() or _torch.is_watched()):
+        if rules not in self.copies.unread and not (
+            kernels.are_forced() or torch_tensors.is_watched()
+        ):
             self.read_once = self.copies.unread[rules] = rules.read_once.copy()
 
     def note_read(self, weight: Tensor, most_inputs: int) -> None:
@@ -136,8 +139,8 @@ def current_mode() -> Mode | None:
     """Return this thread's mode, if it is in a scope."""
     if is_dynamo_compiling():  # Traced code keeps its scopes elsewhere.
         break_graph("This halfwise function runs outside the graph.")
-    for place in range(_torch.count_function_modes()):
-        if type(mode := _torch.function_mode_at(place)) is Mode:
+    for place in range(torch_dispatch.count_function_modes()):
+        if type(mode := torch_dispatch.function_mode_at(place)) is Mode:
             return mode
     return None
 
@@ -192,7 +195,7 @@ class entered:
         finally:
             if self._outer is not None:
                 mode.set_scope(self._outer)
-            elif mode in _torch.function_modes():
+            elif mode in torch_dispatch.function_modes():
                 mode.__exit__(None, None, None)
                 mode.copies.clear()
             if self._flags:
@@ -213,18 +216,18 @@ class without_policy:
             mode.replays.bind(mode.scope)
             if self._writes_weights:
                 mode.copies.clear()
-            self._modes = _torch.function_modes()
-            _torch.set_function_modes([other for other in self._modes if other is not mode])
+            self._modes = torch_dispatch.function_modes()
+            torch_dispatch.set_function_modes([other for other in self._modes if other is not mode])
 
     def __exit__(self, *exception: Any) -> None:
         if self._modes:
-            _torch.set_function_modes(self._modes)
+            torch_dispatch.set_function_modes(self._modes)
 
 
 @contextlib.contextmanager
 def outside_policy(writes_weights: bool = True) -> Iterator[None]:
     """Run the library's own arithmetic as written, even if the caller is under a policy."""
-    with without_policy(writes_weights), _torch.without_autocast():
+    with without_policy(writes_weights), torch_dispatch.without_autocast():
         yield
 
 

@@ -5,11 +5,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from halfwise import _torch
-from halfwise.ops._handlers import Handler
-from halfwise.ops._op import Op
-from halfwise.policy import Policy
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise._compat import torch_autograd
+from halfwise.ops import Handler, Op
+from halfwise.policy import Args, Kwargs, Policy
 
 _KEY = "halfwise_observer"
 
@@ -27,16 +25,16 @@ running_op = RunningOp()
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
     """Keep `running_op` up to date, on this thread and in its backward passes."""
-    before = _torch.stashed(_KEY)
+    before = torch_autograd.stashed(_KEY)
     try:
-        _torch.stash(_KEY, True)
+        torch_autograd.stash(_KEY, True)
         yield
     finally:
-        _torch.stash(_KEY, before)
+        torch_autograd.stash(_KEY, before)
 
 
 def is_watched() -> bool:
-    return _torch.is_stashed(_KEY) and _torch.stashed(_KEY) is not None
+    return torch_autograd.is_stashed(_KEY) and torch_autograd.stashed(_KEY) is not None
 
 
 def announcing(op: Op, handler: Handler) -> Handler:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
-from halfwise.ops._floats import half_type
+from halfwise._compat import torch_autograd, torch_dispatch
+from halfwise.ops import half_type
 from halfwise.runtime._scope import Scope
 
 Enter = Callable[[Scope, torch.dtype | None], AbstractContextManager[Any]]
@@ -44,13 +44,13 @@ class Replays:
     def bind(self, scope: Scope | None) -> None:
         """Tie whatever began since the last call to `scope`; `None` is outside every policy."""
         if self._results and scope is not None:
-            with _torch.without_modes():
+            with torch_dispatch.without_modes():
                 self._bind_functions(scope)
-        hooks = _torch.top_saved_tensor_hooks()
+        hooks = torch_autograd.top_saved_tensor_hooks()
         pack_hook = hooks and hooks[0]
         if pack_hook is not self._pack_hook:
             self._pack_hook = pack_hook
-            for frame in _torch.open_checkpoints():
+            for frame in torch_autograd.open_checkpoints():
                 if _first_sight(frame) and scope is not None:
                     frame.recompute_fn = self._rerun(frame.recompute_fn, _kept(scope))
         self.is_alert = bool(self._results) or pack_hook is not None
@@ -60,13 +60,13 @@ class Replays:
         for reference, was_on in self._results:
             tensor = reference()
             node = None if tensor is None else tensor.grad_fn
-            if isinstance(node, _torch.FunctionNode):
+            if isinstance(node, torch_autograd.FunctionNode):
                 if _first_sight(node):
                     # A checkpoint finds its islands again as it reruns.
                     is_on = was_on or hasattr(node, "run_function")
                     dtype = scope.rules.policy.dtype if is_on else torch.float32
                     self._surround(node, _kept(scope), dtype)
-            elif tensor is not None and not _torch.forward_grad_enabled():
+            elif tensor is not None and not torch_autograd.forward_grad_enabled():
                 waiting.append((reference, was_on))
         self._results = waiting
 

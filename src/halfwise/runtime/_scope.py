@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from halfwise import _torch, _torch_compile
-from halfwise.policy import Policy
-from halfwise.policy._module_patterns import ModulePatterns, unmatched_modules
+from halfwise._compat import torch_compile, torch_modules
+from halfwise.policy import ModulePatterns, Policy, unmatched_modules
 
 
 class Rules:
@@ -36,7 +35,7 @@ class Rules:
         """Return the rule that `modules` gives this path, if any."""
         if path not in self._modules:
             # Wrapping a module in `torch.compile` lengthens its paths. Either spelling matches.
-            plain = _torch_compile.without_wrappers(path)
+            plain = torch_compile.without_wrappers(path)
             first, second = (path, plain) if self._names_wrappers else (plain, path)
             self._modules[path] = self._patterns.rule(first) or self._patterns.rule(second)
         return self._modules[path]
@@ -47,7 +46,7 @@ class Rules:
 
     @functools.cached_property
     def _names_wrappers(self) -> bool:
-        return any(_torch_compile.without_wrappers(p) != p for p in self.policy.modules)
+        return any(torch_compile.without_wrappers(p) != p for p in self.policy.modules)
 
     def paths_in(self, root: nn.Module) -> dict[int, str]:
         """Return the path of each module in `root`, by its id."""
@@ -89,7 +88,7 @@ class Rules:
 
 def unmatched(policy: Policy, paths: Iterable[str]) -> list[str]:
     """Describe the policy's module patterns that match none of these paths."""
-    spellings = (p for path in paths for p in (_torch_compile.without_wrappers(path), path))
+    spellings = (p for path in paths for p in (torch_compile.without_wrappers(path), path))
     return unmatched_modules(policy.modules, dict.fromkeys(spellings))
 
 
@@ -124,8 +123,8 @@ class Scope(NamedTuple):
         """
         if self.owner is not None:
             return self
-        running = _torch.running_modules() if running is None else running
-        while running and _torch_compile.is_wrapper(running[-1]):
+        running = torch_modules.running_modules() if running is None else running
+        while running and torch_compile.is_wrapper(running[-1]):
             running = running[:-1]  # Paths are those of the model inside.
         root = self.rules.root_for(running[-1]) if self.root is None and running else self.root
         if root is None:

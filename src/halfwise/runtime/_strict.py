@@ -1,10 +1,9 @@
 """The error of a strict policy."""
 
-from halfwise import _torch
-from halfwise._errors import PrecisionError, type_name, user_line
-from halfwise.ops._floats import float_tensors, widest
-from halfwise.ops._op import Op
-from halfwise.policy._arguments import Args, Kwargs
+from halfwise._compat import torch_modules
+from halfwise._core import PrecisionError, type_name, user_line
+from halfwise.ops import Op, float_tensors, widest
+from halfwise.policy import Args, Kwargs
 from halfwise.runtime._scope import Scope
 
 
@@ -19,7 +18,7 @@ def mixed_types(op: Op, args: Args, kwargs: Kwargs, scope: Scope) -> PrecisionEr
     # One example of each type is enough to find the culprit in a list of hundreds.
     examples = {tensor.dtype: (label, tensor) for label, tensor in reversed(labelled)}
     dtypes = sorted(examples, key=lambda dtype: (dtype == widest(examples), str(dtype)))
-    running = _torch.running_modules()
+    running = torch_modules.running_modules()
     module = scope.located().path
     if running and not module:  # A prepared module's stand-in knows its path.
         module = getattr(vars(running[0]).get("forward"), "path", "") or type(running[0]).__name__

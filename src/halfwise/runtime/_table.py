@@ -7,13 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
-from halfwise.ops._floats import HALVES, finite_mask, float_tensors, half_type, map_call
-from halfwise.ops._handlers import General, Handler, Settings
-from halfwise.ops._op import Op, describe
-from halfwise.ops._shortcuts import handler_for
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
+from halfwise._compat import torch_dispatch
+from halfwise.ops import (
+    HALVES,
+    General,
+    Handler,
+    Op,
+    Settings,
+    describe,
+    finite_mask,
+    float_tensors,
+    half_type,
+    handler_for,
+    map_call,
+)
+from halfwise.policy import Args, Kind, Kwargs
 from halfwise.runtime import _observer
 from halfwise.runtime._copies import GIVE_ADDRESS, may_write_unseen
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
@@ -96,7 +104,7 @@ def _composite(general: General, args: Args, kwargs: Kwargs, mode: Any) -> Any:
         args, kwargs = map_call(_widened, args, kwargs)
     # The types inside are not the user's to fix, so the body is not strict.
     with mode.inside(mode.scope._replace(strict=False, rule=None if rule == "follow" else rule)):
-        return _torch.body_of(general.op.func)(*args, **kwargs)
+        return torch_dispatch.body_of(general.op.func)(*args, **kwargs)
 
 
 def _foreign(op: Op, settings: Settings) -> Handler:
@@ -144,7 +152,7 @@ def _untouched(op: Op, settings: Settings) -> Handler | None:
 
 def _backward(func: Callable[..., Any], args: Args, kwargs: Kwargs, mode: Any) -> Any:
     mode.copies.clear()
-    with _torch.without_autocast():
+    with torch_dispatch.without_autocast():
         return func(*args, **kwargs)
 
 

@@ -7,20 +7,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from halfwise import _torch_compile
-from halfwise._errors import warn
-from halfwise._torch_compile import at_trace_time
-from halfwise.ops._compute import warn_native
-from halfwise.ops._floats import float_tensors
-from halfwise.ops._op import describe
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._rules import op_rules
-from halfwise.policy._table import Kind
+from halfwise._compat import torch_compile
+from halfwise._compat.torch_compile import at_trace_time
+from halfwise._core import warn
+from halfwise.ops import describe, float_tensors, warn_native
+from halfwise.policy import Args, Kind, Kwargs, op_rules
 from halfwise.runtime import _graph, _mode
 from halfwise.runtime._flags import current_flags, flags_for, restore_flags
+from halfwise.runtime._frame_scopes import current_trace
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._table import BACKWARD, TO_NUMPY
-from halfwise.runtime._trace import current_trace
 
 # Ops that take functions. Any other leaves the graph.
 _HIGHER_ORDER = {
@@ -36,7 +32,7 @@ def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     _see_every_op()
     treatment = _treatment(func)
     if treatment == "break":
-        _torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
+        torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
     if treatment == "bodies":
         return func(*[_with_mode(arg) if callable(arg) else arg for arg in args], **kwargs)
     if treatment == "plain" or (
@@ -47,13 +43,16 @@ def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return _graph.run(number, kwargs, *args)
 
 
+_mode.Mode.traced_op = staticmethod(traced_op)
+
+
 def _with_mode(body: Callable[..., Any]) -> Callable[..., Any]:
     """Keep the policy on inside a function that an op calls."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        _torch_compile.push_mode(_TRACING)
+        torch_compile.push_mode(_TRACING)
         result = body(*args, **kwargs)
-        _torch_compile.pop_mode()
+        torch_compile.pop_mode()
         return result
 
     return call
@@ -65,9 +64,9 @@ def _treatment(func: Callable[..., Any]) -> str:
     assert scope is not None
     if func in BACKWARD or func in TO_NUMPY:
         return "break"
-    if _torch_compile.is_taking_gradient():
+    if torch_compile.is_taking_gradient():
         return "break"  # Its backward would be traced under torch's autocast.
-    if _torch_compile.is_higher_order(func):
+    if torch_compile.is_higher_order(func):
         return _HIGHER_ORDER.get(func.__name__, "break")
     if op.kind is not Kind.UNTOUCHED:
         return "always" if op.name in ("full", "full_like", "new_full") else "floats"
@@ -80,7 +79,7 @@ def _treatment(func: Callable[..., Any]) -> str:
 @at_trace_time
 def _register(func: Callable[..., Any]) -> int:
     op, scope, flags = describe(func), current_trace().located(), current_flags()
-    if (forward := _torch_compile.forward_of_traced_backward()) is not None:
+    if (forward := torch_compile.forward_of_traced_backward()) is not None:
         # As in eager code: types were checked in forward, and an island there holds here too.
         scope = scope._replace(strict=False)
         flags = _graph.closing_island(forward) or flags
@@ -102,8 +101,8 @@ _TRACING = _Tracing()
 
 def expect_compilation(is_in_scope: bool) -> None:
     """Have frames keep the policy from their first op. Call this as a scope begins and ends."""
-    is_new = _torch_compile.at_each_compilation(_on_compilation)
-    if is_new and is_in_scope and _torch_compile.has_compiled():
+    is_new = torch_compile.at_each_compilation(_on_compilation)
+    if is_new and is_in_scope and torch_compile.has_compiled():
         warn(
             "torch.compile was first used, or was reset, under a halfwise policy, and compiled "
             "code that has only ops such as F.pad. That code follows torch's autocast, and not the "
@@ -113,15 +112,15 @@ def expect_compilation(is_in_scope: bool) -> None:
 
 def _on_compilation(_: Any) -> None:
     if _mode.current_scope() is not None:
-        _torch_compile.reroute_unseen_ops(_route)
+        torch_compile.reroute_unseen_ops(_route)
 
 
 @at_trace_time
 def _see_every_op() -> None:
-    if _torch_compile.reroute_unseen_ops(_route):
+    if torch_compile.reroute_unseen_ops(_route):
         # The compiler was imported or reset after the scope was entered.
         expect_compilation(is_in_scope=True)
-        _torch_compile.start_again_if_begun()
+        torch_compile.start_again_if_begun()
 
 
 def _route(func: Callable[..., Any], modes: list[Any]) -> tuple[Callable[..., Any], int] | None:
@@ -135,7 +134,7 @@ def begin(scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False) 
     """At trace time, make `scope` current, with torch's autocast set for `dtype` unless `None`."""
     trace, before = current_trace(), current_flags()
     if trace.scope is None:
-        _torch_compile.reroute_unseen_ops(_route)
+        torch_compile.reroute_unseen_ops(_route)
     else:
         _see_every_op()
     trace.scopes.append(scope)
@@ -149,11 +148,11 @@ def begin(scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False) 
         if any(flags is before for flags in trace.flags):  # Tracing stopped inside the block.
             restore_flags(before)
 
-    _torch_compile.after_tracing(undo)
+    torch_compile.after_tracing(undo)
     restore_flags(flags_for(dtype, before, keeps_islands))
     # The graph needs torch's autocast too, for the ops that no rule covers.
     states = [state for state in current_flags()[0] if _is_in_use(state[0])]
-    trace.closers.append([_torch_compile.record_autocast(*state) for state in states])
+    trace.closers.append([torch_compile.record_autocast(*state) for state in states])
 
 
 def _is_in_use(device: str) -> bool:
@@ -164,13 +163,13 @@ def _is_in_use(device: str) -> bool:
 def enter() -> None:
     """Follow `begin`, in traced code."""
     if _is_outermost():
-        _torch_compile.push_mode(_TRACING)
+        torch_compile.push_mode(_TRACING)
 
 
 def leave() -> None:
     """End the innermost scope, in traced code."""
     if _is_outermost():
-        _torch_compile.pop_mode()
+        torch_compile.pop_mode()
     _end()
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._errors import type_name
-from halfwise.ops._floats import HALVES
-from halfwise.policy._choices import choose_dtype
+from halfwise._core import type_name
+from halfwise.ops import HALVES
+from halfwise.policy import choose_dtype
 from halfwise.testing._differences import check_formula
 from halfwise.testing._findings import Finding, report
 from halfwise.testing._precision import Comparison, scale_for

@@ -10,11 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch, torch_modules
 from halfwise._core import map_tensors, tensors_in
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._names import kernel_name
-from halfwise.policy._table import Trait
+from halfwise.policy import Args, Kwargs, Trait, kernel_name
 from halfwise.runtime import autocast
 from halfwise.testing._isolation import Surroundings
 from halfwise.testing._tensors import address
@@ -34,7 +32,7 @@ def op_name(func: Any) -> str:
     return kernel_name(func.__name__.partition(".")[0])
 
 
-class Intercept(_torch.DispatchMode):
+class Intercept(torch_dispatch.DispatchMode):
     """Passes each ATen call through `steps`, the first outermost."""
 
     def __init__(self, steps: list[Step]) -> None:
@@ -46,7 +44,7 @@ class Intercept(_torch.DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        with _torch.without_modes(), _torch.without_autocast():
+        with torch_dispatch.without_modes(), torch_dispatch.without_autocast():
             return self._call(func, args, kwargs or {})
 
 
@@ -85,7 +83,7 @@ class _WidenArguments(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if self._surroundings:
-            self._surroundings.add_attributes(_torch.running_modules())
+            self._surroundings.add_attributes(torch_modules.running_modules())
         args, kwargs = map_tensors(self._wide, (args, kwargs or {}))
         return func(*args, **kwargs)
 

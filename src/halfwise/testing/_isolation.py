@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from halfwise._core import Snapshot
-from halfwise.runtime._forward import forward_of
+from halfwise.runtime import forward_of
 from halfwise.testing._tensors import is_dense
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._errors import type_name
-from halfwise.ops._floats import HALVES
+from halfwise._core import type_name
+from halfwise.ops import HALVES
 from halfwise.testing._findings import Finding, describe
 from halfwise.testing._rounding import Follow, Record, Round, rounded
 from halfwise.testing._runs import Result, Runner, as_float64

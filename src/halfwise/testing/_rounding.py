@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from halfwise._core import tensors_in
-from halfwise.ops._floats import FLOATS, HALVES
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Trait
+from halfwise.ops import FLOATS, HALVES
+from halfwise.policy import Args, Kwargs, Trait
 from halfwise.testing._intercept import NextStep, op_name
 from halfwise.testing._tensors import (
     address,

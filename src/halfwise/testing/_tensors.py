@@ -6,8 +6,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from halfwise import _torch
-from halfwise.ops._floats import FLOATS
+from halfwise._compat import torch_autograd
+from halfwise.ops import FLOATS
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -55,8 +55,8 @@ def overwrite(target: Tensor, source: Tensor) -> None:
 
 def leaves_of(outputs: Collection[Tensor]) -> list[Tensor]:
     """Return the leaves that backward would reach."""
-    seen = _torch.nodes_behind(outputs)
-    found = [leaf for node in seen if (leaf := _torch.leaf_of(node)) is not None]
+    seen = torch_autograd.nodes_behind(outputs)
+    found = [leaf for node in seen if (leaf := torch_autograd.leaf_of(node)) is not None]
     return found + [output for output in outputs if output.is_leaf]
 
 

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfwise import _torch_distributed
-from halfwise._errors import PrecisionError
+from halfwise._compat import torch_distributed
+from halfwise._core import PrecisionError
 from halfwise.training._loss_scale import Scaler
 from halfwise.training._verdict import Norms, Verdict
 
 
 def mesh_groups(weights: list[Tensor]) -> list[Any]:
     """Return the process groups over which these weights are sharded or replicated."""
-    sharded: list[Any] = [weight for weight in weights if _torch_distributed.is_sharded(weight)]
+    sharded: list[Any] = [weight for weight in weights if torch_distributed.is_sharded(weight)]
     meshes = dict.fromkeys(weight.device_mesh for weight in sharded)
     return [group for mesh in meshes for group in mesh.get_all_groups()]
 
@@ -63,7 +63,7 @@ def _whole_norm(norms: Norms) -> Tensor:
 
 
 def _sharded_over(grad: Any) -> tuple[Any, ...]:
-    if not _torch_distributed.is_sharded(grad):
+    if not torch_distributed.is_sharded(grad):
         return ()
     if any(placement.is_partial() for placement in grad.placements):
         raise PrecisionError(
@@ -76,6 +76,6 @@ def _sharded_over(grad: Any) -> tuple[Any, ...]:
 
 def _reduced(values: Tensor, op: Any, group: Any) -> Tensor:
     # FSDP can keep gradients on the CPU, where NCCL cannot reach them.
-    sent = values.cuda() if values.is_cpu and not _torch_distributed.serves_cpu(group) else values
+    sent = values.cuda() if values.is_cpu and not torch_distributed.serves_cpu(group) else values
     dist.all_reduce(sent, op, group)
     return sent.to(values.device)

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from halfwise import _torch, _torch_distributed
-from halfwise._errors import PrecisionError, user_line
+from halfwise._compat import torch_autograd, torch_distributed, torch_tensors
+from halfwise._core import PrecisionError, user_line
 from halfwise.policy import Policy
-from halfwise.runtime._gradient_hooks import running, running_backward
-from halfwise.runtime._mode import outside_policy
+from halfwise.runtime import outside_policy, running, running_backward
 from halfwise.training._buffers import Recording
 from halfwise.training._graph import Graph, nodes_of
 from halfwise.training._loss_scale import scaled
@@ -29,7 +28,7 @@ class Backward(Graph):
     def __init__(self, policy: Policy, looks_for_float16: bool) -> None:
         super().__init__(policy, looks_for_float16)
         self.batch: Batch | None = None
-        self.number = _torch.backward_number()
+        self.number = torch_autograd.backward_number()
         # Each optimizer's stepper, with the norms of gradients that it still held from before.
         self.members: dict[Any, Norms | None] = {}
         self._bystanders: list[Any] = []
@@ -193,7 +192,7 @@ class PreparedBackward(Backward):
         if stepper.keep_gradient:
             return
         # DDP reads gradients as they come, and one with a graph cannot be changed in place.
-        if is_scaled and (_torch_distributed.is_running() or kwargs.get("create_graph")):
+        if is_scaled and (torch_distributed.is_running() or kwargs.get("create_graph")):
             return
         self.routine = {
             id(weight): weight
@@ -201,13 +200,13 @@ class PreparedBackward(Backward):
             if type(weight) is nn.Parameter
             and weight.dtype is torch.float32
             and weight.requires_grad
-            and not _torch.has_gradient_hooks(weight)
+            and not torch_autograd.has_gradient_hooks(weight)
         }
         if not is_scaled:
             return
         grads = [grad for weight in self.routine.values() if (grad := weight.grad) is not None]
         # A hook on a leaf's node may look at any gradient, and nothing tells us when it runs.
-        if any(map(_torch.node_hooks, self.leaves)) or any(
+        if any(map(torch_autograd.node_hooks, self.leaves)) or any(
             g.requires_grad or g.is_sparse for g in grads
         ):
             self.routine = {}
@@ -216,13 +215,13 @@ class PreparedBackward(Backward):
         super().on_leaf(leaf, node)
         if keep := self._stepper.keep_gradient:
             keep(leaf)
-        hooks = _torch.accumulation_hooks(leaf)
+        hooks = torch_autograd.accumulation_hooks(leaf)
         if owners_of(leaf):
-            if hooks and not _torch_distributed.is_running():  # It may talk to the other ranks.
+            if hooks and not torch_distributed.is_running():  # It may talk to the other ranks.
                 self.wrap(hooks, functools.partial(self._after_accumulation, leaf))
         elif isinstance(leaf, nn.Parameter):
             self._strays[leaf] = None
-            for each in hooks, _torch.node_hooks(node):
+            for each in hooks, torch_autograd.node_hooks(node):
                 self.wrap(each, functools.partial(self._after_accumulation, leaf))
 
     def call_unscaled(self, hook: Any, grad: Any, weight: Tensor | None = None) -> Any:
@@ -275,14 +274,14 @@ def on_gradient(forward: Any, tracker: Any, node: Node) -> None:
         backward.on_pass(forward, tracker, node)
         return
     rules = tracker.rules()
-    if rules is None or _torch.is_transforming():
+    if rules is None or torch_tensors.is_transforming():
         return
-    if _torch.writes_every_grad():
+    if torch_autograd.writes_every_grad():
         backward = tracker.plain_backward()
-        if backward is None or backward.number != _torch.backward_number():
+        if backward is None or backward.number != torch_autograd.backward_number():
             backward = Backward(rules.policy, looks_for_float16=True)
             tracker.plain_backward = weakref.ref(backward)
-            _torch.after_backward(lambda: _finish_plain(backward))
+            torch_autograd.after_backward(lambda: _finish_plain(backward))
         backward.on_pass(forward, tracker, node)
         return
     if not forward.was_differentiated:  # By `autograd.grad`, whose results may be put in `.grad`.
@@ -290,7 +289,7 @@ def on_gradient(forward: Any, tracker: Any, node: Node) -> None:
         tracker.loose.append(forward)
     if rules.policy.weights == "stochastic":
         graph = Graph(rules.policy)
-        _torch.after_backward(graph.close)
+        torch_autograd.after_backward(graph.close)
         graph.visit([node])
         graph.arm()
 

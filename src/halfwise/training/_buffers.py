@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
-from halfwise._torch_distributed import local
-from halfwise.ops._floats import FLOATS
+from halfwise._compat import torch_modules, torch_tensors
+from halfwise._compat.torch_distributed import local
+from halfwise.ops import FLOATS
 
 # From this many elements on, the passes of a batch share one copy of a buffer.
 _LARGE = 1 << 16
@@ -72,7 +72,7 @@ class Recording:
         for module in modules:
             if not (buffers := _statistics_of(module)):
                 continue
-            is_norm = isinstance(module, _torch.NormBase)
+            is_norm = isinstance(module, torch_modules.NormBase)
             if not is_norm:
                 self._others.append(weakref.ref(module))
             for buffer in buffers if module.training or not is_norm else ():
@@ -120,7 +120,7 @@ class Recording:
             for values in self._small.values():
                 values.revert(is_sound)
         for values in self._large:
-            values.versions_after = _torch.versions(values.tensors)
+            values.versions_after = torch_tensors.versions(values.tensors)
         changes += self._large
         self._small, self._large, self._bindings, self._unborn = {}, [], [], []
         return changes
@@ -132,8 +132,8 @@ class _Values:
     def __init__(self, tensors: list[Tensor]) -> None:
         self.order, self.tensors = next_in_order(), tensors
         self.shapes = [tensor.shape for tensor in tensors]
-        self.versions_before = self.versions_after = _torch.versions(tensors)
-        self.before = _torch.joined(tensors)
+        self.versions_before = self.versions_after = torch_tensors.versions(tensors)
+        self.before = torch_tensors.joined(tensors)
         self.after: Tensor | None = None
 
     def finish(self) -> list[Change]:
@@ -146,10 +146,10 @@ class _Values:
             rows = [row for row in rows if row[0].shape == row[1].shape]
             self.tensors, self.versions_before = [r[0] for r in rows], [r[2] for r in rows]
             self.shapes = [tensor.shape for tensor in self.tensors]
-            self.before = _torch.joined([row[1] for row in rows]) if rows else self.before
+            self.before = torch_tensors.joined([row[1] for row in rows]) if rows else self.before
         if self.tensors:
-            self.after = _torch.joined(self.tensors)
-        self.versions_after = _torch.versions(self.tensors)
+            self.after = torch_tensors.joined(self.tensors)
+        self.versions_after = torch_tensors.versions(self.tensors)
         return resized
 
     def are_unchanged(self) -> bool:
@@ -180,13 +180,13 @@ class _Values:
         are_ours = []
         for row in zip(self.tensors, self.versions_before, self.versions_after, strict=True):
             tensor, before, after = row
-            reached = versions.get(id(tensor), _torch.version(tensor))
+            reached = versions.get(id(tensor), torch_tensors.version(tensor))
             are_ours.append(reached == after)
             if reached is not None and reached >= after:
                 versions[id(tensor)] = before if are_ours[-1] else None
         forms = [(shape, self.before.device) for shape in self.shapes]
         if any(are_ours) and [(t.shape, t.device) for t in self.tensors] == forms:
-            now = _torch.joined(self.tensors)
+            now = torch_tensors.joined(self.tensors)
             keeps = _on(keeps, now)
             if self.after is not None:  # A write through `.data` shows only in the values.
                 keeps = keeps | ((now != self.after) & ~(now.isnan() & self.after.isnan()))
@@ -196,7 +196,7 @@ class _Values:
         # Not a change for autograd to object to: a graph may still hold these buffers.
         targets = [tensor.data for tensor in itertools.compress(self.tensors, are_chosen)]
         with torch.inference_mode(any(map(Tensor.is_inference, targets))):
-            _torch.copy_all(targets, [*itertools.compress(self._split(values), are_chosen)])
+            torch_tensors.copy_all(targets, [*itertools.compress(self._split(values), are_chosen)])
 
     def _split(self, values: Tensor) -> list[Tensor]:
         parts = values.split([shape.numel() for shape in self.shapes])
@@ -232,10 +232,14 @@ class _Bindings:
 
     def undo(self, keeps: Tensor | bool, versions: Versions) -> None:
         module = self._module()
-        if module is None or not _differ(self._before[0], _torch.buffers_of(module)) or keeps:
+        if (
+            module is None
+            or not _differ(self._before[0], torch_modules.buffers_of(module))
+            or keeps
+        ):
             return
         # A cache's length, or a statistic's count, goes back with it.
-        places = _torch.buffers_of(module), vars(module)
+        places = torch_modules.buffers_of(module), vars(module)
         for place, before, after in zip(places, self._before, self._after or places, strict=True):
             for name in before.keys() & place.keys():
                 if place[name] is after.get(name):
@@ -244,9 +248,9 @@ class _Bindings:
 
 def _statistics_of(module: nn.Module) -> list[Any]:
     """Return its buffers. A layer of the user's may keep a statistic in a frozen parameter too."""
-    found: list[Any] = [*_torch.buffers_of(module).values()]
+    found: list[Any] = [*torch_modules.buffers_of(module).values()]
     if module.training and not type(module).__module__.startswith("torch."):
-        for weight in _torch.parameters_of(module).values():
+        for weight in torch_modules.parameters_of(module).values():
             if (
                 type(weight) is nn.Parameter
                 and not weight.requires_grad
@@ -258,7 +262,7 @@ def _statistics_of(module: nn.Module) -> list[Any]:
 
 def _bound(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     numbers = {k: v for k, v in vars(module).items() if type(v) in (int, float, type(None))}
-    return dict(_torch.buffers_of(module)), numbers
+    return dict(torch_modules.buffers_of(module)), numbers
 
 
 def _differ(before: dict[str, Any], after: dict[str, Any]) -> bool:
@@ -276,7 +280,7 @@ def _kind(buffer: Tensor, is_norm: bool, is_training: bool) -> _Kind | None:
 
 def _shared_copy(buffer: Tensor, shared: MutableMapping[int, _Values]) -> _Values:
     values = shared.get(id(buffer))
-    if values is None or values.versions_after != [_torch.version(buffer)]:
+    if values is None or values.versions_after != [torch_tensors.version(buffer)]:
         values = shared[id(buffer)] = _Values([buffer])
     return values
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfwise import _torch_distributed
+from halfwise._compat import torch_distributed
 from halfwise._core import map_tensors, tensors_in
-from halfwise.runtime._gradient_hooks import running
+from halfwise.runtime import running
 from halfwise.training._agreement import least
 from halfwise.training._graph import Graph, nodes_of
 from halfwise.training._loss_scale import scaled, unscaled
@@ -32,7 +32,7 @@ def true_gradients(stepper: Any, outputs: Any, inputs: Any, kwargs: dict[str, An
         if scaler.is_dynamic:
             kwargs = {**kwargs, "retain_graph": True}  # for another try
         # Where backward mixes the ranks' gradients, they must all repeat it, at one scale.
-        is_shared = graph.mixes_ranks and _torch_distributed.is_running()
+        is_shared = graph.mixes_ranks and torch_distributed.is_running()
         groups = (stepper.known_groups() or [dist.group.WORLD]) if is_shared else []
         while True:
             scale, graph.raw = graph.scale, []

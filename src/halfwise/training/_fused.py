@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from halfwise import _torch, kernels
-from halfwise._torch_distributed import is_running, local
+from halfwise import kernels
+from halfwise._compat import torch_tensors
+from halfwise._compat.torch_distributed import is_running, local
 from halfwise.kernels.update import Columns, UpdatePlan, adam_step, sgd_step
 from halfwise.kernels.update.state import Gate
-from halfwise.runtime._copies import keep, kept_copy
+from halfwise.runtime import keep, kept_copy
 
 _WEIGHT_TYPES = {torch.float32, torch.bfloat16}
 _NO_STATE: dict[str, Any] = {}
@@ -24,7 +25,7 @@ def can_fuse(optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
         type(optimizer) in (optim.Adam, optim.AdamW, optim.SGD)  # A subclass has its own ideas.
         and not any(group.get(key) for group in optimizer.param_groups for key in _STOCK_ONLY)
         and {weight.dtype for weight in weights} <= _WEIGHT_TYPES
-        and _torch.is_ordinary()
+        and torch_tensors.is_ordinary()
         and kernels.are_plain([*map(local, tensors)] if is_running() else tensors)
     )
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
-from halfwise import _torch
+from halfwise._compat import torch_autograd, torch_tensors
 from halfwise._core import tensors_in
-from halfwise.ops._floats import HALVES
+from halfwise.ops import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime._gradient_hooks import running_backward
+from halfwise.runtime import running_backward
 from halfwise.training._loss_scale import scaled, unscaled
 from halfwise.training._verdict import Norms
 
@@ -85,11 +85,13 @@ class Graph:
         self._roots += roots
         self._uses = None
         kinds: set[Any] = {*map(type, found)}
-        functions: set[Any] = {kind for kind in kinds if issubclass(kind, _torch.FunctionNode)}
+        functions: set[Any] = {
+            kind for kind in kinds if issubclass(kind, torch_autograd.FunctionNode)
+        }
         if foreign := {
             kind
             for kind in functions
-            if not _torch.function_of(kind).__module__.startswith("halfwise.")
+            if not torch_autograd.function_of(kind).__module__.startswith("halfwise.")
         }:
             self.has_foreign_function = True
             for node in found:
@@ -97,9 +99,9 @@ class Graph:
                     self._meet_function(node)
         if self._looks and not self.has_float16:
             # Gradients leave float16 through a cast, which may be one of ours.
-            casts = (n for n in found if type(n) is _torch.CastNode or type(n) in functions)
-            self.has_float16 = any(map(_torch.takes_float16, casts))
-        leaves = {n: n.variable for n in found if type(n) is _torch.LeafNode}  # type: ignore[attr-defined]
+            casts = (n for n in found if type(n) is torch_autograd.CastNode or type(n) in functions)
+            self.has_float16 = any(map(torch_autograd.takes_float16, casts))
+        leaves = {n: n.variable for n in found if type(n) is torch_autograd.LeafNode}  # type: ignore[attr-defined]
         if takes is not None:
             leaves = {node: leaf for node, leaf in leaves.items() if takes(leaf)}
         self.leaves |= leaves
@@ -111,7 +113,7 @@ class Graph:
     def has_node_among(self, numbers: range) -> bool:
         """Tell whether the graph has a node with one of these numbers."""
         nodes = itertools.chain(self._roots, filter(None, self._seen))
-        return any(_torch.node_number(node) in numbers for node in nodes)
+        return any(torch_autograd.node_number(node) in numbers for node in nodes)
 
     def _is_used_once(self, leaf: Node) -> bool:
         if self._uses is None:
@@ -202,7 +204,7 @@ class Graph:
                 self.undo.callback(setattr, leaf, "grad_dtype", None)
                 sum_in_float32(leaf)
             self.undo.callback(_widen_if_sparse, leaf)
-        if hooks := _torch.gradient_hooks(leaf):
+        if hooks := torch_autograd.gradient_hooks(leaf):
             self.wrap(
                 hooks, functools.partial(self.call_unscaled, weight=leaf if is_weight else None)
             )
@@ -212,7 +214,7 @@ class Graph:
             self._hook(node, self._unscale)
 
     def _reach(self, _: object) -> None:
-        node = _torch.running_node()
+        node = torch_autograd.running_node()
         self.on_leaf(self.leaves[node], node)
 
     def _unscale(self, grads: Any) -> Any:
@@ -232,9 +234,9 @@ class Graph:
         return wrapper(hook, *args)
 
     def _meet_function(self, node: Any) -> None:
-        function = _torch.function_of(node)
-        if function is _torch.MODULE_HOOK_FUNCTION:
-            self._module_hooks.append(_torch.node_hooks(node))
+        function = torch_autograd.function_of(node)
+        if function is torch_autograd.MODULE_HOOK_FUNCTION:
+            self._module_hooks.append(torch_autograd.node_hooks(node))
         elif function.__module__.startswith(_MIX_RANKS):
             self.mixes_ranks = True
         elif "run_function" in vars(node):
@@ -275,5 +277,5 @@ def _widen_if_sparse(weight: Tensor) -> None:
 
 
 def _infinities(grad: Tensor) -> Tensor:
-    values = grad if grad.layout == torch.strided else _torch.sparse_values(grad)
+    values = grad if grad.layout == torch.strided else torch_tensors.sparse_values(grad)
     return values.where(values.isinf(), 0)

@@ -8,7 +8,7 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from halfwise._errors import PrecisionError, warn
+from halfwise._core import PrecisionError, warn
 from halfwise.training._loss_scale import Scaler
 from halfwise.training._owners import owners_of
 from halfwise.training._verdict import Verdict

@@ -7,9 +7,10 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
-from halfwise.ops._floats import HALVES
-from halfwise.policy._choices import choose
+from halfwise import kernels
+from halfwise._compat import torch_tensors
+from halfwise.ops import HALVES
+from halfwise.policy import choose
 
 
 @final
@@ -77,7 +78,12 @@ def unscaled(grad: Tensor, scale: Tensor) -> Tensor:
     scale = scale.to(grad.device)
     if grad.dtype in HALVES:
         return (grad.float() / scale).to(grad.dtype)
-    if grad.is_cpu and not grad.requires_grad and _torch.is_ordinary(grad) and grad.is_contiguous():
+    if (
+        grad.is_cpu
+        and not grad.requires_grad
+        and torch_tensors.is_ordinary(grad)
+        and grad.is_contiguous()
+    ):
         return torch.div(grad, scale, out=kernels.empty(grad.shape, grad.dtype))
     return grad / scale
 

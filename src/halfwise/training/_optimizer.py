@@ -8,11 +8,9 @@ from typing import Any, final
 import torch
 from torch import Tensor, optim
 
-from halfwise import _torch
-from halfwise._torch_compile import uncompiled
-from halfwise.runtime._gradient_hooks import running_backward
-from halfwise.runtime._handle import Handle
-from halfwise.runtime._mode import outside_policy
+from halfwise._compat import torch_optim
+from halfwise._compat.torch_compile import uncompiled
+from halfwise.runtime import Handle, outside_policy, running_backward
 from halfwise.training import _state
 from halfwise.training._backward import PreparedBackward
 from halfwise.training._derivatives import true_gradients
@@ -41,8 +39,8 @@ class PreparedOptimizer(optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._stepper: Stepper = state["_stepper"]
         self._optimizer: optim.Optimizer = self._stepper.optimizer()
-        _torch.share_optimizer_hooks(self._optimizer, self)
-        _torch.leave_unscaling_to_scaler(self._optimizer)
+        torch_optim.share_optimizer_hooks(self._optimizer, self)
+        torch_optim.leave_unscaling_to_scaler(self._optimizer)
         guard = _guarded(self._optimizer, self._stepper)
         self._stepper.wrappers.add(self)
         vars(self)["step"] = _WrapperStep(self, guard.stepper)
@@ -145,7 +143,9 @@ class _Step:
         self.stepper, self.optimizer = stepper, Handle(optimizer, "step")
 
     def __getattr__(self, name: str) -> Any:
-        if name == _torch.SCHEDULERS_MARK:  # Each new scheduler asks, and then leaves this alone.
+        if (
+            name == torch_optim.SCHEDULERS_MARK
+        ):  # Each new scheduler asks, and then leaves this alone.
             self.stepper.may_have_new_scheduler = True
             return True
         if name == "__signature__":
@@ -167,7 +167,7 @@ class _GuardedStep(_Step):
 
     def __init__(self, optimizer: optim.Optimizer, stepper: Stepper) -> None:
         super().__init__(optimizer, stepper)
-        self._patched = _torch.patched_step(optimizer)
+        self._patched = torch_optim.patched_step(optimizer)
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -181,7 +181,7 @@ class _GuardedStep(_Step):
         stepper, optimizer = self.stepper, self.optimizer.get()
         faces = [optimizer, *stepper.wrappers]
         for each in faces:
-            _torch.mark_stepped(each)
+            torch_optim.mark_stepped(each)
         if stepper.may_have_new_scheduler and "initial_lr" in optimizer.param_groups[0]:
             for scheduler in schedulers_of(*faces):
                 hold(scheduler, stepper.history)

@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
-from halfwise.runtime._forward import Ending, ModelRules, forward_of
-from halfwise.runtime._gradient_hooks import running_backward, unscale_for_hooks
-from halfwise.runtime._mode import outside_policy
+from halfwise._compat import torch_autograd, torch_modules, torch_tensors
+from halfwise.runtime import (
+    Ending,
+    ModelRules,
+    forward_of,
+    outside_policy,
+    running_backward,
+    unscale_for_hooks,
+)
 from halfwise.training._backward import on_gradient
 from halfwise.training._buffers import Change, Recording
 from halfwise.training._graph import Graph, nodes_of
@@ -34,7 +39,7 @@ class Tracker:
         self.recent: collections.deque[Pass] = collections.deque(maxlen=8)
         self.saw_plain_backward = False
         self._probe: Any = None
-        self._trees = weakref.WeakKeyDictionary[nn.Module, _torch.ModuleTree]()
+        self._trees = weakref.WeakKeyDictionary[nn.Module, torch_modules.ModuleTree]()
         self.large_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.plain_backward: Any = lambda: None
 
@@ -58,7 +63,7 @@ class Tracker:
         """Return the modules that may keep statistics. Finding them anew would be slow."""
         tree = self._trees.get(root)
         if tree is None or not tree.is_current(root):
-            tree = self._trees[root] = _torch.ModuleTree(root)
+            tree = self._trees[root] = torch_modules.ModuleTree(root)
         return [root, *tree.with_state()]
 
     def take_loose(self, graph: Graph | None = None) -> list["Pass"]:
@@ -90,7 +95,7 @@ class Tracker:
     def probe(self, module: nn.Module | None) -> None:
         """Notice a plain backward pass that bypasses the result, by the first weight."""
         weight = next((w for w in module.parameters() if w.requires_grad), None) if module else None
-        if weight is not None and _torch.is_ordinary(weight) and not weight.is_inference():
+        if weight is not None and torch_tensors.is_ordinary(weight) and not weight.is_inference():
             if self._probe:
                 self._probe.remove()
             note = functools.partial(_note_backward, weakref.ref(self))
@@ -117,7 +122,10 @@ class Pass:
         self.has_float16 = has_float16 and wants_gradient
         self.was_differentiated = self.is_taken = False
         # The autograd nodes that it makes, which each thread numbers for itself.
-        self.thread, self.numbers = threading.get_ident(), range(_torch.next_node_number(), 0)
+        self.thread, self.numbers = (
+            threading.get_ident(),
+            range(torch_autograd.next_node_number(), 0),
+        )
         self.hook: Any = lambda: None  # It lives as long as the graph of the result.
         self.wants_gradient, self._is_compiled = wants_gradient, is_compiled
         model = tracker.model() or module
@@ -135,7 +143,7 @@ class Pass:
                 if any(not each.is_taken for each in list(tracker.recent)):
                     tracker.recent.append(self)
                 return
-            self.numbers = range(self.numbers.start, _torch.next_node_number())
+            self.numbers = range(self.numbers.start, torch_autograd.next_node_number())
             if self.ranks:
                 self.ranks.after_forward()
             nodes, hook = {output.grad_fn for output in outputs} - {None}, self._on_gradient
@@ -151,4 +159,4 @@ class Pass:
 
     def _on_gradient(self, _: object) -> None:
         if (tracker := self.tracker()) is not None:
-            on_gradient(self, tracker, _torch.running_node())
+            on_gradient(self, tracker, torch_autograd.running_node())

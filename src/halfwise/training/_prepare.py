@@ -8,10 +8,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from halfwise.policy._policy import Policy, PolicyLike, as_policy
-from halfwise.runtime._attach import attach
-from halfwise.runtime._forward import forward_of
-from halfwise.runtime._mode import outside_policy
+from halfwise.policy import Policy, PolicyLike, as_policy
+from halfwise.runtime import attach, forward_of, outside_policy
 from halfwise.training._loss_scale import LossScale, Scaler, as_loss_scale, positive_number
 from halfwise.training._optimizer import PreparedOptimizer, stepper_of
 from halfwise.training._passes import Tracker

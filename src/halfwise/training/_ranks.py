@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from halfwise import _torch, _torch_distributed
-from halfwise._errors import PrecisionError
-from halfwise._torch_distributed import replicated_weights
+from halfwise._compat import torch_distributed, torch_modules
+from halfwise._compat.torch_distributed import replicated_weights
+from halfwise._core import PrecisionError
 from halfwise.distributed import Reducer, reduce_hook
-from halfwise.ops._floats import HALVES
-from halfwise.runtime._forward import forward_of
+from halfwise.ops import HALVES
+from halfwise.runtime import forward_of
 from halfwise.training._buffers import Change, Versions, next_in_order
 from halfwise.training._graph import Graph, sum_in_float32
 from halfwise.training._owners import amend, note_of
@@ -32,15 +32,15 @@ class Ranks:
 
     def inspect(self, model: nn.Module, has_float16: bool) -> "SharedPass | None":
         """Return what a pass that begins now shares with other ranks, if anything."""
-        if not _torch_distributed.is_running():
+        if not torch_distributed.is_running():
             return None
-        modules = _torch.modules_in(model)
+        modules = torch_modules.modules_in(model)
         if forward := forward_of(model):
             check_before_forward(modules, forward.rules.policy)
-        running = _torch_distributed.running_ddp()
+        running = torch_distributed.running_ddp()
         if running is not None and set(modules).isdisjoint(running.modules()):
             running = None  # It calls this model, but does not hold it.
-        composed = [*map(_torch_distributed.composed_ddp, modules)]
+        composed = [*map(torch_distributed.composed_ddp, modules)]
         found = dict.fromkeys([running, *modules, *composed])
         wrappers = [ddp for ddp in found if isinstance(ddp, DistributedDataParallel)]
         for ddp in wrappers:
@@ -52,7 +52,7 @@ class Ranks:
         weights = [weight for weight in replicated_weights(ddp) if weight.requires_grad]
         types, before = [w.dtype for w in replicated_weights(ddp)], self.types.get(ddp)
         is_cut_off = types != before if before else any(note_of(w).was_retyped for w in weights)
-        hook, state = given = _torch_distributed.comm_hook(ddp)
+        hook, state = given = torch_distributed.comm_hook(ddp)
         name = getattr(hook, "__name__", "") if has_float16 else ""
         if name == "fp16_compress_wrapper_hook":
             raise PrecisionError(
@@ -64,13 +64,13 @@ class Ranks:
         elif hook is None and any(weight.dtype in HALVES for weight in weights):
             hook, state = reduce_hook, Reducer(group=ddp.process_group)  # It adds in float32.
         if is_cut_off or hook is not given[0]:
-            if _torch_distributed.has_own_reduction(ddp):
+            if torch_distributed.has_own_reduction(ddp):
                 raise PrecisionError(
                     "With half weights, DistributedDataParallel cannot use mixed_precision or "
                     "delayed all-reduce. Drop that option, or train float32 weights."
                 )
             with torch.enable_grad():
-                _torch_distributed.restart(ddp, hook, state, is_running)
+                torch_distributed.restart(ddp, hook, state, is_running)
         self.types[ddp] = types
 
 
@@ -80,9 +80,9 @@ class SharedPass:
     def __init__(self, model: nn.Module, wrappers: list[DistributedDataParallel]) -> None:
         self._model = weakref.ref(model)
         self._wrappers = {weakref.ref(ddp): ddp.require_backward_grad_sync for ddp in wrappers}
-        states = [_torch_distributed.comm_hook(ddp)[1] for ddp in wrappers]
+        states = [torch_distributed.comm_hook(ddp)[1] for ddp in wrappers]
         self.changes: list[Change] = [
-            *map(_PowerSGD, filter(_torch_distributed.is_power_sgd, states))
+            *map(_PowerSGD, filter(torch_distributed.is_power_sgd, states))
         ]
 
     def groups(self) -> list[Any]:
@@ -91,9 +91,9 @@ class SharedPass:
     def after_forward(self) -> None:
         """Have the whole weights that FSDP has put in the graph stand for their shards."""
         model = self._model()
-        for module in filter(_torch_distributed.is_fsdp, model.modules() if model else ()):
-            _torch_distributed.keep_bfloat16_wire(module)
-            for whole, shard in _torch_distributed.gathered_weights(module):
+        for module in filter(torch_distributed.is_fsdp, model.modules() if model else ()):
+            torch_distributed.keep_bfloat16_wire(module)
+            for whole, shard in torch_distributed.gathered_weights(module):
                 if note_of(whole).owners != note_of(shard).owners:
                     amend(whole, owners=note_of(shard).owners)
                 # FSDP needs one type of gradient in a module, and the same on every rank.
@@ -153,12 +153,12 @@ class _PowerSGD:
 
 
 def _check_wrapper(ddp: DistributedDataParallel) -> None:
-    if _torch_distributed.is_joining(ddp):
+    if torch_distributed.is_joining(ddp):
         raise PrecisionError(
             "A prepared model cannot train under Join: every rank takes part in judging each "
             "step. Give the ranks equally many batches, as DistributedSampler does."
         )
-    _, state = _torch_distributed.comm_hook(ddp)
+    _, state = torch_distributed.comm_hook(ddp)
     if isinstance(state, Reducer) and not _have_same_ranks(state.group, ddp.process_group):
         raise PrecisionError(
             "This Reducer would average over other ranks than its model's. "
@@ -167,8 +167,8 @@ def _check_wrapper(ddp: DistributedDataParallel) -> None:
 
 
 def _refuse_float16_reduction(model: nn.Module) -> None:
-    roots = filter(_torch_distributed.is_fsdp, model.modules())
-    if torch.float16 in map(_torch_distributed.fsdp_reduce_dtype, roots):
+    roots = filter(torch_distributed.is_fsdp, model.modules())
+    if torch.float16 in map(torch_distributed.fsdp_reduce_dtype, roots):
         raise PrecisionError(
             "FSDP's reduce_dtype is float16, in which true gradients underflow. "
             "Use torch.float32 or torch.bfloat16."

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise._compat.torch_distributed import is_fsdp, is_running, saved_partial_sums
 from halfwise._core import saved_random_state
-from halfwise._torch_distributed import is_fsdp, is_running, saved_partial_sums
-from halfwise.runtime._mode import outside_policy
+from halfwise.runtime import outside_policy
 from halfwise.training._agreement import least
 from halfwise.training._verdict import Norms
 

@@ -7,8 +7,8 @@ from typing import Any, final
 from torch import optim
 from torch.optim.lr_scheduler import LRScheduler
 
-from halfwise._migrations._schedulers import unwrap_scheduler
-from halfwise.runtime._handle import Handle
+from halfwise._migrations.schedulers import unwrap_scheduler
+from halfwise.runtime import Handle
 from halfwise.training._history import History
 
 # The second is timm's.

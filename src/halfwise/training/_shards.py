@@ -6,10 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch_distributed
-from halfwise._errors import PrecisionError, type_name
-from halfwise._torch_distributed import is_fsdp, is_sharded
-from halfwise.ops._floats import HALVES
+from halfwise._compat import torch_distributed
+from halfwise._compat.torch_distributed import is_fsdp, is_sharded
+from halfwise._core import PrecisionError, type_name
+from halfwise.ops import HALVES
 from halfwise.policy import Policy
 
 _NOT_STOCHASTIC = (
@@ -32,7 +32,7 @@ def check_before_prepare(modules: list[nn.Module], policy: Policy) -> None:
         return
     if policy.weights == "stochastic":
         raise PrecisionError(_NOT_STOCHASTIC)
-    for dtype in map(_torch_distributed.fsdp_param_dtype, roots):
+    for dtype in map(torch_distributed.fsdp_param_dtype, roots):
         if dtype not in (None, half):
             raise PrecisionError(
                 f"FSDP's param_dtype is {type_name(dtype)}, but the policy's weights are "
@@ -53,15 +53,15 @@ def check_before_forward(modules: list[nn.Module], policy: Policy) -> None:
 def store_shards(modules: Iterable[nn.Module], types: Mapping[Tensor, torch.dtype]) -> None:
     """Have FSDP gather these shards in these types, and any others as it sees fit."""
     for module in filter(is_fsdp, modules):
-        before = _torch_distributed.gather_types(module)
+        before = torch_distributed.gather_types(module)
         if any(types.get(shard) != dtype for shard, dtype in before.items()):
             check_unused([module])
-            _torch_distributed.set_gather_types(module, types)
+            torch_distributed.set_gather_types(module, types)
 
 
 def check_unused(modules: Iterable[nn.Module]) -> None:
     """Refuse to change the types of sharded weights once FSDP has made its buffers for them."""
-    if any(is_fsdp(module) and _torch_distributed.has_run(module) for module in modules):
+    if any(is_fsdp(module) and torch_distributed.has_run(module) for module in modules):
         raise PrecisionError(
             "This sharded model has already run, so FSDP has fixed the types of its weights. "
             "Prepare it before its first forward pass, and keep to one dtype and weights mode."
@@ -69,7 +69,7 @@ def check_unused(modules: Iterable[nn.Module]) -> None:
 
 
 def _gather_types(roots: list[nn.Module]) -> dict[Tensor, torch.dtype | None]:
-    return dict(item for root in roots for item in _torch_distributed.gather_types(root).items())
+    return dict(item for root in roots for item in torch_distributed.gather_types(root).items())
 
 
 def half_weights(policy: Policy) -> torch.dtype | None:
@@ -78,7 +78,7 @@ def half_weights(policy: Policy) -> torch.dtype | None:
 
 
 def _refuse_old_fsdp(modules: list[nn.Module]) -> None:
-    if any(map(_torch_distributed.is_old_fsdp, modules)):
+    if any(map(torch_distributed.is_old_fsdp, modules)):
         raise PrecisionError(
             "FullyShardedDataParallel is not supported. Use torch.distributed.fsdp.fully_shard."
         )

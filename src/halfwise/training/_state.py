@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from halfwise._migrations._masters import loading_masters
+from halfwise._migrations.masters import loading_masters
 from halfwise.training._owners import module_of
 from halfwise.training._step import Stepper
 from halfwise.training._stochastic import Widened

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from halfwise._errors import PrecisionError, user_line
-from halfwise._torch_distributed import is_running
+from halfwise._compat.torch_distributed import is_running
+from halfwise._core import PrecisionError, user_line
 from halfwise.policy import Policy
 from halfwise.training._agreement import agree, mesh_groups
 from halfwise.training._graph import Graph

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from halfwise import _torch_storage
+from halfwise._compat import torch_storage
 from halfwise.kernels.update.rounding import round_stochastically
 from halfwise.training._weight_types import widen_state
 
@@ -66,12 +66,12 @@ class Widened:
     def _swap_in(self) -> None:
         for weight, wide in self._pairs.items():
             wide.grad = None if weight.grad is None else weight.grad.float()
-            _torch_storage.swap_contents(weight, wide)
+            torch_storage.swap_contents(weight, wide)
 
     def _swap_out(self) -> None:
         for weight, other in self._pairs.items():
             if other.dtype == torch.bfloat16:
-                _torch_storage.swap_contents(weight, other)
+                torch_storage.swap_contents(weight, other)
 
 
 def narrow_gradient(weight: Tensor) -> None:

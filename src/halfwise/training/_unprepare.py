@@ -5,10 +5,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from halfwise.ops._floats import HALVES
-from halfwise.runtime._attach import detach
-from halfwise.runtime._copies import drop_kept_copy
-from halfwise.runtime._mode import outside_policy
+from halfwise.ops import HALVES
+from halfwise.runtime import detach, drop_kept_copy, outside_policy
 from halfwise.training._owners import drop_note
 from halfwise.training._weight_types import NARROWED, widen
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch, kernels
+from halfwise import kernels
+from halfwise._compat import torch_tensors
 from halfwise.training._loss_scale import unscaled
 
 
@@ -19,7 +20,7 @@ class ScaledGradients:
         self.weights, self._scale = weights, scale
         # A sum from earlier passes is scaled too. With a power of two, that loses nothing.
         self._earlier = {id(w): grad for w in weights if (grad := w.grad) is not None}
-        self._each_device(_torch.multiply_all, [*self._earlier.values()])
+        self._each_device(torch_tensors.multiply_all, [*self._earlier.values()])
 
     def unscale(self) -> None:
         weights = [weight for weight in self.weights if weight.grad is not None]
@@ -38,7 +39,7 @@ class ScaledGradients:
                 if not is_earlier:
                     weight.grad = unscaled(grad, self._scale)
             grads = [*itertools.compress(grads, are_earlier)]
-        self._each_device(_torch.divide_all, grads)
+        self._each_device(torch_tensors.divide_all, grads)
 
     def _each_device(self, change: Callable[..., None], grads: list[Tensor]) -> None:
         by_device = defaultdict(list)

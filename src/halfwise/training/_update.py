@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from halfwise import _torch
-from halfwise._errors import PrecisionError
-from halfwise._torch_distributed import is_sharded
+from halfwise._compat import torch_optim
+from halfwise._compat.torch_distributed import is_sharded
+from halfwise._core import PrecisionError
 from halfwise.kernels.update.state import Gate
-from halfwise.ops._floats import HALVES
-from halfwise.runtime._mode import in_current_scope, outside_policy
+from halfwise.ops import HALVES
+from halfwise.runtime import in_current_scope, outside_policy
 from halfwise.training._buffers import known
 from halfwise.training._fused import can_fuse, fused_step
 from halfwise.training._retry import evaluate
@@ -58,7 +58,7 @@ class Update:
         verdict = stepper.judge()
         weights = verdict.evidence[-1].weights if verdict else []
         halves = self._settle_types(weights)
-        has_hooks = _torch.has_step_hooks(self._caller)
+        has_hooks = torch_optim.has_step_hooks(self._caller)
         # A float32 policy promises the bits of stock PyTorch.
         is_fused = stepper.policy.dtype in HALVES and not (self._patched or args or kwargs)
         is_fused = is_fused and can_fuse(optimizer, weights)
@@ -126,14 +126,14 @@ class Update:
 
     def _hooked(self, update: Callable[..., Any]) -> Callable[..., Any]:
         # A `step` that was patched onto the optimizer calls the class's, which runs the hooks.
-        return update if self._patched else _torch.with_step_hooks(update, self._caller)
+        return update if self._patched else torch_optim.with_step_hooks(update, self._caller)
 
     def _own_step(self, *args: Any, **kwargs: Any) -> Any:
         try:
             self._stepper.is_stepping = True
             if self._patched:
                 return self._patched(*args, **kwargs)
-            return _torch.bare_step(self._optimizer)(self._optimizer, *args, **kwargs)
+            return torch_optim.bare_step(self._optimizer)(self._optimizer, *args, **kwargs)
         finally:
             self._stepper.is_stepping = False
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
-from halfwise._torch_distributed import local
+from halfwise._compat import torch_tensors
+from halfwise._compat.torch_distributed import local
 from halfwise.kernels.norms import grad_norms, known_norms
 from halfwise.training._buffers import Change, known, undo
 from halfwise.training._loss_scale import Scaler
@@ -31,7 +31,9 @@ class Norms:
     def of_gradients(cls, weights: Sequence[Any], grads: Sequence[Tensor]) -> "Norms":
         if (values := known_norms(grads)) is None:
             parts = map(local, grads)
-            dense = [g if g.layout == torch.strided else _torch.sparse_values(g) for g in parts]
+            dense = [
+                g if g.layout == torch.strided else torch_tensors.sparse_values(g) for g in parts
+            ]
             values = grad_norms(dense)
         return cls(weights, values)
 

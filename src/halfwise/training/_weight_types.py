@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
-from halfwise._errors import PrecisionError, type_name
-from halfwise._torch_distributed import is_sharded, local
-from halfwise.ops._floats import HALVES
-from halfwise.policy import Policy
-from halfwise.policy._rules import op_rules
-from halfwise.runtime._copies import drop_kept_copy
-from halfwise.runtime._large_weights import too_large
+from halfwise._compat import torch_modules, torch_tensors
+from halfwise._compat.torch_distributed import is_sharded, local
+from halfwise._core import PrecisionError, type_name
+from halfwise.ops import HALVES
+from halfwise.policy import Policy, op_rules
+from halfwise.runtime import drop_kept_copy, too_large
 from halfwise.training._agreement import least, mesh_groups
 from halfwise.training._owners import amend, note_of, owners_of
 from halfwise.training._shards import check_unused, half_weights, store_shards
@@ -24,7 +22,7 @@ from halfwise.training._shards import check_unused, half_weights, store_shards
 # A module's attribute that names its bfloat16 weights. Unlike a weight's note, it is copied.
 NARROWED = "_halfwise_narrowed"
 
-_NORMS = (_torch.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORMS = (torch_modules.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -198,7 +196,7 @@ def _ties(tensors: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
     """Return, for each tensor that shares its storage, all that do."""
     by_storage = collections.defaultdict(list)
     for tensor in dict.fromkeys(tensors):
-        if _torch.is_ordinary(tensor) and tensor.numel():
+        if torch_tensors.is_ordinary(tensor) and tensor.numel():
             by_storage[tensor.untyped_storage(), tensor.dtype].append(tensor)
     return {tensor: group for group in by_storage.values() if len(group) > 1 for tensor in group}
 
@@ -227,6 +225,6 @@ def _holds_packed_weights(module: nn.Module) -> bool:
 
 def _leave_checkpoint(tensor: Tensor, ties: Mapping[Tensor, Any]) -> None:
     """Copy a tensor out of a mapped file, or it would keep all the float32 weights in memory."""
-    is_alone = tensor.is_cpu and _torch.is_ordinary(tensor) and tensor not in ties
+    is_alone = tensor.is_cpu and torch_tensors.is_ordinary(tensor) and tensor not in ties
     if is_alone and not (tensor.untyped_storage().resizable() or tensor.is_shared()):
         tensor.data = tensor.data.clone()

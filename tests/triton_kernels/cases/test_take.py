@@ -18,8 +18,7 @@ from cpu_cases.test_take import (
 )
 
 from halfwise import kernels
-from halfwise.kernels.take import gpu as take
-from halfwise.kernels.take import take_backward
+from halfwise.kernels.take import gpu as take, take_backward
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
-from halfwise import _torch_export, _torch_kernels
-from halfwise._errors import first_line, type_name
-from halfwise._torch_export import HigherOrderOperator
+from halfwise._compat import torch_export, torch_kernels
+from halfwise._compat.torch_export import HigherOrderOperator
+from halfwise._core import first_line, type_name
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _archive, _calls, _original, _programs, _saving, _trial
@@ -29,7 +29,7 @@ from halfwise.conversion._ranges import Ranges
 from halfwise.conversion._rewrite import rewrite
 from halfwise.conversion._source import MARK, Built
 from halfwise.conversion._time_limit import TookTooLong, seconds_allowed
-from halfwise.policy._table import Trait
+from halfwise.policy import Trait
 
 
 class ExportSource:
@@ -70,7 +70,7 @@ class ExportSource:
     def stored_sample(self) -> dict[str, Feed]:
         if self._program.example_inputs is None:
             return {}
-        flat = _calls.tensors(_torch_export.flatten(self._program.example_inputs)[0])
+        flat = _calls.tensors(torch_export.flatten(self._program.example_inputs)[0])
         if not any(value.any() for value in flat if isinstance(value, Tensor)):
             return {}  # It only gives the shapes, as in a file that halfwise saved.
         args, kwargs = self._signature.call(flat)
@@ -107,7 +107,7 @@ class ExportSource:
     def run(self, plan: Plan, examples: dict[str, Feed], quick: bool) -> list[Any]:
         """Run slow half products in float32. Unless `quick`, one example runs as converted."""
         editor = self._edited(plan)
-        for node in () if _torch_kernels.cpu_multiplies(self._dtype) else plan.half:
+        for node in () if torch_kernels.cpu_multiplies(self._dtype) else plan.half:
             if node.is_product and node.op not in Trait.RECURRENT:
                 call = editor.places[node.key]
                 if call.meta["val"].is_cpu:
@@ -144,10 +144,10 @@ class ExportSource:
         inputs = _calls.user_inputs(old, module.graph)
         example = old.example_inputs
         if example is not None:
-            flat, nesting = _torch_export.flatten(example)
-            example = _torch_export.unflatten([*map(self._input, flat, inputs)], nesting)
+            flat, nesting = torch_export.flatten(example)
+            example = torch_export.unflatten([*map(self._input, flat, inputs)], nesting)
         parts = {k: state[k] for k in old.state_dict}, {k: state[k] for k in old.constants}
-        program = _torch_export.rebuilt(old, module, signature, parts, example)
+        program = torch_export.rebuilt(old, module, signature, parts, example)
         return Built(
             functools.partial(_callable, program),
             functools.partial(_saving.save, program, self._extras, self._files),
@@ -256,7 +256,7 @@ def _named(function: Any) -> Any:
 
 
 def _widened(op: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
-    wide = _torch_export.map_only(
+    wide = torch_export.map_only(
         Tensor, lambda t: t.float() if t.dtype == dtype else t, (args, kwargs)
     )
     return op(*wide[0], **wide[1]).to(dtype)

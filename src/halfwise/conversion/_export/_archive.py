@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from halfwise import _torch_archive, _torch_export
-from halfwise._errors import first_line, printable
+from halfwise._compat import torch_archive, torch_export
+from halfwise._core import first_line, printable
 from halfwise.conversion._export import _fields, _original, _pickles, _stored
 from halfwise.conversion._export._entries import Allowance, Entries, quoted
 from halfwise.conversion._export._stored import OWN_LOAD
@@ -62,7 +62,7 @@ def _program(entries: Entries) -> ExportedProgram:
     if sample is not None:
         _check_sample(sample)
     state, constants = _weights(entries, "weights"), _weights(entries, "constants")
-    program = _torch_archive.program_from(record, state, constants, sample)
+    program = torch_archive.program_from(record, state, constants, sample)
     _fields.check_weight_names([*state, *constants], program.graph_module)
     _check_inputs(program)
     program.module()  # PyTorch finds some faults only here, such as two arguments with one name.
@@ -97,7 +97,7 @@ def _check_inputs(program: ExportedProgram) -> None:
             found = stored[spec.target]
             if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
                 raise ValueError(f"its weight {quoted(spec.target)} does not fit its graph.")
-    leaves = _torch_export.flatten(program.example_inputs)[0]
+    leaves = torch_export.flatten(program.example_inputs)[0]
     fits = program.example_inputs is None or given == [isinstance(v, Tensor) for v in leaves]
     if not fits or len(given) != program.call_spec.in_spec.num_leaves:
         raise ValueError("it is damaged: its parts differ on what its inputs are.")

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from halfwise import _torch_export
-from halfwise._errors import type_name
+from halfwise._compat import torch_export
+from halfwise._core import type_name
 from halfwise.conversion import _examples
 from halfwise.conversion._examples import Example, Feed, Input
 
@@ -54,8 +54,8 @@ def fixed(program: ExportedProgram) -> list[str]:
 
 def tensors(example: Any) -> Any:
     """Return a copy with tensors for arrays. Export takes one tensor given twice for one input."""
-    from_array = _torch_export.map_only(np.ndarray, _tensor, example)
-    return _torch_export.map_only(Tensor, _dense_copy, from_array)
+    from_array = torch_export.map_only(np.ndarray, _tensor, example)
+    return torch_export.map_only(Tensor, _dense_copy, from_array)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class Signature:
     def __init__(self, program: ExportedProgram) -> None:
         self._spec = program.call_spec.in_spec
         args, kwargs = self.call(range(self._spec.num_leaves))
-        known = _torch_export.argument_names(program)
+        known = torch_export.argument_names(program)
         self._count = len(args)
         self._names = [
             *(known[i] if i < len(known) else f"arg{i}" for i in range(len(args))),
@@ -84,12 +84,12 @@ class Signature:
         ]
 
     def call(self, flat: Sequence[Any]) -> Arguments:
-        return _torch_export.unflatten(flat, self._spec)
+        return torch_export.unflatten(flat, self._spec)
 
     def paths(self) -> list[str]:
         """Return how a guard names each placeholder, as in `['x'][0]`."""
         args, kwargs = self.call(range(self._spec.num_leaves))
-        return _torch_export.leaf_paths(
+        return torch_export.leaf_paths(
             dict(zip(self._names, [*args, *kwargs.values()], strict=True))
         )
 
@@ -99,7 +99,7 @@ class Signature:
         if isinstance(example, dict) and set(example) == set(leaves):  # A file has no nesting.
             flat = [example.get(node.name, node.meta.get("val")) for node in inputs]
         else:
-            flat, spec = _torch_export.flatten(self._arranged(example, place))
+            flat, spec = torch_export.flatten(self._arranged(example, place))
             if spec != self._spec:
                 raise ValueError(f"{place} does not nest its values as the model's inputs do.")
         for index, (value, node) in enumerate(zip(flat, inputs, strict=True)):

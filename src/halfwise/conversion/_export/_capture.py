@@ -13,9 +13,8 @@ from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.nn.utils.rnn import PackedSequence
 
-from halfwise import _torch_export
-from halfwise._core import MOST_DRIFT, distance, has_nan
-from halfwise._errors import LIBRARIES, first_line
+from halfwise._compat import torch_export
+from halfwise._core import LIBRARIES, MOST_DRIFT, distance, first_line, has_nan
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _calls
@@ -66,7 +65,7 @@ def capture(
             try:
                 with (
                     quiet(),
-                    _torch_export.whole_recurrent_layers(),
+                    torch_export.whole_recurrent_layers(),
                     zeros_at_padding(module),
                     attributes_kept(module),
                 ):
@@ -174,7 +173,7 @@ def _other_sizes(
         single = _variants.resized(example, dict.fromkeys(group, 1))
         if (pair := results(single)) and distance(*pair) > MOST_DRIFT:
             places = [(signature.paths()[[*example].index(name)], dim) for name, dim in group]
-            _torch_export.refuse_size_one(program, places)
+            torch_export.refuse_size_one(program, places)
             refusals.insert(0, _SIZE_ONE.format(_variants.shapes(single, example)))
     return refusals[:1]
 

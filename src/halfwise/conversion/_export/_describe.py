@@ -9,8 +9,8 @@ from torch import Tensor, fx
 from torch.export import ExportGraphSignature
 from torch.export.graph_signature import InputKind, OutputKind
 
-from halfwise import _torch, _torch_export
-from halfwise._torch_export import HigherOrderOperator, OpOverload
+from halfwise._compat import torch_dispatch, torch_export
+from halfwise._compat.torch_export import HigherOrderOperator, OpOverload
 from halfwise.conversion._constants import CHUNK, inspect
 from halfwise.conversion._export import _ops
 from halfwise.conversion._export._programs import arguments, op_name
@@ -24,7 +24,7 @@ from halfwise.conversion._graph import (
     Role,
     Value,
 )
-from halfwise.policy._table import Kind, default_entry
+from halfwise.policy import Kind, default_entry
 
 _NEAREST = 1
 
@@ -59,7 +59,7 @@ def describe(
                 continue
             weights[key] = value = describer.value(node)
             value.name = str(spec.target)
-            is_cast = any(user.target is _torch_export.CAST for user in node.users)
+            is_cast = any(user.target is torch_export.CAST for user in node.users)
             is_plain = tensor.layout == torch.strided and not tensor.is_complex()
             if is_plain and (value.kind == "float32" or is_cast):
                 chunks = tensor.detach().reshape(-1).split(CHUNK)
@@ -188,7 +188,7 @@ class _Describer:
         others = [f for f in fakes if isinstance(f, Tensor) and _kind(f) in ("float", "other")]
         if others and op != "to":
             return "mixes float32 with another float type"
-        formals = [argument.name for argument in _torch.schema(source.target).arguments]
+        formals = [argument.name for argument in torch_dispatch.schema(source.target).arguments]
         if not any(value.kind == "float32" for value in read) and "dtype" not in formals:
             return "computes with integers"
         return None
@@ -224,7 +224,7 @@ class _Describer:
         ]
         for body in bodies[1:] if target.name() == "while_loop" else bodies:
             output = body.graph.output_node()
-            pairs = zip(exits, _torch_export.flatten(output.args[0])[0], strict=True)
+            pairs = zip(exits, torch_export.flatten(output.args[0])[0], strict=True)
             for position, (node, item) in enumerate(p for p in pairs if isinstance(p[1], fx.Node)):
                 self.graph.read(node, self.value(item), Role.TIED, Use(output, position))
         for result in _results(source):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from halfwise import _torch_export
+from halfwise._compat import torch_export
 from halfwise.conversion._export._describe import Use
 from halfwise.conversion._export._programs import aten, copied, modules, set_argument
 from halfwise.conversion._graph import TIED_ROLES, Node, Port, Value
@@ -34,7 +34,7 @@ class ExportEditor:
             source = self.places[node.key]
             if tied and (node.op == "to" or not any(p.role in TIED_ROLES for p in node.ports)):
                 set_argument(source, "dtype", self.dtype)
-            if source.target is _torch_export.CAST and list(source.kwargs) == ["dtype"]:
+            if source.target is torch_export.CAST and list(source.kwargs) == ["dtype"]:
                 self._own_casts.append(source)
 
     def handle(self, port: Port) -> fx.Node:
@@ -43,7 +43,7 @@ class ExportEditor:
     def cast(self, handle: fx.Node, half: bool, port: Port) -> fx.Node:
         self.casts += 1
         dtype = self.dtype if half else torch.float32
-        return self._add(port, dtype, _torch_export.CAST, handle, dtype=dtype)
+        return self._add(port, dtype, torch_export.CAST, handle, dtype=dtype)
 
     def scale(self, handle: fx.Node, factor: float, port: Port) -> fx.Node:
         return self._add(port, torch.float32, aten.mul.Tensor, handle, factor)

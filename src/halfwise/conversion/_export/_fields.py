@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from halfwise import _torch_archive
+from halfwise._compat import torch_archive
 from halfwise.conversion._export import _cost, _formulas, _targets
 from halfwise.conversion._export._entries import Allowance, parsed, quoted
 from halfwise.conversion._export._stored import MOST_DIMENSIONS, OWN_LOAD
@@ -41,7 +41,7 @@ _FACTORIES = {"list", "dict", "set", "tuple", "int", "float", "str", "bool"}
 
 def program_record(data: Any, allowance: Allowance) -> Any:
     """Return the record of a program, which PyTorch may now build. Raise if it may not."""
-    return _torch_archive.record("ExportedProgram", data, _Rules(allowance).checked)
+    return torch_archive.record("ExportedProgram", data, _Rules(allowance).checked)
 
 
 def check_weight_names(names: list[str], root: nn.Module) -> None:

@@ -7,15 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.conversion._export._programs import arguments, takes_only_shape
 from halfwise.conversion._graph import Role
 from halfwise.conversion._products import sums_nothing
-from halfwise.policy._choices import RULES, choose
-from halfwise.policy._conditions import holds
-from halfwise.policy._names import catalogue
-from halfwise.policy._rules import OpRule
-from halfwise.policy._table import Kind, Trait, default_entry
+from halfwise.policy import RULES, Kind, OpRule, Trait, catalogue, choose, default_entry, holds
 
 # These ATen ops have no public function, and are as safe as the public ops that they come from.
 _INTERNAL = {"to", "slice", "alias", "unsafe_view", "lift_fresh_copy", "unique2"}
@@ -71,7 +67,7 @@ def literals(node: fx.Node) -> list[float]:
 @functools.cache
 def _numeric_arguments(target: Any) -> list[str]:
     kinds = "Tensor", "number", "Optional[number]"
-    formals = _torch.schema(target).arguments
+    formals = torch_dispatch.schema(target).arguments
     return [a.name for a in formals if str(a.type) in kinds or a.name == "value"]
 
 

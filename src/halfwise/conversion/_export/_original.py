@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch_export
-from halfwise._core import Snapshot
-from halfwise._errors import first_line
+from halfwise._compat import torch_export
+from halfwise._core import Snapshot, first_line
 from halfwise.conversion._export._calls import Arguments
 from halfwise.conversion._export._programs import leaves, repeatable
-from halfwise.runtime._attach import detached
+from halfwise.runtime import detached
 
 
 @contextlib.contextmanager
@@ -48,7 +47,7 @@ def outputs(module: nn.Module, call: Arguments, failure: str) -> list[Any]:
 def first_outputs(module: nn.Module, call: Arguments, failure: str) -> list[Any]:
     """Run a module on copies of its buffers and of the inputs. It may build what it left lazy."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    args, kwargs = _torch_export.map_only(Tensor, Tensor.clone, call)
+    args, kwargs = torch_export.map_only(Tensor, Tensor.clone, call)
     try:
         with repeatable(), warnings.catch_warnings(action="ignore"):
             return leaves(torch.func.functional_call(module, buffers, args, kwargs))

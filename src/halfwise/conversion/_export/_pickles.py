@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch_archive
+from halfwise._compat import torch_archive
 from halfwise.conversion._export._entries import Entries, quoted
 from halfwise.conversion._export._stored import OWN_LOAD, Storages
 
@@ -64,7 +64,7 @@ def _instructions(data: bytes) -> Iterator[Any]:
 
 class _Reader:
     def __init__(self, storages: Storages) -> None:
-        self._storages, self._containers = storages, _torch_archive.containers()
+        self._storages, self._containers = storages, torch_archive.containers()
         self._stack: list[Any] = []
         self._below: list[list[Any]] = []
         self._memo: dict[Any, Any] = {}
@@ -155,7 +155,7 @@ class _Reader:
         if kind.name == "torch.storage UntypedStorage":
             dtype = vars(torch)[rest[2].name.removeprefix("torch ")]
         else:
-            dtype = _torch_archive.stored_type(kind.name.removeprefix("torch "))
+            dtype = torch_archive.stored_type(kind.name.removeprefix("torch "))
         if not isinstance(dtype, torch.dtype) or {type(key), type(device)} != {str}:
             raise _Unknown
         return self._storages.view(f"data/{key}", dtype, sizes, steps, start).to(device)

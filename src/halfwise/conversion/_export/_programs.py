@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from halfwise import _torch, _torch_export
+from halfwise._compat import torch_dispatch, torch_export
+from halfwise._compat.torch_export import HigherOrderOperator, OpOverload
 from halfwise._core import as_array, flattened, seeded
-from halfwise._torch_export import HigherOrderOperator, OpOverload
-from halfwise.policy._names import canonical
+from halfwise.policy import canonical
 
 aten = torch.ops.aten
 _RENAMED = {"_to_copy": "to", "type_as": "to"}
@@ -36,12 +36,12 @@ def modules(root: nn.Module) -> list[fx.GraphModule]:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """Return the arguments that a call of an ATen op gives, by name."""
-    names = [argument.name for argument in _torch.schema(node.target).arguments]
+    names = [argument.name for argument in torch_dispatch.schema(node.target).arguments]
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
-    names = [argument.name for argument in _torch.schema(node.target).arguments]
+    names = [argument.name for argument in torch_dispatch.schema(node.target).arguments]
     if name in names[: len(node.args)]:
         node.update_arg(names.index(name), value)
     elif name in names:
@@ -50,7 +50,7 @@ def set_argument(node: fx.Node, name: str, value: Any) -> None:
 
 def op_name(target: Any) -> str:
     """Return an ATen op's canonical name, or `library::op` for another library's."""
-    library, _, name = _torch.schema(target).name.partition("::")
+    library, _, name = torch_dispatch.schema(target).name.partition("::")
     if library != "aten":
         return f"{library}::{name}"
     return _RENAMED.get(name) or canonical(name)
@@ -69,12 +69,12 @@ def functional(program: ExportedProgram) -> ExportedProgram:
             return not target.name().startswith("wrap_with")
         if getattr(target, "__module__", "").startswith("torch._functorch"):
             return False  # It starts or ends a `vmap`, inside which no value can be measured.
-        is_mutable = isinstance(target, OpOverload) and _torch.schema(target).is_mutable
+        is_mutable = isinstance(target, OpOverload) and torch_dispatch.schema(target).is_mutable
         return not is_mutable or target is aten.detach_.default
 
     if all(is_plain(n.target) for m in modules(program.graph_module) for n in m.graph.nodes):
         return program
-    with warnings.catch_warnings(action="ignore"), _torch_export.whole_recurrent_layers():
+    with warnings.catch_warnings(action="ignore"), torch_export.whole_recurrent_layers():
         return program.run_decompositions({})
 
 
@@ -105,7 +105,7 @@ def tidied(original: fx.GraphModule, inputs: Collection[str]) -> fx.GraphModule:
         _make_contiguous([node for node in result.graph.nodes if node.name in inputs])
     for module in modules(result):
         for node in list(module.graph.nodes):
-            if node.target is _torch_export.ASSERT_METADATA:
+            if node.target is torch_export.ASSERT_METADATA:
                 module.graph.erase_node(node)
             elif isinstance(node.target, OpOverload) and isinstance(node.meta.get("val"), Tensor):
                 _tidy(node, node.meta["val"])
@@ -140,7 +140,7 @@ def _tidy(node: fx.Node, value: Tensor) -> None:
     if given.device != value.device or arguments(node).get("memory_format") is not None:
         return
     if given.dtype != value.dtype:
-        node.target, node.args, node.kwargs = _torch_export.CAST, (source,), {"dtype": value.dtype}
+        node.target, node.args, node.kwargs = torch_export.CAST, (source,), {"dtype": value.dtype}
     elif any(user.op == "output" for user in node.users):
         node.target, node.args, node.kwargs = aten.clone.default, (source,), {}
     else:
@@ -151,7 +151,7 @@ def _tidy(node: fx.Node, value: Tensor) -> None:
 @contextlib.contextmanager
 def repeatable() -> Iterator[None]:
     """Run as in inference, with the same random numbers each time, and leave the user's alone."""
-    with torch.no_grad(), _torch.without_autocast(), seeded(0, torch_only=True):
+    with torch.no_grad(), torch_dispatch.without_autocast(), seeded(0, torch_only=True):
         yield
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from halfwise import _torch_archive, _torch_export
-from halfwise._files import refuse_overwrite, replacing
+from halfwise._compat import torch_archive, torch_export
+from halfwise._core import refuse_overwrite, replacing
 from halfwise.conversion._export._archive import PROGRAM, SAMPLE
 from halfwise.conversion._export._describe import identity
 from halfwise.conversion._export._fields import KEPT_METADATA
@@ -38,9 +38,9 @@ def save(
 
     # Without a sample PyTorch drops the program's guards. Users also compile from it, and the
     # compiler fixes its strides, so these are whole tensors and not one zero expanded.
-    blanks = _torch_export.map_only(Tensor, torch.zeros_like, program.example_inputs)
+    blanks = torch_export.map_only(Tensor, torch.zeros_like, program.example_inputs)
     with replacing(path, "model") as file, warnings.catch_warnings(action="ignore"):
-        _torch_archive.write(_torch_archive.savable(program, alone, blanks), extras, _edited, file)
+        torch_archive.write(torch_archive.savable(program, alone, blanks), extras, _edited, file)
 
 
 def _edited(name: str, data: bytes) -> bytes:

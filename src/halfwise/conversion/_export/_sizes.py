@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfwise import _torch_export
+from halfwise._compat import torch_export
 from halfwise.conversion._export._calls import Arguments
 
 Axis = tuple[int, int]  # a tensor's place in the call, and a dimension
@@ -14,7 +14,7 @@ _MOST_SPLITS = 4
 
 
 def tensors_in(call: Arguments) -> list[Tensor]:
-    return [leaf for leaf in _torch_export.flatten(call)[0] if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch_export.flatten(call)[0] if isinstance(leaf, Tensor)]
 
 
 def grown(
@@ -59,4 +59,4 @@ def _resized(call: Arguments, sizes: dict[Axis, int]) -> Arguments:
         shape = [sizes.get((place, dim), size) for dim, size in enumerate(tensor.shape)]
         filled = tensor.expand(shape) if tensor.numel() else tensor.new_zeros(shape)
         larger[id(tensor)] = filled.contiguous()
-    return _torch_export.map_only(Tensor, lambda tensor: larger[id(tensor)], call)
+    return torch_export.map_only(Tensor, lambda tensor: larger[id(tensor)], call)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch_archive
+from halfwise._compat import torch_archive
 from halfwise.conversion._export._entries import MIB, Entries, quoted
 
 OWN_LOAD = "If you trust it, pass torch.export.load(path) to halfwise.convert."
@@ -57,11 +57,11 @@ def listed(entries: Entries, folder: str, listing: str) -> dict[str, Tensor]:
     """Return the weights or the constants that one of the archive's listings describes."""
     storages, result = Storages(entries), {}
     moved: dict[Any, Tensor] = {}
-    payloads: dict[str, Any] = _torch_archive.record("PayloadConfig", entries.json(listing)).config
+    payloads: dict[str, Any] = torch_archive.record("PayloadConfig", entries.json(listing)).config
     for name, payload in payloads.items():
         if payload.use_pickle or not payload.path_name.startswith(("weight_", "tensor_")):
             raise ValueError(f"{quoted(name)} in it is pickled, and could run code. {OWN_LOAD}")
-        key = f"{folder}/{payload.path_name}", *_torch_archive.layout(payload.tensor_meta)
+        key = f"{folder}/{payload.path_name}", *torch_archive.layout(payload.tensor_meta)
         if key not in moved:
             moved[key] = storages.view(*key[:-1]).to(key[-1])
         tensor = moved[key].detach().requires_grad_(payload.tensor_meta.requires_grad)

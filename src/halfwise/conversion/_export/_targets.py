@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from halfwise import _torch_archive
+from halfwise._compat import torch_archive
 from halfwise.conversion._export import _cost
 from halfwise.conversion._export._cost import Cost, TooCostly
 from halfwise.conversion._export._entries import quoted
@@ -60,7 +60,7 @@ def checked(target: str) -> str:
 def checked_op(target: str) -> str:
     """Return the name of a registered op that only computes, or raise."""
     if (match := _OP.fullmatch(target)) and not _OTHER_LIBRARIES.fullmatch(match[1]):
-        schema = _torch_archive.dispatched_schema(*match.groups())
+        schema = torch_archive.dispatched_schema(*match.groups())
         if schema is None and match[1] != "aten":
             raise ValueError(
                 f"it calls {quoted(target)}, which is not registered. Import its library first."

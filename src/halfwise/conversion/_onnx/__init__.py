@@ -11,8 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from halfwise._core import MOST_DRIFT, distance
-from halfwise._errors import first_line, type_name, warn
+from halfwise._core import MOST_DRIFT, distance, first_line, type_name, warn
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._graph import Graph
 from halfwise.conversion._onnx import _feeds, _ops, _serde, _write

@@ -24,7 +24,7 @@ from halfwise.conversion._onnx import _blobs, _fused, _ops, _walk
 from halfwise.conversion._onnx._tidy import Type
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 from halfwise.conversion._products import sums_nothing
-from halfwise.policy._onnx_names import PREFIX, torch_names
+from halfwise.policy import PREFIX, torch_names
 
 HALVES = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
 

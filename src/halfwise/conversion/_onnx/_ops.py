@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfwise.conversion._graph import Role
-from halfwise.policy._rules import OpRule
+from halfwise.policy import OpRule
 
 _F, _A = Role.FACTOR, Role.ADDEND
 # By input position. Any other input that may be half is tied to the node's type.

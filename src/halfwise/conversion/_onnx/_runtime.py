@@ -17,8 +17,7 @@ import onnx_ir as ir
 import onnxruntime  # noqa: F401 (The worker needs it, and a missing extra is best named now.)
 import torch
 
-from halfwise._core import flattened
-from halfwise._files import naming_full_disk
+from halfwise._core import flattened, naming_full_disk
 from halfwise.conversion._memory_limit import OUT_OF_MEMORY, bytes_allowed
 from halfwise.conversion._onnx import _blobs, _ops
 from halfwise.conversion._time_limit import TookTooLong, seconds_allowed

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
-from halfwise._errors import first_line
+from halfwise._core import first_line
 from halfwise.conversion._onnx import _blobs, _inference, _inline, _metadata, _serde, _walk
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 
-from halfwise._files import Draft, drafting, is_among, refuse_overwrite
+from halfwise._core import Draft, drafting, is_among, refuse_overwrite
 from halfwise.conversion._onnx import _blobs
 from halfwise.conversion._onnx._blobs import Blob
 

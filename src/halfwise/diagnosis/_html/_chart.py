@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from typing import final
 
-from halfwise._errors import printable
+from halfwise._core import printable
 from halfwise.diagnosis._findings import Layer, Magnitudes, Summary
 from halfwise.diagnosis._html._axis import Axis, limits_of
 from halfwise.diagnosis._wording import counted, layer_name, number

@@ -10,16 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise._core import Found, Progress, checked_number, saved_random_state
-from halfwise._errors import PrecisionWarning, type_name, warn
+from halfwise._core import (
+    Found,
+    PrecisionWarning,
+    Progress,
+    checked_number,
+    saved_random_state,
+    type_name,
+    warn,
+)
 from halfwise.diagnosis._tune._layout import Layout
 from halfwise.diagnosis._tune._runs import Runs
 from halfwise.diagnosis._tune._stand_ins import StandIns
 from halfwise.diagnosis._tune._tuner import Tuner
 from halfwise.diagnosis._tune._values import as_loss, read_examples, read_targets
-from halfwise.policy._module_patterns import unmatched_modules
-from halfwise.policy._policy import Policy, PolicyLike, as_policy
-from halfwise.runtime._mode import outside_policy
+from halfwise.policy import Policy, PolicyLike, as_policy, unmatched_modules
+from halfwise.runtime import outside_policy
 
 
 def tune(

@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from halfwise import _torch
-from halfwise.ops._elementwise import chance_for
-from halfwise.ops._floats import HALVES
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.testing._tensors import leaves_of
+from halfwise._compat import torch_dispatch
+from halfwise.ops import HALVES, chance_for
+from halfwise.policy import Args, Kwargs
+from halfwise.testing import leaves_of
 
 _DROPOUTS = {
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
@@ -75,9 +74,9 @@ def backward(loss: Tensor, leaves: list[Tensor]) -> None:
     Other modes are off, as in any backward. A checkpoint enters the default device's mode again,
     and one that is entered while it is on can never be left.
     """
-    run = _torch.body_of(torch.autograd.backward)
+    run = torch_dispatch.body_of(torch.autograd.backward)
     try:
-        with _torch.only_modes([FixedNoise()]):
+        with torch_dispatch.only_modes([FixedNoise()]):
             run(loss, retain_graph=True, inputs=leaves)
     except RuntimeError as error:
         if "use_reentrant" not in str(error):  # A reentrant checkpoint refuses `inputs`.
@@ -88,7 +87,7 @@ def backward(loss: Tensor, leaves: list[Tensor]) -> None:
         for leaf in (*leaves, *(leaf for leaf, _ in others)):
             leaf.grad = None
         try:
-            with _torch.only_modes([FixedNoise()]):
+            with torch_dispatch.only_modes([FixedNoise()]):
                 run(loss, retain_graph=True)
         finally:
             for leaf, gradient in others:

@@ -9,10 +9,9 @@ from torch import nn
 from halfwise._core import lost_gain
 from halfwise.diagnosis._tune._op_recorder import LOSS, OpRecorder, Site
 from halfwise.diagnosis._tune._patterns import ancestors, role, shortened
-from halfwise.ops._floats import HALVES
-from halfwise.policy import Policy
-from halfwise.policy._rules import op_rules
-from halfwise.runtime._scope import Rules
+from halfwise.ops import HALVES
+from halfwise.policy import Policy, op_rules
+from halfwise.runtime import Rules
 
 
 class Unit(NamedTuple):

@@ -10,14 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from halfwise import _torch
-from halfwise._errors import PrecisionError
-from halfwise.ops._floats import HALVES, float_tensors
-from halfwise.ops._op import Op, describe
-from halfwise.ops._product_rules import is_outer_product
-from halfwise.policy._arguments import Args, Kwargs
-from halfwise.policy._table import Kind
-from halfwise.runtime._mode import current_scope
+from halfwise._compat import torch_dispatch, torch_tensors
+from halfwise._core import PrecisionError
+from halfwise.ops import HALVES, Op, describe, float_tensors, is_outer_product
+from halfwise.policy import Args, Kind, Kwargs
+from halfwise.runtime import current_scope
 
 # The path of the ops in the loss function, which no module rule reaches.
 LOSS = "<loss>"
@@ -68,11 +65,11 @@ class OpRecorder(TorchFunctionMode):
         except PrecisionError:
             self.refused = op.name
             raise
-        with _torch.without_modes(), _torch.without_autocast(), torch.no_grad():
+        with torch_dispatch.without_modes(), torch_dispatch.without_autocast(), torch.no_grad():
             inputs, outputs = float_tensors((*args, *kwargs.values())), float_tensors([result])
             if inputs:
                 call = CallRecord(any(tensor.dtype in HALVES for tensor in outputs))
-                if self._sizes and outputs and _torch.is_ordinary(*inputs, *outputs):
+                if self._sizes and outputs and torch_tensors.is_ordinary(*inputs, *outputs):
                     call.is_product = op.rule == "half" and not is_outer_product(
                         op, args, kwargs, inputs
                     )
@@ -85,7 +82,7 @@ class OpRecorder(TorchFunctionMode):
         inner = self._inner = []
         try:
             with self:
-                result = _torch.body_of(op.func)(*args, **kwargs)
+                result = torch_dispatch.body_of(op.func)(*args, **kwargs)
         finally:
             self._inner = None
         work, size = sum(call.work for call in inner), sum(call.size for call in inner)

@@ -9,22 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfwise._core import as_array, distance, has_nan, least_passing, saved_random_state
-from halfwise._errors import PrecisionError, first_line
-from halfwise.conversion._examples import Example
+from halfwise._core import (
+    PrecisionError,
+    as_array,
+    distance,
+    first_line,
+    has_nan,
+    least_passing,
+    saved_random_state,
+)
+from halfwise.conversion import Example
 from halfwise.diagnosis._tune._fixed_noise import FixedNoise, backward
 from halfwise.diagnosis._tune._op_recorder import LOSS, OpRecorder
 from halfwise.diagnosis._tune._stand_ins import StandIns
 from halfwise.diagnosis._tune._values import Loss, arrays, fresh, tensors_within
-from halfwise.ops._floats import HALVES
+from halfwise.ops import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime._attach import attach
-from halfwise.runtime._forward import ModelRules
-from halfwise.runtime._mode import entered
-from halfwise.runtime._scope import Rules, Scope
-from halfwise.training._graph import sum_in_float32
-from halfwise.training._loss_scale import as_loss_scale, scaled
-from halfwise.training._weight_types import store_weights
+from halfwise.runtime import ModelRules, Rules, Scope, attach, entered
+from halfwise.training import as_loss_scale, scaled, store_weights, sum_in_float32
 
 # The two ways to apply a policy. They differ in the weights' types, and in which module they take
 # to be running when one is shared or has its `forward` called directly.

@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch
+from halfwise._compat import torch_tensors
 from halfwise._core import Found, containers_of
-from halfwise.ops._floats import HALVES
+from halfwise.ops import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime._attach import detach
-from halfwise.runtime._forward import forward_of
-from halfwise.testing._isolation import Surroundings
-from halfwise.training._weight_types import NARROWED
+from halfwise.runtime import detach, forward_of
+from halfwise.testing import Surroundings
+from halfwise.training import NARROWED
 
 
 class StandIns:
@@ -99,7 +98,7 @@ class StandIns:
         self._written = {
             key
             for key, weight in self._weights.items()
-            if not _torch.is_ordinary(weight)
+            if not torch_tensors.is_ordinary(weight)
             or not torch.equal(_value(weight, True), self._stand_ins.get(key, weight))
         }
 

@@ -6,8 +6,18 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from halfwise._core import MARGIN, Group, blame, figure, pruned, shortest_prefix, too_noisy, unmet
-from halfwise._errors import PrecisionError, type_name
+from halfwise._core import (
+    MARGIN,
+    Group,
+    PrecisionError,
+    blame,
+    figure,
+    pruned,
+    shortest_prefix,
+    too_noisy,
+    type_name,
+    unmet,
+)
 from halfwise.diagnosis._tune._layout import Layout, Unit
 from halfwise.diagnosis._tune._op_recorder import LOSS, OpRecorder, Site
 from halfwise.diagnosis._tune._runs import WAYS, Runs

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from halfwise._core import as_array, map_tensors
-from halfwise.conversion import _example_files
-from halfwise.conversion._examples import Example, listed
-from halfwise.ops._floats import HALVES
+from halfwise.conversion import Example, listed, read_example_file
+from halfwise.ops import HALVES
 
 Loss = Callable[[Any, Example, int], Any]  # of an output, its example, and that one's number
 
@@ -34,7 +33,7 @@ def read_examples(examples: Any, device: torch.device | None) -> list[Example]:
         tuple(map(tensor, item))
         if isinstance(item, tuple)
         else {name: tensor(value) for name, value in item.items()}
-        for item in (_example_files.read(Path(examples)) if is_file else listed(examples))
+        for item in (read_example_file(Path(examples)) if is_file else listed(examples))
     ]
     if not found:
         raise ValueError("tune needs at least one example. For one input, write [(x,)].")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._errors import warn
+from halfwise._core import warn
 from halfwise.kernels._dispatch import reference_chosen
 from halfwise.kernels._tensors import tracing
 

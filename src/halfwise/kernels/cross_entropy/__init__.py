@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty

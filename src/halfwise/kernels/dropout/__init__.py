@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise import _torch
+from halfwise._compat import torch_dispatch
 from halfwise.kernels import _dispatch
 from halfwise.kernels._memory import empty_like
 from halfwise.kernels._observe import observed
@@ -24,7 +24,7 @@ def draw_mask(mask: Tensor, chance: float) -> Tensor:
         raise ValueError("a mask is a boolean tensor, and a chance is from 0 to 1")
     kernels = mask.numel() >= _FEWEST and dense(mask) and _dispatch.kernels_for(mask)
     # A dispatch mode should see that numbers are drawn.
-    if kernels and not _torch.dispatch_modes() and _draws_as_torch_does(kernels):
+    if kernels and not torch_dispatch.dispatch_modes() and _draws_as_torch_does(kernels):
         with _drawing:
             if _draw(kernels, mask, chance, torch.default_generator):
                 return mask
@@ -47,7 +47,7 @@ def _draw(kernels: Any, mask: Tensor, chance: float, generator: torch.Generator)
 @functools.cache
 def _draws_as_torch_does(kernels: Any) -> bool:
     """Some builds and processors use another stream, which is fast already."""
-    with _torch.without_modes():
+    with torch_dispatch.without_modes():
         ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
         mask = torch.empty(40, 50, dtype=torch.bool, device="cpu").t()
         expected = torch.empty_like(mask).bernoulli_(0.7, generator=theirs)

@@ -12,8 +12,7 @@ from halfwise.kernels._memory import empty
 from halfwise.kernels._observe import observed
 from halfwise.kernels._tensors import HALF_CODES, addressable
 from halfwise.kernels.lstm import reference
-from halfwise.kernels.lstm.reference import Recurrence
-from halfwise.kernels.lstm.reference import Steps as Steps
+from halfwise.kernels.lstm.reference import Recurrence, Steps as Steps
 
 
 @observed

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty_like, is_large
 from halfwise.kernels._observe import observed
 from halfwise.kernels._survey import survey
 from halfwise.kernels._tensors import HALF_CODES, address_or_null
 from halfwise.kernels.normalise import reference
-from halfwise.kernels.normalise.reference import ChannelNorm as ChannelNorm
-from halfwise.kernels.normalise.reference import Grads, Normalised, Plan, Running
-from halfwise.kernels.normalise.reference import RowNorm as RowNorm
+from halfwise.kernels.normalise.reference import (
+    ChannelNorm as ChannelNorm,
+    Grads,
+    Normalised,
+    Plan,
+    RowNorm as RowNorm,
+    Running,
+)
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfwise import _torch, _torch_kernels
+from halfwise._compat import torch_dispatch, torch_kernels
 
 _ATEN = torch.ops.aten
 
@@ -49,7 +49,7 @@ Grads = Sequence[Tensor | None]
 def forward(
     plan: Plan, input: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running
 ) -> Normalised:
-    with _torch.without_autocast():
+    with torch_dispatch.without_autocast():
         if isinstance(plan, RowNorm):
             out, mean, rstd = _rows_forward(plan, input, weight, bias)
         else:
@@ -69,7 +69,7 @@ def backward(
     wanted: Sequence[bool],
 ) -> Grads:
     wanted, mean, rstd = list(wanted), _wide(mean), _wide(rstd)
-    with _torch.without_autocast():
+    with torch_dispatch.without_autocast():
         if isinstance(plan, RowNorm):
             grads = _rows_backward(plan, grad, input, weight, mean, rstd, wanted)
         else:
@@ -106,7 +106,7 @@ def _rows_forward(
     input, weight, bias = _alike(input, weight, bias)
     if plan.centred:
         return torch.native_layer_norm(input, plan.shape, weight, bias, plan.eps)
-    out, rstd = _torch_kernels.fused_rms_norm()(input, plan.shape, weight, plan.eps)
+    out, rstd = torch_kernels.fused_rms_norm()(input, plan.shape, weight, plan.eps)
     return out, None, rstd
 
 
@@ -131,7 +131,7 @@ def _rows_backward(
             grad, input, plan.shape, *stats, weight, weight, wanted
         )
     if input.is_cuda:
-        fused = _torch_kernels.fused_rms_norm(backward=True)
+        fused = torch_kernels.fused_rms_norm(backward=True)
         return *fused(grad, input, plan.shape, rstd, weight, wanted[:2]), None
     normal = input * rstd
     weighted = grad if weight is None else grad * weight

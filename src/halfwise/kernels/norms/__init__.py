@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from halfwise import _torch
-from halfwise._errors import type_name
+from halfwise._compat import torch_tensors
+from halfwise._core import type_name
 from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import native_kernels
 from halfwise.kernels._survey import Memo, survey
@@ -41,7 +41,7 @@ def grad_norms(tensors: Sequence[Tensor]) -> Tensor:
 
 def known_norms(tensors: Sequence[Tensor]) -> Tensor | None:
     """Return `grad_norms(tensors)` if a kernel has taken all of a list of their form before."""
-    if _torch.is_watched():
+    if torch_tensors.is_watched():
         return None
     form, starts = survey(tensors)
     if (known := _FORMS.get(form)) is None:

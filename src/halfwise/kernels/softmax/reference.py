@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from halfwise import _torch, _torch_kernels
+from halfwise._compat import torch_dispatch, torch_kernels
 
 
 def forward(input: Tensor, dim: int, log: bool, temperature: float, dtype: torch.dtype) -> Tensor:
     softmax = torch.log_softmax if log else torch.softmax
-    with _torch.without_autocast():
+    with torch_dispatch.without_autocast():
         if temperature != 1 and input.numel():
             # Shifted first, so that the division neither overflows nor blurs large values.
             input = input.float()
@@ -22,6 +22,6 @@ def backward(grad: Tensor, input: Tensor, dim: int, log: bool, temperature: floa
     # Widened here, since CUDA's softmax from float16 to float32 has a derivative in float16.
     wide = input.float() if torch.is_grad_enabled() else input
     output = forward(wide, dim, log, temperature, torch.float32)
-    with _torch.without_autocast():
-        result = _torch_kernels.softmax_gradient(grad.float(), output, dim, log)
+    with torch_dispatch.without_autocast():
+        result = torch_kernels.softmax_gradient(grad.float(), output, dim, log)
     return (result if temperature == 1 else result / temperature).to(input.dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halfwise._errors import suggest, type_name
+from halfwise._core import suggest, type_name
 from halfwise.kernels._tensors import readable
 
 # The order is that of `Mode` in csrc/indices.h.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 from halfwise.kernels.update.random_bits import random_words
 
 

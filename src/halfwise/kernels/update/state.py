@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwise._errors import type_name
+from halfwise._core import type_name
 
 
 class Slot(NamedTuple):

@@ -3,20 +3,22 @@
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
-_C: Any = torch._C
+from halfwise._compat._lookup import private
+
+_storage_use_count = private("torch._C._storage_Use_Count")
+_swap_tensor_impl = private("torch._C._swap_tensor_impl")
 
 
 def tensors_on(storage: UntypedStorage) -> int:
     """Return how many tensors use this storage. A NumPy array counts, since it holds one."""
-    return _C._storage_Use_Count(storage._cdata) - 1  # The Python object is a user too.
+    return _storage_use_count(storage._cdata) - 1  # The Python object is a user too.
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Exchange two tensors' values, types, gradients and hooks. Their identities stay."""
-    _C._swap_tensor_impl(first, second)
+    _swap_tensor_impl(first, second)
 
 
 def seal(tensor: Tensor) -> None:
@@ -27,10 +29,12 @@ def seal(tensor: Tensor) -> None:
     storage = tensor.untyped_storage()
     if "resize_" not in vars(storage):
         vars(storage)["resize_"] = _Resize(storage)
-    torch._lazy_clone(tensor.detach())
+    _lazy_clone(tensor.detach())
 
 
-is_sealed = _C._is_cow_tensor
+# Without these no weight counts as sealed, so its copy is written again for each pass.
+is_sealed = private("torch._C._is_cow_tensor", lambda tensor: False)
+_lazy_clone = private("torch._lazy_clone", lambda tensor: tensor)
 
 
 def cast_from(sealed: Tensor, copy: Tensor) -> Tensor:
@@ -38,7 +42,7 @@ def cast_from(sealed: Tensor, copy: Tensor) -> Tensor:
 
     The clone is only there for its node, whose gradient autograd casts back to the tensor's type.
     """
-    result = torch._lazy_clone(sealed)
+    result = _lazy_clone(sealed)
     result.data = copy
     return result
 

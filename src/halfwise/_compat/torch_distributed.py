@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-_C: Any = torch._C
 _PLAIN = (Tensor, nn.Parameter)
 _REPLICATE = "torch.distributed._composable.replicate"
 _GATHER_TYPE = "_halfwise_gather_type"

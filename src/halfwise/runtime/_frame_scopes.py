@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from halfwise import _torch, _torch_compile
+from halfwise._compat import torch_compile, torch_dispatch, torch_modules
 from halfwise._core import tensors_in
-from halfwise.policy._policy import accumulator
+from halfwise.policy import accumulator
 from halfwise.runtime._flags import Flags
 from halfwise.runtime._mode import current_scope, mode_among, without_policy
 from halfwise.runtime._scope import Scope
@@ -18,7 +18,7 @@ class Trace:
     """Follows the scope through one frame, and ties its graph to the scope it was called in."""
 
     def __init__(self) -> None:
-        mode = mode_among(_torch_compile.modes_outside())
+        mode = mode_among(torch_compile.modes_outside())
         self.scopes: list[Scope | None] = [mode.scope if mode else None]
         # For each scope but the first, the autocast state that it replaced, if any.
         self.flags: list[Flags | None] = []
@@ -31,11 +31,11 @@ class Trace:
         self._accumulator: str | None = None
         if mode:
             expected = _essence(mode.scope)
-            _torch_compile.add_guard(
+            torch_compile.add_guard(
                 lambda: (now := current_scope()) is not None and _essence(now) == expected,
                 f"called under halfwise.{mode.scope.rules.policy!r}, in the same module rule",
             )
-        _torch_compile.around_graph(functools.partial(_run_graph, self.on_entry))
+        torch_compile.around_graph(functools.partial(_run_graph, self.on_entry))
 
     @property
     def scope(self) -> Scope | None:
@@ -45,14 +45,17 @@ class Trace:
         """Tie the graph to the present value of `HALFWISE_ACCUMULATE`."""
         if self._accumulator is None:
             self._accumulator = default = accumulator(None)
-            _torch_compile.add_guard(lambda: accumulator(None) == default, f"sums in {default}")
+            torch_compile.add_guard(lambda: accumulator(None) == default, f"sums in {default}")
 
     def guard_autocast_depth(self) -> None:
         """Tie the graph to whether it is called inside a `torch.autocast` block, even one off."""
         if self._is_in_block is None:
-            self._is_in_block = was = _torch.autocast_depth() > _torch_compile.open_autocasts()
-            _torch_compile.add_guard(
-                lambda: (_torch.autocast_depth() > 0) == was, "called in the same autocast block"
+            self._is_in_block = was = (
+                torch_dispatch.autocast_depth() > torch_compile.open_autocasts()
+            )
+            torch_compile.add_guard(
+                lambda: (torch_dispatch.autocast_depth() > 0) == was,
+                "called in the same autocast block",
             )
 
     def located(self) -> Scope:
@@ -62,18 +65,18 @@ class Trace:
         if scope.owner is not None or not scope.rules.policy.modules:
             return scope
         if self._callers is None:
-            self._callers = callers = _torch.running_modules()
-            _torch_compile.add_guard(
-                lambda: _torch.running_modules() == callers, "called from the same modules"
+            self._callers = callers = torch_modules.running_modules()
+            torch_compile.add_guard(
+                lambda: torch_modules.running_modules() == callers, "called from the same modules"
             )
-        found = scope.located([*_torch_compile.traced_modules(), *self._callers])
+        found = scope.located([*torch_compile.traced_modules(), *self._callers])
         # With an owner, it will not look for its module again when the graph is run.
         return found._replace(owner=found.rules, root=None)
 
 
 def current_trace() -> Trace:
     """Return the state of the frame that is being traced."""
-    notes = _torch_compile.notes()
+    notes = torch_compile.notes()
     if "trace" not in notes:
         notes["trace"] = Trace()
     return notes["trace"]

@@ -1,4 +1,7 @@
-"""Code in other libraries that keeps a fused kernel from running, and what stands in for it."""
+"""Code in Transformers' models that keeps a fused kernel from running, and its stand-ins.
+
+Importing this does not import Transformers.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfwise.ops._floats import HALVES
-from halfwise.policy import Policy
-from halfwise.policy._rules import op_rules
-from halfwise.runtime._handle import Handle
+from halfwise.ops import HALVES
+from halfwise.policy import Policy, op_rules
+from halfwise.runtime import ADAPTERS, Adapter, Handle
 
 # Its cube is a float32 op, so the rest of it, and all that it saves, would be float32 too.
 _TANH_GELU = "transformers.activations.NewGELUActivation"
@@ -23,7 +25,7 @@ _TRANSFORMERS_LOSSES = "transformers.loss.loss_utils"
 _LANGUAGE_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss")
 
 
-def fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] | None:
+def _fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] | None:
     """Return a function to run in place of the module's `forward`, if there is one."""
     kind = type(module)
     is_fusable = (
@@ -38,7 +40,7 @@ def _tanh_gelu(input: Tensor) -> Tensor:
     return F.gelu(input, approximate="tanh")
 
 
-def fuse_loss(module: nn.Module) -> None:
+def _fuse_loss(module: nn.Module) -> None:
     """Let a Transformers model's half logits reach cross-entropy, unless it has its own loss."""
     getter = getattr(getattr(type(module), "loss_function", None), "fget", None)
     is_stock = getattr(getter, "__module__", None) == _TRANSFORMERS_MODELS
@@ -47,8 +49,8 @@ def fuse_loss(module: nn.Module) -> None:
         model.loss_function = LanguageLoss(module)
 
 
-def unfuse_loss(module: nn.Module) -> None:
-    """Undo `fuse_loss`."""
+def _unfuse_loss(module: nn.Module) -> None:
+    """Undo `_fuse_loss`."""
     if isinstance(vars(module).get(_OWN_LOSS), LanguageLoss):
         del vars(module)[_OWN_LOSS]
 
@@ -103,3 +105,6 @@ def _loss_of(model: nn.Module) -> Callable[..., Any]:
 def _is_language_loss(loss: Callable[..., Any]) -> bool:
     name = getattr(loss, "__name__", None)
     return name in _LANGUAGE_LOSSES and loss.__module__ == _TRANSFORMERS_LOSSES
+
+
+ADAPTERS.append(Adapter(_fused_forward, _fuse_loss, _unfuse_loss))

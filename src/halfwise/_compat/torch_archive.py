@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils import _pytree
 
 # A check is given a place in the schema and its value, and returns the value to use.
 Check = Callable[[str, Any], Any]
@@ -104,6 +103,8 @@ def dispatched_schema(library: str, op: str, overload: str) -> Any:
 
 def containers() -> dict[str, type]:
     """Return the types that are registered as containers of inputs, by pickle's names for them."""
+    from torch.utils import _pytree
+
     return {f"{kind.__module__} {kind.__qualname__}": kind for kind in _pytree.SUPPORTED_NODES}
 
 
@@ -117,6 +118,7 @@ def savable(program: ExportedProgram, weight: Callable[[Any], Any], sample: Any)
 
     Results such as `topk`'s, which no file can hold, become plain tuples.
     """
+    from torch.utils import _pytree
 
     def plain(spec: Any) -> Any:
         if spec.is_leaf():

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise import _torch, pickled
-from halfwise.ops._floats import HALVES
-from halfwise.runtime import _fusions
-from halfwise.runtime._forward import forward_of
-from halfwise.training._prepare import watch
-from halfwise.training._weight_types import NARROWED
+from halfwise import pickled
+from halfwise._compat import torch_modules
+from halfwise.ops import HALVES
+from halfwise.runtime import forward_of
+from halfwise.training import NARROWED, watch
 
 _ATTRIBUTES = ("_halfwise_masters", "_halfwise_tracked", "_halfwise_lazy_hook", "_post_forward")
 
@@ -117,7 +116,7 @@ def _when_loaded(module: nn.Module) -> None:
 def _tidy(module: nn.Module) -> None:
     for name in _ATTRIBUTES:
         vars(module).pop(name, None)
-    for hooks in _torch.hooks_of(module):
+    for hooks in torch_modules.hooks_of(module):
         for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is _old_hook]:
             del hooks[key]
     if (forward := forward_of(module)) is None:
@@ -137,6 +136,7 @@ def _tidy(module: nn.Module) -> None:
 
 
 _OLD_PATHS: dict[str, dict[str, Any]] = {
+    "runtime._fusions": {"_LanguageLoss": _LanguageLoss},
     "runtime._modules": {
         "Forward": _Forward,
         "HookedCall": _HookedCall,
@@ -162,4 +162,3 @@ def provide_old_paths() -> None:
     for path, names in _OLD_PATHS.items():
         module = sys.modules[f"halfwise.{path}"] = types.ModuleType(f"halfwise.{path}")
         vars(module).update(names)
-    vars(_fusions)["_LanguageLoss"] = _LanguageLoss

@@ -11,9 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from halfwise._compat._lookup import MISSING, private, require
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_C: Any = torch._C
+# Without these, uncompiled code runs as ever.
+_Action, _Strategy, _set_strategy = (
+    private(f"torch._C._dynamo.eval_frame.{name}", needed_by="torch.compile")
+    for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
+)
 
 
 # Marking functions
@@ -53,10 +59,9 @@ def uncompiled(function: Function) -> Function:
 
 
 def _skipped(function: Function, callees: bool) -> Function:
-    frames = _C._dynamo.eval_frame
-    action = frames._FrameAction
-    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    if "torch.compile" not in MISSING.values():
+        for_callees = _Action.SKIP if callees else _Action.DEFAULT
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, for_callees))
     return function
 
 
@@ -89,7 +94,9 @@ def without_wrappers(path: str) -> str:
 
 
 # Not `None` while the frames that Python starts are offered to Dynamo.
-frame_callback: Callable[[], Any] = _C._dynamo.eval_frame.get_eval_frame_callback
+frame_callback: Callable[[], Any] = private(
+    "torch._C._dynamo.eval_frame.get_eval_frame_callback", lambda: None, "torch.compile"
+)
 
 
 @never_a_frame
@@ -222,6 +229,7 @@ def _has_floats(arguments: Any) -> bool:
 def _tracer() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
+    require("torch.compile")
     return InstructionTranslator.current_tx()
 
 
@@ -335,8 +343,9 @@ def open_autocasts() -> int:
 
 def is_taking_gradient() -> bool:
     """Tell whether the traced code is inside `torch.func.grad` or one of its kin."""
-    levels = _C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == _C._functorch.TransformType.Grad for level in levels)
+    functorch: Any = torch._C._functorch
+    levels = functorch.get_interpreter_stack() or ()
+    return any(level.key() == functorch.TransformType.Grad for level in levels)
 
 
 def forward_of_traced_backward() -> torch.fx.Graph | None:

@@ -1,4 +1,4 @@
-"""The private or version-dependent parts of `torch.export`. `_torch` has PyTorch's others."""
+"""The private or version-dependent parts of `torch.export`."""
 
 import contextlib
 import copy
@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
-from torch.utils import _pytree
 
-OpOverload = torch._ops.OpOverload
-HigherOrderOperator = torch._ops.HigherOrderOperator
-CAST = torch.ops.aten._to_copy.default
-ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+from halfwise._compat._lookup import private
 
-flatten, unflatten, map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
+OpOverload = private("torch._ops.OpOverload", needed_by="converting a module")
+HigherOrderOperator = private("torch._ops.HigherOrderOperator", needed_by="converting a module")
+CAST = private("torch.ops.aten._to_copy.default", needed_by="converting a module")
+ASSERT_METADATA = private("torch.ops.aten._assert_tensor_metadata.default")
+
+flatten = private("torch.utils._pytree.tree_flatten")
+unflatten = private("torch.utils._pytree.tree_unflatten")
+map_only = private("torch.utils._pytree.tree_map_only")
 
 _LOCK = threading.RLock()
 
@@ -82,6 +85,8 @@ def rebuilt(
 
 
 def leaf_paths(tree: Any) -> list[str]:
+    from torch.utils import _pytree
+
     return [_pytree.keystr(path) for path, _ in _pytree.tree_leaves_with_path(tree)]
 
 

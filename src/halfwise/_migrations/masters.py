@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from halfwise import _torch
+from halfwise._compat import torch_optim
 
 # Where a process group was running, each weight's entry in the state had its master too.
 _IN_ENTRY = "halfwise_master"
@@ -44,7 +44,7 @@ def loading_masters(
         return {**state, "state": {key: entry for key, entry in rest.items() if entry}}
 
     state = {**state, "state": entries}
-    if _torch.has_load_hooks(optimizer):
+    if torch_optim.has_load_hooks(optimizer):
         with optimizer.register_load_state_dict_pre_hook(take):
             yield state
     else:

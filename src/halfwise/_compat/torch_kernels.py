@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_C: Any = torch._C
+from halfwise._compat._lookup import private
+from halfwise._compat.torch_dispatch import has_dispatch_mode
 
-math_attention = torch._scaled_dot_product_attention_math
-weight_norm = torch._weight_norm
-fused_weight_norm = torch._weight_norm_interface
-fused_weight_norm_backward = torch.ops.aten._weight_norm_interface_backward
+math_attention = private("torch._scaled_dot_product_attention_math")
+weight_norm = private("torch._weight_norm")
+fused_weight_norm = private("torch._weight_norm_interface")
+fused_weight_norm_backward = private("torch.ops.aten._weight_norm_interface_backward")
 
 
 @functools.cache
@@ -28,14 +29,14 @@ def cpu_features() -> frozenset[str]:
     return frozenset(k for k, probe in probes.items() if getattr(torch.cpu, probe, bool)())
 
 
-uses_onednn = _C._get_mkldnn_enabled
+uses_onednn = private("torch._C._get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled)
 
 
 @functools.cache
 def onednn_takes(dtype: torch.dtype) -> bool:
     """Tell whether oneDNN, which sums in float32, has products in `dtype` for this CPU."""
     name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
-    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name, bool)())
 
 
 @functools.cache
@@ -53,12 +54,13 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 def fuses_bias(weight: Tensor) -> bool:
     """Tell whether `fused_linear` can take this CPU weight."""
     is_native = cpu_multiplies(weight.dtype) and "avx512_bf16" in cpu_features()
-    return is_native and _C._get_mkldnn_enabled() and weight.is_contiguous()
+    is_there = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return is_native and is_there and uses_onednn() and weight.is_contiguous()
 
 
 def fused_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Return `F.linear` by oneDNN's own op, which has no derivative."""
-    if _C._len_torch_dispatch_stack():  # A mode, such as a counter of FLOPs, would not know it.
+    if has_dispatch_mode():  # A mode, such as a counter of FLOPs, would not know it.
         return nn.functional.linear(input, weight, bias).detach()
     fused = torch.ops.mkldnn._linear_pointwise.default
     # A view could not be changed in place, once an autograd function had returned it.
