@@ -59,9 +59,9 @@ def _on_images(model: nn.Module, batch: int, layout: torch.memory_format) -> Tas
 
 
 class Tagger(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, words: int) -> None:
         super().__init__()
-        self.words = nn.Embedding(20_000, width)
+        self.words = nn.Embedding(words, width)
         self.lstm = nn.LSTM(width, width, 2, batch_first=True, dropout=0.1, bidirectional=True)
         self.tags = nn.Linear(2 * width, 50)
 
@@ -69,9 +69,9 @@ class Tagger(nn.Module):
         return self.tags(self.lstm(self.words(words))[0])
 
 
-def lstm(batch: int = 32, length: int = 100, width: int = 256) -> Task:
-    words, tags = torch.randint(20_000, (batch, length)), torch.randint(50, (batch * length,))
-    return Tagger(width), lambda model: F.cross_entropy(model(words).flatten(0, 1), tags)
+def lstm(batch: int = 32, length: int = 100, width: int = 256, words: int = 20_000) -> Task:
+    text, tags = torch.randint(words, (batch, length)), torch.randint(50, (batch * length,))
+    return Tagger(width, words), lambda model: F.cross_entropy(model(text).flatten(0, 1), tags)
 
 
 @functools.cache

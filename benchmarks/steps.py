@@ -16,10 +16,12 @@ import halfwise as hw
 from halfwise.cli._memory import peak_bytes
 
 
-def stock_step(model: nn.Module, loss_of: Loss, dtype: torch.dtype) -> Callable[[], None]:
+def stock_step(
+    model: nn.Module, loss_of: Loss, dtype: torch.dtype, scales: bool = False
+) -> Callable[[], None]:
     device = next(model.parameters()).device.type
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    scaler = torch.amp.GradScaler(device, 1024.0, enabled=dtype == torch.float16)
+    scaler = torch.amp.GradScaler(device, 1024.0, enabled=scales or dtype == torch.float16)
 
     def step() -> None:
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
@@ -34,9 +36,11 @@ def stock_step(model: nn.Module, loss_of: Loss, dtype: torch.dtype) -> Callable[
     return step
 
 
-def our_step(model: nn.Module, loss_of: Loss, policy: hw.Policy) -> Callable[[], None]:
+def our_step(
+    model: nn.Module, loss_of: Loss, policy: hw.Policy, scales: bool = False
+) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    scale = hw.training.LossScale(initial=1024) if policy.dtype == torch.float16 else None
+    scale = hw.training.LossScale(initial=1024) if scales or policy.dtype == torch.float16 else None
     model, optimizer = hw.prepare(
         model, optimizer, policy=policy, max_grad_norm=1.0, loss_scale=scale
     )
