@@ -177,8 +177,9 @@ def test_the_api_reference_matches_the_code():
     text = script["PAGE"].read_text()
     assert text == script["page"](), "Run scripts/api_page.py."
     # A public name in a module that the script does not know would be left out.
-    modules = [m for m in vars(hw).values() if hasattr(m, "__all__")]
-    names = {name for m in {hw, *modules} - {hw.cli, hw.kernels, hw.pickled} for name in m.__all__}
+    modules = [m for name, m in vars(hw).items() if hasattr(m, "__all__") and name[0] != "_"]
+    private = {hw.cli, hw.kernels, hw.ops, hw.pickled, hw.runtime}
+    names = {name for m in {hw, *modules} - private for name in m.__all__}
     listed = re.findall(r"^#+ `(?:hw\.)?(\w+)`", text, re.M)
     assert names <= set(listed)
     sources = "".join(path.read_text() for path in ROOT.glob("src/halfwise/**/*.py"))

@@ -97,7 +97,7 @@ def test_import_needs_no_private_name():
     paths = {p for p in paths if not inspect.ismodule(pkgutil.resolve_name(p))} - {*MISSING}
     program = """
 assert len(hw._compat.MISSING) > 40
-with pytest.raises(RuntimeError, match="For a policy, halfwise needs torch._.*Upgrade halfwise"):
+with pytest.raises(RuntimeError, match="halfwise needs torch._.*Upgrade halfwise"):
     hw.prepare(torch.nn.Linear(2, 2))
 """
     # PyTorch itself cannot look up an op without `torch._ops`.

@@ -293,3 +293,14 @@ def test_a_large_tied_table_gets_the_sum_of_its_gradients(losses, weights):
     ours = gradient(hw.prepare(model, policy=hw.Policy(weights=weights)))
     assert roundings(ours[:8], exact[:8], torch.bfloat16) < 4
     assert roundings(ours, exact, torch.bfloat16) < 4
+
+
+def test_a_kept_copy_serves_inference_mode_after_a_step():
+    model, x = nn.Linear(64, 64), torch.randn(4, 64)
+    optimizer, policy = torch.optim.AdamW(model.parameters()), hw.Policy(weights="master")
+    model, optimizer = hw.prepare(model, optimizer, policy=policy)
+    optimizer.backward(model(x).sum())
+    optimizer.step()
+    wanted = model(x)
+    with torch.inference_mode():
+        assert torch.equal(model(x), wanted)

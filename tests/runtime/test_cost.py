@@ -183,3 +183,32 @@ def test_a_weight_that_was_read_once_may_be_read_many_times():
         model.zero_grad()
         model(x, count).backward()
         assert model.weight.grad.unique().tolist() == model.bias.grad.unique().tolist() == [count]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_cell_on_the_cpu_casts_no_weight_and_rounds_once(kind):
+    cell, x = kind(8, 8), HALF[0]
+    exact = copy.deepcopy(cell).double()(x.double())
+    model = hw.prepare(Measured(cell), policy="bfloat16")
+    assert model(x, aten_ops)["to"] <= 5
+    result = model(x, lambda action: action())
+    torch.testing.assert_close(result, exact, rtol=2**-8, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x.softmax(1),
+        lambda x: x.mean((0, 2), keepdim=True),
+        lambda x: F.interpolate(x, scale_factor=2.5),
+        lambda x: F.avg_pool1d(x, 3, 1),
+    ],
+)
+def test_a_tiny_sum_is_cheap_and_rounds_once(op):
+    model = hw.prepare(Measured(op), policy="bfloat16")
+    result, wide = model(HALF, lambda action: action()), HALF.double()
+    assert len(model(HALF, python_calls)) <= 14
+    exact, grad = op(wide), torch.randn_like(result).bfloat16().float()
+    found, wanted = (torch.autograd.grad(y, x, grad)[0] for y, x in [(result, HALF), (exact, wide)])
+    for pair in (result, exact), (found, wanted):
+        torch.testing.assert_close(*pair, rtol=2**-8, atol=1e-6, check_dtype=False)

@@ -105,10 +105,9 @@ def stashed(key: str) -> Any:
     return _get_obj_in_tls(key) if is_stashed(key) else None
 
 
-def takes_float16(node: Any) -> bool:
-    """Tell whether the gradient that a node is given is float16."""
-    inputs = node._input_metadata
-    return bool(inputs) and inputs[0].dtype == torch.float16
+def take_float16(nodes: list[Any]) -> bool:
+    """Tell whether the gradient that any of these nodes is given is float16."""
+    return torch.float16 in [inputs[0].dtype for node in nodes if (inputs := node._input_metadata)]
 
 
 def function_of(node: Any) -> type:

@@ -9,7 +9,8 @@ from types import FrameType
 
 import torch
 
-LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+# The folders of halfwise and of PyTorch.
+LIBRARIES = tuple(os.path.dirname(p) + os.sep for p in (os.path.dirname(__file__), torch.__file__))
 
 
 class PrecisionError(RuntimeError):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from halfwise.ops._constants import rule_for_constants
-from halfwise.ops._floats import FLOATS, HALVES
+from halfwise.ops._floats import FLOATS, HALVES, cast, half_type
 from halfwise.ops._handlers import Context, General, Handler
-from halfwise.ops._op import Floats, Op, implements, provides
-from halfwise.ops._shortcuts import plain_rule
+from halfwise.ops._op import Floats, Op, describe, provides
+from halfwise.ops._shortcuts import handler_for, plain_rule
 from halfwise.policy import Args, Kwargs
 
 _OPS = "add sub mul div eq ne lt le gt ge"
@@ -38,12 +38,20 @@ def _rule_for(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str | None:
     return _rule_for_complex(*call) or rule_for_constants(*call)
 
 
-@implements(Tensor.__rdiv__)
-def _number_over(input: Tensor, other: Any) -> Any:
+@provides("handler", Tensor.__rdiv__)
+def _reflected_handler(op: Op, general: General, otherwise: Handler) -> Handler:
     """The stock op takes the reciprocal first, which overflows float16 where the quotient fits."""
-    if input.dtype not in HALVES or not isinstance(other, int | float):
-        return NotImplemented
-    return (other / input.float()).to(input.dtype)
+    divide = handler_for(describe(torch.div), general.settings)
+
+    def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
+        if len(args) != 2 or args[0].dtype not in HALVES or not half_type(args[0]):
+            return otherwise(args, kwargs, context)
+        if isinstance(args[1], Tensor):
+            return divide(args[::-1], kwargs, context)
+        result = otherwise((args[0].float(), args[1]), kwargs, context)
+        return cast(result, args[0].dtype) if general.fixed_rule == "follow" else result
+
+    return handler
 
 
 @provides("handler", _OPS)

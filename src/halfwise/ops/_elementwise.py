@@ -14,8 +14,11 @@ from halfwise._compat import torch_tensors
 from halfwise.kernels.dropout import apply_mask, draw_mask
 from halfwise.kernels.gelu import gelu as gelu_kernel
 from halfwise.ops._floats import HALVES
-from halfwise.ops._op import implements
+from halfwise.ops._handlers import Context, General, Handler
+from halfwise.ops._op import Op, implements, provides
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
+from halfwise.ops._shortcuts import plain_rule
+from halfwise.policy import Args, Kwargs
 
 # Where the stock kernel is as exact, it is faster on fewer values than these.
 _LEAST_FLOAT32_DROPOUT, _LEAST_GELU = 1 << 13, 1 << 15
@@ -41,6 +44,18 @@ def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = Fa
     keep = draw_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
     result = _Masked.apply(input, keep, keep_scale(p))
     return input.copy_(result) if inplace else result
+
+
+@provides("handler", F.dropout)
+def _dropout_handler(op: Op, general: General, otherwise: Handler) -> Handler:
+    """Most models call it even where it drops nothing. It then returns its input."""
+
+    def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
+        p = kwargs.get("p")
+        is_idle = type(p) is float and 0 <= p <= 1 and not (p and kwargs.get("training", True))
+        return args[0] if is_idle and type(args[0]) is Tensor else otherwise(args, kwargs, context)
+
+    return handler if plain_rule(general) == "follow" else otherwise
 
 
 @implements(torch.dropout)

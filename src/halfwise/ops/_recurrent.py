@@ -1,14 +1,19 @@
 """The arguments of `torch.lstm` and its kin, which have a padded and a packed overload."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from halfwise._compat import torch_kernels, torch_tensors
+from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
+from halfwise.ops._floats import cast, float_tensors, half_type
+from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Op, provides
+from halfwise.ops._shortcuts import plain_rule
 from halfwise.policy import Args, Kwargs
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+_CELLS = "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
 
 
 class Layers(NamedTuple):
@@ -33,10 +38,27 @@ def _drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
     return not layers or bool(layers.depth > 1 and layers.dropout and layers.is_training)
 
 
-@provides("widens", *_GATES, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+@provides("widens", *_GATES, _CELLS)
 def _widens(op: Op, tensor: Tensor) -> bool:
     """The CPU's half kernels round their state on every step, or are missing."""
     return tensor.is_cpu
+
+
+@provides("handler", _CELLS)
+def _cell_handler(op: Op, general: General, otherwise: Handler) -> Handler:
+    """On the CPU a cell runs in float32. Narrowing its weights first would cost on every step."""
+
+    def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
+        floats = float_tensors(args)
+        half = floats and not kwargs and floats[0].is_cpu and half_type(floats[0])
+        if half and len(args) > 3 and torch_tensors.is_ordinary(*floats):
+            are_wide = {weight.dtype for weight in float_tensors(args[2:])} == {torch.float32}
+            if are_wide and {tensor.dtype for tensor in floats} <= {half, torch.float32}:
+                with torch_dispatch.without_autocast():
+                    return cast(op.func(*cast(args[:2], torch.float32), *args[2:]), half)
+        return otherwise(args, kwargs, context)
+
+    return handler if plain_rule(general) == "half" else otherwise
 
 
 @provides("after_casts", *_GATES)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwise._compat import torch_dispatch
+from halfwise import kernels
+from halfwise._compat import torch_dispatch, torch_tensors
 from halfwise.ops._compute import stock
-from halfwise.ops._floats import HALVES, half_type
+from halfwise.ops._floats import HALVES, cast, half_type
 from halfwise.ops._handlers import Context, General, Handler, Settings
 from halfwise.ops._op import Op
 from halfwise.policy import Args, Kind, Kwargs, op_set, with_torch_names
@@ -19,6 +20,7 @@ from halfwise.policy import Args, Kind, Kwargs, op_set, with_torch_names
 # A set of float types, as bits.
 _BITS = {torch.float32: 1, torch.float64: 2, torch.float16: 4, torch.bfloat16: 8}
 _NO_HALF, _ONE_HALF = frozenset({0, 1, 2, 3}), frozenset({4, 8})
+_OPTIONS = frozenset({bool, int, float, str, tuple, list, type(None)})
 # Common ops whose first input gives the result's type, and that torch's autocast never narrows.
 _ONE_INPUT = op_set("""
     relu silu neg tanh sigmoid sin cos sqrt abs leaky_relu hardswish rsqrt exp log pow square
@@ -34,6 +36,8 @@ def handler_for(op: Op, settings: Settings) -> Handler:
         handler = _stock_if_sound(op, rule, general)
         if op.kernel and rule == "follow" and op.kind in (Kind.NORM, Kind.STOCK):
             handler = _kernel_first(op, handler)
+        if op.kind is Kind.SUM and not op.in_place and _has_no_special_case(op):
+            handler = _widened_if_tiny(op, rule, handler)
         if op.name in _ONE_INPUT and not (op.kernel and op.kind is Kind.STOCK):
             handler = _unguarded(op, _served(op, rule), handler)
     return op.handler(op, general, handler) if op.handler else handler
@@ -90,6 +94,35 @@ def _stock_if_sound(op: Op, rule: str, general: General) -> Handler:
                     raise
                 # The kernel may lack the half type.
         return general(args, kwargs, context) if found else func(*args, **kwargs)
+
+    return handler
+
+
+def _has_no_special_case(op: Op) -> bool:
+    parts = op.stand_in, op.rule_for, op.kind_for, op.needs_float64, op.written, op.is_sparse
+    # Our other kernels also avoid cancellations that the stock float32 ones have.
+    return not any(parts) and not op.reads_numbers and (not op.kernel or op.name == "softmax")
+
+
+def _widened_if_tiny(op: Op, rule: str, otherwise: Handler) -> Handler:
+    """Run a sum over one tiny half tensor in float32. Keeping its copy for backward is cheap."""
+    func, rounds = op.func, rule == "follow"
+
+    def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
+        source = args[0] if args else None
+        if (
+            type(source) is Tensor
+            and source.dtype in HALVES
+            and {*map(type, (*args[1:], *kwargs.values()))} <= _OPTIONS
+            and half_type(source)
+            and torch_tensors.is_ordinary(source)
+            and kernels.is_tiny(source.numel())
+            and not _types((*args[1:], *kwargs.values()))
+        ):
+            with torch_dispatch.without_autocast():
+                result = func(source.float(), *args[1:], **kwargs)
+            return cast(result, source.dtype) if rounds else result
+        return otherwise(args, kwargs, context)
 
     return handler
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfwise import kernels
-from halfwise._compat import torch_dispatch, torch_storage, torch_tensors
+from halfwise._compat import torch_autograd, torch_dispatch, torch_storage, torch_tensors
 from halfwise.ops import LARGE, cast_gradient, converted
 
 # The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
@@ -93,8 +93,14 @@ class Copies:
             storage = tensor.untyped_storage()
             if keeps:
                 copy = _sealed_copy(tensor, storage, _form(tensor, half))
-                if copy and not torch_dispatch.has_dispatch_mode():
+                # In inference mode the cast would lack the version counter that its data needs.
+                is_eager = not (
+                    torch_dispatch.has_dispatch_mode() or torch.is_inference_mode_enabled()
+                )
+                if copy and is_eager:
                     return torch_storage.cast_from(tensor, copy.tensor)
+            elif kernels.is_tiny(tensor.numel()):  # Casting it again costs less than sharing.
+                return tensor.to(dtype=half)
             elif id(tensor) not in self._first_reads and storage not in self._made:
                 cast = tensor.to(dtype=half)
                 if torch_storage.tensors_on(storage) == 1:
@@ -129,7 +135,7 @@ class Copies:
         if result is not None:
             return result
         is_trained = tensor.requires_grad and torch.is_grad_enabled()
-        return _Read.apply(tensor, copy.tensor) if is_trained else copy.tensor.detach()
+        return _read(tensor, copy.tensor) if is_trained else copy.tensor.detach()
 
     def refresh(self, weights: Iterable[Tensor], half: torch.dtype) -> None:
         """Bring these weights' kept copies up to date in one launch, and not one for each."""
@@ -204,6 +210,9 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         return cast_gradient(ctx, grad), None
+
+
+_read = torch_autograd.direct_apply(_Read)
 
 
 def is_worth_keeping(weight: Tensor) -> bool:

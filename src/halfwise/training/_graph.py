@@ -75,33 +75,29 @@ class Graph:
     def visit(self, nodes: Iterable[Node], takes: Callable[[Tensor], bool] | None = None) -> None:
         """Find the leaves behind these nodes, or only those that `takes` accepts."""
         seen, roots = self._seen, list(nodes)
-        found = [node for node in dict.fromkeys(roots) if node not in seen]
+        found: list[Any] = [node for node in dict.fromkeys(roots) if node not in seen]
         seen.update(found)
+        by_kind: dict[Any, list[Any]] = collections.defaultdict(list)
         # This is the one loop over the whole graph, so it does no more than it must.
-        for after, _ in itertools.chain.from_iterable(map(_next_functions, found)):
-            if after not in seen:
-                seen.add(after)
-                found.append(after)
+        for node in found:
+            by_kind[type(node)].append(node)
+            for after, _ in node.next_functions:
+                if after not in seen:
+                    seen.add(after)
+                    found.append(after)
         self._roots += roots
         self._uses = None
-        kinds: set[Any] = {*map(type, found)}
-        functions: set[Any] = {
-            kind for kind in kinds if issubclass(kind, torch_autograd.FunctionNode)
-        }
-        if foreign := {
-            kind
-            for kind in functions
-            if not torch_autograd.function_of(kind).__module__.startswith("halfwise.")
-        }:
-            self.has_foreign_function = True
-            for node in found:
-                if type(node) in foreign:
+        functions = [kind for kind in by_kind if issubclass(kind, torch_autograd.FunctionNode)]
+        for kind in functions:
+            if not torch_autograd.function_of(kind).__module__.startswith("halfwise."):
+                self.has_foreign_function = True
+                for node in by_kind[kind]:
                     self._meet_function(node)
         if self._looks and not self.has_float16:
             # Gradients leave float16 through a cast, which may be one of ours.
-            casts = (n for n in found if type(n) is torch_autograd.CastNode or type(n) in functions)
-            self.has_float16 = any(map(torch_autograd.takes_float16, casts))
-        leaves = {n: n.variable for n in found if type(n) is torch_autograd.LeafNode}  # type: ignore[attr-defined]
+            casts = (by_kind[kind] for kind in (torch_autograd.CastNode, *functions))
+            self.has_float16 = any(map(torch_autograd.take_float16, casts))
+        leaves = {node: node.variable for node in by_kind[torch_autograd.LeafNode]}
         if takes is not None:
             leaves = {node: leaf for node, leaf in leaves.items() if takes(leaf)}
         self.leaves |= leaves
