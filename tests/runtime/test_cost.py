@@ -185,6 +185,35 @@ def test_a_weight_that_was_read_once_may_be_read_many_times():
         assert model.weight.grad.unique().tolist() == model.bias.grad.unique().tolist() == [count]
 
 
+def test_a_weight_that_was_read_once_may_be_read_under_a_transform():
+    layer, x = nn.Linear(8, 8), torch.randn(4, 8)
+    model = hw.prepare(Measured(layer), policy="bfloat16")
+    results = [model(x, lambda action: (torch.vmap(layer)(x), action())) for _ in range(2)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_weight_that_was_read_once_may_not_fit_float16():
+    layer, x = nn.Linear(8, 8, bias=False), torch.full((1, 8), 2.0**-10)
+    nn.init.constant_(layer.weight, 2.0**17)
+    model = hw.prepare(Measured(layer), policy="bfloat16")
+    for half in torch.bfloat16, torch.float16:
+
+        def run(action, half=half):
+            with torch.autocast("cpu", half):
+                return action()
+
+        assert model(x, run).unique().tolist() == [1024.0]
+
+
+def test_a_convolution_sums_in_float32_once_onednn_is_turned_off(monkeypatch):
+    model = hw.prepare(nn.Conv1d(2, 2, 1), policy="bfloat16")
+    for is_on in True, False:
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_on)
+        model.zero_grad()
+        model(torch.ones(512, 2, 1)).sum().backward()
+        assert model.weight.grad.unique().tolist() == [512.0]
+
+
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_a_cell_on_the_cpu_casts_no_weight_and_rounds_once(kind):
     cell, x = kind(8, 8), HALF[0]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfwise._compat import torch_dispatch, torch_tensors
+from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
 from halfwise.ops._floats import as_numbers, half_type, wants_gradient
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Floats, Op, provides
@@ -43,11 +43,14 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             left = args[first]
             if (
                 type(left) is Tensor
-                and (left.is_cuda if most == _ANY_SIZE else left.numel() < most)
+                and (left.is_cuda if most == _ANY_SIZE else left.is_cpu and left.numel() < most)
+                # The read that was noted may have been in another block, or outside a transform.
+                and (most == _ANY_SIZE or torch.get_autocast_dtype("cpu") is torch.bfloat16)
+                and not torch_tensors.is_transforming()
                 and left.layout is torch.strided
                 and not torch.is_autocast_cache_enabled()
                 and not (first and type(args[0]) is not nn.Parameter)
-                and not (is_convolution and most != _ANY_SIZE and _may_be_narrow(left, args[3:4]))
+                and not (is_convolution and most != _ANY_SIZE and _may_be_unsound(left, args[3:4]))
             ):
                 try:
                     return func(*args)
@@ -84,7 +87,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             most = most_for_stock(op.name, right, half) if is_served else 0
             if left.numel() >= most:
                 return otherwise(args, kwargs, context)
-            if is_convolution and _may_be_narrow(left, args[3:4]):
+            if is_convolution and _may_be_unsound(left, args[3:4]):
                 return otherwise(args, kwargs, context)
         if right.dtype is not half:
             if is_layer and type(right) is nn.Parameter:
@@ -97,10 +100,11 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
     return handler
 
 
-def _may_be_narrow(input: Tensor, stride: Args) -> bool:
+def _may_be_unsound(input: Tensor, stride: Args) -> bool:
+    """Without oneDNN, the CPU sums a convolution's gradients in half. See `_is_narrow` too."""
     steps = stride and stride[0]
     last = steps[-1] if isinstance(steps, (tuple, list)) and steps else steps or 1
-    return input.ndim < 1 or input.shape[-1] < last
+    return input.ndim < 1 or input.shape[-1] < last or not torch_kernels.uses_onednn()
 
 
 @provides("widens", _MATRIX_PRODUCTS, _CONVOLUTIONS, _ADD_PRODUCTS)
