@@ -80,6 +80,24 @@ def test_what_a_checkpoint_repeats_is_undone(reentrant, is_around, backward, dev
     assert_same(buffers(model), before)
 
 
+@pytest.mark.parametrize("place", ["tensor", "weight"])
+def test_a_statistic_that_a_hook_keeps_is_undone(place, half, device):
+    class Watched(nn.Linear):
+        def note(self, grad):
+            self.total.add_(grad.abs().sum())
+
+        def forward(self, x):
+            h = super().forward(x)
+            (h if place == "tensor" else self.weight).register_hook(self.note)
+            return h.tanh()
+
+    model = Watched(8, 2)
+    model.register_buffer("total", torch.zeros(()))
+    model, optimizer = prepared(model, half)
+    step(model, optimizer, gain=torch.inf)
+    assert model.total == 0
+
+
 EDITS = {
     "in place": lambda module: module.setting.fill_(3),
     "data": lambda module: module.setting.data.fill_(3),

@@ -38,15 +38,23 @@ def test_an_earlier_sum_stays_in_place():
     assert flat.tolist() == [3.0] * 4 + [1.0] * 4
 
 
+def test_an_earlier_sum_that_two_weights_share():
+    (a, b), optimizer = prepared()
+    a.grad = torch.ones(4)
+    b.grad = a.grad.view(4)
+    optimizer.backward((a * 2 + b * 3).sum())
+    assert gradients([a, b]) == [[6.0] * 4] * 2
+
+
 @pytest.mark.parametrize("place", ["tensor", "leaf", "node"])
-def test_a_hook_sees_the_true_gradient_of_another_weight(place):
+def test_a_hook_sees_the_true_gradient_of_another_weight(place, half):
     (a, b), optimizer = prepared()
     seen = []
 
     def look(*_):
         seen.append(b.grad.tolist())
 
-    with hw.autocast("float16"):
+    with hw.autocast(half):
         h = a * 2
         if place == "tensor":
             h.register_hook(look)

@@ -157,8 +157,7 @@ def _backward(func: Callable[..., Any], args: Args, kwargs: Kwargs, mode: Any) -
 
 
 def _register_hook(args: Args, kwargs: Kwargs, mode: Any) -> Any:
-    if mode.scope.rules.policy.dtype == torch.float16:
-        unscale_for_hooks(args[0])
+    unscale_for_hooks(args[0])  # Under any policy: the model's caller may bring a loss scale.
     return Tensor.register_hook(*args, **kwargs)
 
 

@@ -18,7 +18,7 @@ from halfwise.training._buffers import Recording
 from halfwise.training._graph import Graph, nodes_of
 from halfwise.training._loss_scale import scaled
 from halfwise.training._owners import held_by_one, owners_of
-from halfwise.training._unscaling import ScaledGradients
+from halfwise.training._unscaling import ScaledGradients, can_be_scaled
 from halfwise.training._verdict import Batch, Norms
 
 
@@ -172,6 +172,7 @@ class PreparedBackward(Backward):
 
     def show_true_gradients(self) -> None:
         """Unscale each gradient as it comes from now on, since a hook may look at any `.grad`."""
+        self.before_rerun()  # It may keep a statistic in a buffer, too.
         if self._scaled is not None:
             self._unscale_routine()
             weights, self.routine = [*self.routine.values()], {}
@@ -206,9 +207,7 @@ class PreparedBackward(Backward):
             return
         grads = [grad for weight in self.routine.values() if (grad := weight.grad) is not None]
         # A hook on a leaf's node may look at any gradient, and nothing tells us when it runs.
-        if any(map(torch_autograd.node_hooks, self.leaves)) or any(
-            g.requires_grad or g.is_sparse for g in grads
-        ):
+        if any(map(torch_autograd.node_hooks, self.leaves)) or not can_be_scaled(grads):
             self.routine = {}
 
     def on_leaf(self, leaf: Tensor, node: Node) -> None:

@@ -13,6 +13,13 @@ from halfwise._compat import torch_tensors
 from halfwise.training._loss_scale import unscaled
 
 
+def can_be_scaled(grads: list[Tensor]) -> bool:
+    """Tell whether these sums from earlier passes can each be multiplied in place, just once."""
+    if any(grad.requires_grad or grad.is_sparse for grad in grads):
+        return False
+    return len({*(kernels.survey(grads, 0)[1] or map(id, grads))}) == len(grads)
+
+
 class ScaledGradients:
     """Keeps the `.grad` of some float32 weights at the loss scale, until `unscale`."""
 
