@@ -66,7 +66,7 @@ def blocks(*gains):
 def test_only_the_layer_that_overflows_is_promoted(weights, device, tmp_path):
     given = hw.Policy("float16", weights=weights, ops={"softmax": "float32"})
     policy = tuned(blocks(1, 1e6, 1), torch.randn(8, 16), given)
-    assert policy == given.replace(modules={"blocks.1.down": "float32"})
+    assert policy == given.replace(modules={"blocks.1.down": "wide"})
     policy.save(tmp_path / "policy.toml")
     assert hw.Policy.load(tmp_path / "policy.toml") == policy
 
@@ -338,6 +338,11 @@ def test_each_example_has_its_own_target():
     targets = torch.arange(3), torch.arange(5).numpy()
     policy = hw.tune(Faint(), examples, loss=nn.CrossEntropyLoss(), targets=iter(targets))
     assert policy.modules == {"side": "float32"}
+
+
+def test_a_layer_whose_input_is_too_large_is_not_made_wide():
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    assert hw.tune(model, [(1e4 * torch.randn(4, 16),)]).modules == {"0": "float32"}
 
 
 def test_a_thousand_modules_take_few_runs_and_one_pattern():

@@ -12,7 +12,7 @@ from torch import nn
 import halfwise as hw
 from halfwise._core import _progress
 
-RULES = {"1": "float32"}
+RULES = {"1": "wide"}
 
 
 def overflowing():

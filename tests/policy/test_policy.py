@@ -69,7 +69,7 @@ def test_a_slip_gets_a_suggestion(fields, suggestion):
         ({"ops": ["softmax"]}, "must map names"),
         ({"ops": {"view": "float32"}}, "computes nothing"),
         ({"ops": {"cat": "half", "torch.concat": "float32"}}, "two rules"),
-        ({"modules": {"head": "follow"}}, "Choose from 'half', 'float32'"),
+        ({"modules": {"head": "follow"}}, "Choose from 'half', 'wide', 'float32'"),
     ],
 )
 def test_nonsense_is_refused(fields, cause):

@@ -100,7 +100,7 @@ def test_a_prepared_model_returns_float32_outside_a_policy():
 
     model = Model(4, 4)
     keys = list(model.state_dict())
-    assert hw.prepare(model, policy=hw.Policy(weights="master")) is model
+    assert hw.prepare(model, policy=hw.Policy(weights="master", outputs="half")) is model
     assert list(model.state_dict()) == keys
     output = model(torch.randn(4))
     assert output["logits"].dtype == output["more"][0].dtype == torch.float32

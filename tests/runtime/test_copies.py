@@ -239,7 +239,7 @@ def test_off_the_cpu_a_pass_refreshes_every_kept_copy_at_once():
             nn.Sequential(*[nn.Linear(2, 2, bias=False) for _ in range(5)]),
             torch.ones(2).bfloat16(),
         )
-    hw.prepare(model, policy=hw.Policy(weights="master"))(x)
+    hw.prepare(model, policy=hw.Policy(weights="master", outputs="half"))(x)
     names = []
     with hw.autocast(), Ops():
         model(x)

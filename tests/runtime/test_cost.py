@@ -83,7 +83,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_one_call(name, weights):
     make, most_calls, ops = CALLS[name]
-    model = hw.prepare(Measured(make()), policy=hw.Policy("bfloat16", weights=weights))
+    model = hw.prepare(Measured(make()), policy=hw.Policy(weights=weights, outputs="half"))
     model(HALF, lambda action: action())
     calls = model(HALF, python_calls)
     assert len(calls) <= most_calls, calls

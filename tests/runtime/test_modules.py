@@ -80,16 +80,17 @@ def types_in(model):
 
 
 def test_preparing_a_wrapper_reaches_the_model_inside_and_keeps_its_patterns():
-    policy = hw.Policy(modules={"head": "float32"})
+    policy = hw.Policy(modules={"head": "float32"}, outputs="half")
     inner = nn.Sequential(OrderedDict(body=nn.Linear(4, 4), head=nn.Linear(4, 4)))
     wrapper = nn.Sequential(hw.prepare(inner, policy=policy), nn.Linear(4, 4))
     hw.prepare(wrapper, policy=policy.replace(dtype="float16"))
     assert types_in(wrapper) == [torch.float16, torch.float32, torch.float16]
-    assert types_in(hw.prepare(wrapper)) == [torch.bfloat16] * 3
+    assert types_in(hw.prepare(wrapper)) == [torch.bfloat16, torch.bfloat16, torch.float32]
 
 
 def test_a_part_that_is_prepared_later_keeps_its_policy_until_the_wholes_changes():
-    model = hw.prepare(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
-    hw.prepare(model[0], policy="float16")
-    assert types_in(hw.prepare(model)) == [torch.float16, torch.bfloat16]
+    policy = hw.Policy(outputs="half")
+    model = hw.prepare(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), policy=policy)
+    hw.prepare(model[0], policy=hw.Policy("float16", outputs="half"))
+    assert types_in(hw.prepare(model, policy=policy)) == [torch.float16, torch.bfloat16]
     assert types_in(hw.prepare(model, policy="float32")) == [torch.float32] * 2

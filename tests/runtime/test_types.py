@@ -112,7 +112,8 @@ def test_transformer_encoder_in_eval_with_a_padding_mask(grad, half, device):
 @pytest.mark.parametrize("weights", ["float32", "master"])
 def test_a_prepared_model_carries_its_policy_to_another_thread(weights, half, device):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
-    model, x = hw.prepare(model, policy=hw.Policy(half, weights=weights)), torch.randn(2, 8)
+    policy = hw.Policy(half, weights=weights, outputs="half")
+    model, x = hw.prepare(model, policy=policy), torch.randn(2, 8)
     with ThreadPoolExecutor(2) as pool:
         for output in pool.map(model, [x] * 8):
             assert torch.equal(output, model(x))

@@ -189,8 +189,8 @@ def test_the_schedule_counts_only_applied_steps(schedule, device):
 
 
 def test_clipping_by_value_does_not_hide_an_overflow(device):
-    model, optimizer = prepared(nn.Linear(1, 1), "float16")
-    optimizer.backward(model(torch.full((1,), 100.0)))
+    model, optimizer = prepared(nn.Linear(2, 1), hw.Policy("float16", outputs="half"))
+    optimizer.backward(model(torch.full((2,), 100.0)))
     nn.utils.clip_grad_value_(model.parameters(), 1.0)
     optimizer.step()
     assert not optimizer.last_step.applied

@@ -139,12 +139,12 @@ def test_an_overflow_in_grad_changes_no_scale(device):
 
 
 def test_a_loop_that_drops_overflows_itself_gets_a_lower_scale(device):
-    model, optimizer = prepared(nn.Linear(1, 1, bias=False), "float16")
+    model, optimizer = prepared(nn.Linear(2, 1, bias=False), "float16")
     finite = []
     for _ in range(4):
         optimizer.zero_grad()
-        optimizer.backward(model(torch.full((1,), 6.0)))
-        finite.append(bool(model.weight.grad.isfinite()))
+        optimizer.backward(model(torch.full((2,), 6.0)))
+        finite.append(bool(model.weight.grad.isfinite().all()))
     assert finite == [False, False, True, True]
 
 

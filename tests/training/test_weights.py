@@ -340,12 +340,12 @@ def test_a_weight_beyond_float16_gives_the_right_result(when, weights, monkeypat
 
 def test_a_weight_that_outgrows_float16_trains_on(monkeypatch):
     monkeypatch.setattr(_copies, "_fits", lambda _: True)
-    model, optimizer = prepared(nn.Linear(1, 1), "float16", optim.SGD, lr=1e8, loss_scale=None)
+    model, optimizer = prepared(nn.Linear(2, 1), "float16", optim.SGD, lr=1e8, loss_scale=None)
     applied = []
     for _ in range(4):
         optimizer.zero_grad()
-        optimizer.backward(model(torch.full((1,), 1e-3)) - model.bias)
+        optimizer.backward(model(torch.full((2,), 1e-3)) - model.bias)
         optimizer.step()
         applied.append(optimizer.last_step.applied)
     assert applied == [True, False, True, True]
-    assert model.weight.item() == pytest.approx(-3e5, rel=1e-3)
+    assert model.weight[0, 0].item() == pytest.approx(-3e5, rel=1e-3)

@@ -67,6 +67,15 @@ def fused_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return fused(input.contiguous(), weight, bias.contiguous(), "none", [], "").detach()
 
 
+def cuda_gives_float32(operand: Tensor) -> bool:
+    """Tell whether `torch.mm` takes `out_dtype=torch.float32` for CUDA operands like this one."""
+    if torch.version.hip or not torch.cuda.is_available():
+        return False
+    if operand.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(operand.device) >= (8, 0)
+
+
 def fuses_attention(tensors: tuple[Any, ...], **options: Any) -> bool:
     """Tell whether stock attention would run a fused kernel on this query, key, value and mask."""
     return torch._fused_sdp_choice(*tensors, **options) > 0

@@ -82,6 +82,11 @@ class ModuleTree:
 _values = operator.methodcaller("values")
 
 
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the dict in which a module keeps its children."""
+    return module._modules
+
+
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the dict in which a module keeps its own buffers."""
     return module._buffers

@@ -67,15 +67,20 @@ def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
 
 def _asked(node: Node, policy: Policy, modules: ModulePatterns, patterns: list[str]) -> Rule | None:
     for path in node.paths if policy.modules else ():
-        if rule := modules.rule(path):
-            return Rule(rule, Force.NAMED, "the policy's modules say so", rule == "float32")
+        if (rule := modules.rule(path)) and (rule != "wide" or node.is_product):
+            return _named(rule, Force.NAMED, "the policy's modules say so")
     for pattern in patterns:
         entry = policy.ops[pattern]
         rule = entry if isinstance(entry, str) else node.judge(entry) if node.judge else None
-        if rule:
+        if rule and (rule != "wide" or node.is_product):
             force = Force.WILDCARD if pattern == "*" else Force.NAMED
-            return Rule(rule, force, "the policy's ops say so", rule == "float32")
+            return _named(rule, force, "the policy's ops say so")
     return None
+
+
+def _named(rule: str, force: Force, reason: str) -> Rule:
+    """No graph format has a wide product. The nearest is float32 arithmetic on half weights."""
+    return Rule("float32" if rule == "wide" else rule, force, reason, rule == "float32")
 
 
 def _default(node: Node) -> Rule:

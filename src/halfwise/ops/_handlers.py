@@ -21,6 +21,7 @@ from halfwise.ops._floats import (
     widest,
 )
 from halfwise.ops._op import Floats, Op
+from halfwise.ops._wide import addends, features
 from halfwise.policy import (
     RULES,
     Args,
@@ -34,6 +35,7 @@ from halfwise.policy import (
 )
 
 _SIMPLE = (Kind.STOCK, Kind.PROMOTING)
+_MAY_BE_WIDE = (Kind.PRODUCT, Kind.COMPOSITE)
 
 
 class Settings(NamedTuple):
@@ -45,6 +47,7 @@ class Settings(NamedTuple):
     rule: str | None  # the running module's
     keeps_copies: bool
     ruling: Policy | None  # the policy, if its `ops` has entries
+    wide_up_to: float = 0  # in an output layer, the most features of a half product that is wide
 
 
 class Context(Protocol):
@@ -74,12 +77,16 @@ class General:
     def __init__(self, op: Op, settings: Settings) -> None:
         self.op, self.settings = op, settings
         self.entries = op_rules(settings.ruling.ops, op.name) if settings.ruling else []
+        if op.kind not in _MAY_BE_WIDE:  # A glob or a module passes such an op by.
+            self.entries = [entry for entry in self.entries if entry != "wide"]
+            self.settings = settings._replace(rule=None) if settings.rule == "wide" else settings
 
     @property
     def fixed_rule(self) -> str | None:
         """The policy's rule for every call, or the table's; `None` if there are conditions."""
         first = self.settings.rule or (self.entries[0] if self.entries else self.op.rule)
-        return first if isinstance(first, str) else None
+        is_output = self.settings.wide_up_to and self.op.kind is Kind.PRODUCT
+        return first if isinstance(first, str) and first != "wide" and not is_output else None
 
     def chosen_rule(self, args: Args, kwargs: Kwargs, half: torch.dtype | None) -> str | None:
         """Return the rule that the policy's `modules` or `ops` give this call, if any."""
@@ -111,6 +118,11 @@ class General:
         if rule is None:
             special = half and op.rule_for and op.rule_for(op, args, kwargs, floats)
             rule = special or (op.rule if half else "follow")
+        is_wide = (rule == "wide" or settings.wide_up_to) and self._is_wide(
+            rule, args, kwargs, floats
+        )
+        if rule == "wide":
+            rule = "half" if is_wide else op.rule
         dtypes = {tensor.dtype for tensor in floats}
         # torch's autocast is on only so that other code can see it. The casts are ours to make.
         with torch_dispatch.without_autocast():
@@ -131,9 +143,17 @@ class General:
             if rule != "half" and settings.accumulate != "float64" and dtypes.isdisjoint(HALVES):
                 is_mixed = half and torch.float64 not in dtypes
                 return compute_wide(op, args, kwargs) if is_mixed else op.func(*args, **kwargs)
+            if is_wide and rule == "half" and not op.in_place:
+                rule = "wide"
             if kwargs.get("out") is not None:
                 return self._into(args, kwargs, rule, half, context)
             return self._run(args, kwargs, floats, rule, half, context)
+
+    def _is_wide(self, rule: str, args: Args, kwargs: Kwargs, floats: Floats) -> bool:
+        op = self.op
+        if op.kind is not Kind.PRODUCT or rule != "half":
+            return op.kind is Kind.PRODUCT and rule == "wide"
+        return not op.unfused and features(op, args, kwargs, floats) <= self.settings.wide_up_to
 
     def _in_one_type(
         self, args: Args, kwargs: Kwargs, dtype: torch.dtype, half: torch.dtype | None
@@ -164,11 +184,20 @@ class General:
         if in_place and not (args and isinstance(args[0], Tensor) and args[0].dtype in FLOATS):
             return op.func(*args, **kwargs)
 
-        if rule == "half":
+        if rule == "wide":
+            assert half is not None
+            dtype, kept = torch.float32, addends(op, args, kwargs)
+            if narrowed := self._narrowed(args, kwargs, floats, half, kept, context):
+                args, kwargs = narrowed
+                if op.wide_product and accumulate != "float64":
+                    result = op.wide_product(*args, **kwargs)
+                    if result is not NotImplemented:
+                        return result
+        elif rule == "half":
             assert half is not None
             dtype = half
             if op.after_casts or any(tensor.dtype != half for tensor in floats):
-                narrowed = self._narrowed(args, kwargs, floats, half, in_place, context)
+                narrowed = self._narrowed(args, kwargs, floats, half, [*args[:in_place]], context)
                 dtype = half if narrowed else torch.float32
                 args, kwargs = narrowed or (args, kwargs)
         else:
@@ -190,18 +219,18 @@ class General:
         kwargs: Kwargs,
         floats: Floats,
         half: torch.dtype,
-        in_place: bool,
+        kept: Floats,
         context: Context,
     ) -> tuple[Args, Kwargs] | None:
-        """Cast the inputs to `half`, apart from those that are updated or would be ruined.
+        """Cast the inputs to `half`, apart from the `kept` ones and those that would be ruined.
 
         Return `None` if a weight does not fit.
         """
         op, keeps = self.op, self.settings.keeps_copies
-        if in_place or op.kind is Kind.NORM:
-            kept = [args[0]] if in_place else floats[1:]
-        else:
-            kept = op.kept_wide(op, args, kwargs, floats) if op.kept_wide else []
+        if op.kind is Kind.NORM:
+            kept = kept or floats[1:]
+        elif op.kept_wide:
+            kept = kept or op.kept_wide(op, args, kwargs, floats)
         mask, too_large = op.mask and op.mask(op, args, kwargs), []
 
         def cast(tensor: Tensor) -> Tensor:

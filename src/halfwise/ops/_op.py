@@ -37,11 +37,13 @@ class Op:
     kind: Kind
     in_place: bool = False
 
-    # These four have the function's own signature. A kernel may return `NotImplemented`.
+    # These five have the function's own signature. A kernel may return `NotImplemented`.
     kernel: Callable[..., Any] | None = None
     """Our own code, for half inputs."""
     wide_kernel: Callable[..., Any] | None = None
     """Our own code for float32 inputs, where it is faster."""
+    wide_product: Callable[..., Any] | None = None
+    """Our own code for a float32 result from half operands."""
     stand_in: Callable[..., Any] | None = None
     """Runs in place of a stock op that is wrong even in float32."""
     unfused: Callable[..., Any] | None = None

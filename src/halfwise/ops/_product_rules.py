@@ -22,6 +22,8 @@ _MATRIX_PRODUCTS = """
 """
 # These add one matrix product after another into a half result.
 _ADD_PRODUCTS = "addbmm bilinear conv_tbc"
+# Products that add a bias, with the name of their input.
+_LAYERS = {"linear": "input", "addmm": "mat1", "baddbmm": "batch1"}
 _PLAIN = frozenset({Tensor, nn.Parameter})
 _ANY_SIZE = -1
 
@@ -34,6 +36,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
     func, keeps, first = op.func, general.settings.keeps_copies, int(op.name == "addmm")
     is_layer = op.name not in ("matmul", "mm", "bmm")
     is_convolution = op.name.startswith("conv")
+    default_rule = _convolution_rule if is_convolution else _default_rule
 
     def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
         if kwargs or len(args) < first + 2:
@@ -77,7 +80,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             or not (bias is None or (type(bias) is nn.Parameter and bias.dtype is torch.float32))
             # With its cache on, autocast would sum a bias's gradients in half.
             or torch.is_autocast_cache_enabled()
-            or not (is_layer or _default_rule(op, args, kwargs, [left, right]) is None)
+            or default_rule(op, args, kwargs, [left, right])
         ):
             return otherwise(args, kwargs, context)
         most = _ANY_SIZE
@@ -90,7 +93,8 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             if is_convolution and _may_be_unsound(left, args[3:4]):
                 return otherwise(args, kwargs, context)
         if right.dtype is not half:
-            if is_layer and type(right) is nn.Parameter:
+            # With one channel, the rule depends on the input's type too.
+            if is_layer and type(right) is nn.Parameter and 1 not in right.shape[:2]:
                 context.note_read(right, most)
             if (right := context.narrow(right, half, keeps)) is None:
                 return otherwise(args, kwargs, context)
@@ -152,13 +156,35 @@ def _is_narrow(op: Op, args: Args, kwargs: Kwargs) -> bool:
 
 @provides("rule_for", _MATRIX_PRODUCTS)
 def _default_rule(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str | None:
-    if op.name != "linear" and torch_dispatch.is_called_by_solver():
+    if op.name not in _LAYERS and torch_dispatch.is_called_by_solver():
         return "float32"
-    return "follow" if is_outer_product(op, args, kwargs, floats) else None
+    if not is_outer_product(op, args, kwargs, floats):
+        return None
+    return "float32" if op.name in _LAYERS else "follow"
+
+
+@provides("rule_for", _CONVOLUTIONS)
+def _convolution_rule(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str | None:
+    """A fixed filter over single channels is a window or a derivative, and not a layer.
+
+    Code that uses one, as SSIM does, goes on to subtract its results.
+    """
+    weight: Any = args[1] if len(args) > 1 else kwargs.get("weight")
+    if not isinstance(weight, Tensor) or weight.ndim < 3 or weight.shape[1] != 1:
+        return None
+    is_outer = weight.numel() == weight.shape[0] and "transpose" not in op.name
+    is_fixed = not (weight.requires_grad or torch_tensors.is_transforming())
+    is_wide = (args[0] if args else kwargs["input"]).dtype == torch.float32
+    return "float32" if is_wide and (is_outer or is_fixed) else None
 
 
 def is_outer_product(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> bool:
     """Tell whether each element of a product has one term. Half would only cost it digits."""
+    if op.name in _LAYERS:
+        place = int(op.name != "linear")
+        source = args[place] if len(args) > place else op.argument(args, kwargs, _LAYERS[op.name])
+        # An input that is half already has no digits left to lose.
+        return _is_dense(source) and source.shape[-1:] == (1,) and source.dtype == torch.float32
     if op.name in ("matmul", "mm", "bmm", "inner"):
         position = -1 if op.func is Tensor.__rmatmul__ else 0
         left: Any = args[position] if args else kwargs.get("input")

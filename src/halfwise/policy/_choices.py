@@ -6,8 +6,9 @@ import torch
 
 from halfwise._core import suggest
 
-RULES = ("half", "float32", "follow")
-MODULE_RULES = ("half", "float32")
+RULES = ("half", "wide", "float32", "follow")
+MODULE_RULES = ("half", "wide", "float32")
+OUTPUTS = ("auto", "float32", "half")
 WEIGHTS = ("float32", "master", "stochastic")
 ACCUMULATORS = ("float32", "float64", "native")
 

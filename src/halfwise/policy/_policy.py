@@ -11,10 +11,10 @@ import torch
 
 from halfwise._core import type_name
 from halfwise.policy import _file
-from halfwise.policy._choices import ACCUMULATORS, WEIGHTS, choose, choose_dtype
+from halfwise.policy._choices import ACCUMULATORS, OUTPUTS, WEIGHTS, choose, choose_dtype
 from halfwise.policy._rules import OpRule, checked_modules, checked_ops
 
-_FIELDS = ("dtype", "weights", "accumulate", "ops", "modules", "strict")
+_FIELDS = ("dtype", "weights", "accumulate", "ops", "modules", "strict", "outputs")
 
 
 @final
@@ -28,12 +28,14 @@ class Policy:
             steps; `"stochastic"` for bfloat16 weight matrices and optimizer state.
         accumulate: `"float32"`; `"float64"` to widen float32 sums too; `"native"` for stock
             kernels. The variable `HALFWISE_ACCUMULATE` sets the default.
-        ops: op name or glob -> `"half"`, `"float32"`, `"follow"`, or a condition: a
+        ops: op name or glob -> `"half"`, `"wide"`, `"float32"`, `"follow"`, or a condition: a
             `halfwise.policy.When`, a list of them, or a function of the call's arguments that
-            returns a rule or `None`.
-        modules: module path glob -> `"float32"` or `"half"`. Beats `ops`.
+            returns a rule or `None`. A wide product has half operands and a float32 result.
+        modules: module path glob -> `"float32"`, `"wide"` or `"half"`. Beats `ops`.
         strict: raise `PrecisionError` when a `follow` op that `ops` does not name gets mixed
             float types.
+        outputs: which of a prepared model's output layers are wide: `"auto"` for those of up to
+            4,096 features, unless the policy is strict; `"float32"` for all; `"half"` for none.
 
     Raises:
         ValueError: an op or a value is unknown. The message suggests the nearest valid one.
@@ -51,6 +53,7 @@ class Policy:
     ops: Mapping[str, OpRule]
     modules: Mapping[str, str]
     strict: bool
+    outputs: str
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Policy:
         ops: Mapping[str, Any] | None = None,
         modules: Mapping[str, str] | None = None,
         strict: bool = False,
+        outputs: str = "auto",
         **unknown: Any,
     ) -> None:
         for key in unknown:
@@ -78,6 +82,7 @@ class Policy:
             "ops": MappingProxyType(checked_ops(ops)),
             "modules": MappingProxyType(checked_modules(modules)),
             "strict": strict,
+            "outputs": choose("outputs", outputs, OUTPUTS),
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -108,6 +113,8 @@ class Policy:
     def _fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _FIELDS}
         fields.update(dtype=type_name(self.dtype), ops=dict(self.ops), modules=dict(self.modules))
+        if self.outputs == "auto":  # Without it, 0.1.0 can read the file too.
+            del fields["outputs"]
         return fields
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,16 +122,24 @@ class Policy:
 
     def __hash__(self) -> int:
         tables = frozenset(self.ops), frozenset(self.modules.items())
-        return hash((self.dtype, self.weights, self.accumulate, self.strict, tables))
+        return hash((self.dtype, self.weights, self.accumulate, self.strict, self.outputs, tables))
 
     def __repr__(self) -> str:
         fields = self._fields()
         shown = [repr(fields.pop("dtype"))]
-        shown += [f"{key}={value!r}" for key, value in fields.items() if value not in _DEFAULTS]
+        shown += [
+            f"{key}={value!r}" for key, value in fields.items() if value != _DEFAULTS.get(key)
+        ]
         return f"Policy({', '.join(shown)})"
 
 
-_DEFAULTS: tuple[object, ...] = ("float32", {}, False)
+_DEFAULTS = {
+    "weights": "float32",
+    "accumulate": "float32",
+    "ops": {},
+    "modules": {},
+    "strict": False,
+}
 
 PolicyLike = Policy | torch.dtype | str
 

@@ -16,6 +16,7 @@ from halfwise.policy._table import Kind, default_entry
 OpRule = str | tuple[When, ...] | Callable[..., str | None]
 
 _CONDITION_KEYS = ("argument", "values", "rule")
+_PRODUCTS = (Kind.PRODUCT, Kind.COMPOSITE)
 
 
 def checked_ops(ops: object) -> dict[str, OpRule]:
@@ -25,6 +26,8 @@ def checked_ops(ops: object) -> dict[str, OpRule]:
         name, rule = op_key(spelling), _op_rule(spelling, value)
         if "::" not in name:  # Another library's op may not be registered yet.
             matched = _matched_ops(spelling, name)
+            if rule == "wide" and not any(default_entry(op).kind in _PRODUCTS for op in matched):
+                raise ValueError(f'The rule "wide" is for products. Give {spelling!r} "float32".')
             if isinstance(rule, tuple):
                 _check_arguments(spelling, matched, rule)
         if checked.setdefault(name, rule) != rule:

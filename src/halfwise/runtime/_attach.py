@@ -11,7 +11,8 @@ from halfwise._core import warn
 from halfwise.policy import Policy
 from halfwise.runtime._adapters import adapt, unadapt
 from halfwise.runtime._forward import Forward, HookedCall, ModelRules, forward_of, stand_ins
-from halfwise.runtime._scope import unmatched
+from halfwise.runtime._output_layers import output_layers
+from halfwise.runtime._scope import OUTPUT_LAYER, unmatched
 
 
 def attach(
@@ -29,18 +30,22 @@ def attach(
         paths.setdefault(module, []).append(path)
     # Wrapping a model lengthens its paths. Patterns that matched before it was wrapped still do.
     had_patterns = {
-        module: forward.rule
+        module: None if forward.rule == OUTPUT_LAYER else forward.rule
         for module in (paths if policy.modules else ())
         if (forward := forward_of(module)) and forward.rules.policy.modules == policy.modules
     }
     if not had_patterns:
         for complaint in unmatched(policy, (p for ps in paths.values() for p in ps)):
             warn(complaint)
+    # A strict program may rely on the type of the results, so only it can ask for wide ones.
+    is_wide = policy.outputs == "float32" or (policy.outputs == "auto" and not policy.strict)
+    last = output_layers(model) if is_wide and policy.dtype != torch.float32 else set()
     chosen = {}
     for module, names in paths.items():
         found = [*map(rules.for_module, names)]
         rule = "float32" if "float32" in found else found[0] or had_patterns.get(module)
         chosen[module] = rule
+        rule = rule or (OUTPUT_LAYER if module in last else None)
         if not isinstance(module, torch.jit.ScriptModule):
             vars(module)[Forward.attribute] = Forward(module, rules, names[0], rule)
             adapt(module)

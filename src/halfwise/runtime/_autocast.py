@@ -124,7 +124,7 @@ def _trace_begin(given: PolicyLike) -> None:
         _begin_named(given)
     elif not _begin_given():  # The traced code made this policy, so only its fields are known.
         tables = dict(given.ops), dict(given.modules)
-        _begin_made(given.dtype, given.accumulate, given.strict, *tables)
+        _begin_made(given.dtype, given.accumulate, given.strict, given.outputs, *tables)
 
 
 def _begin(policy: Policy) -> None:
@@ -150,8 +150,11 @@ def _begin_given() -> bool:
 
 
 @at_trace_time
-def _begin_made(dtype: Any, accumulate: str, strict: bool, ops: Any, modules: Any) -> None:
-    _begin(Policy(dtype, accumulate=accumulate, strict=strict, ops=ops, modules=modules))
+def _begin_made(
+    dtype: Any, accumulate: str, strict: bool, outputs: str, ops: Any, modules: Any
+) -> None:
+    tables = {"ops": ops, "modules": modules}
+    _begin(Policy(dtype, accumulate=accumulate, strict=strict, outputs=outputs, **tables))
 
 
 @at_trace_time

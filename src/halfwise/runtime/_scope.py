@@ -11,6 +11,9 @@ from torch import nn
 from halfwise._compat import torch_compile, torch_modules
 from halfwise.policy import ModulePatterns, Policy, unmatched_modules
 
+# Stands as the rule of an output layer that `modules` does not name. `Policy.outputs` decides.
+OUTPUT_LAYER = "output layer"
+
 
 class Rules:
     """A policy, with its patterns matched once for each module."""

@@ -1,6 +1,7 @@
 """The table from function to handler. Scopes with equal settings share one, filled on first use."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ from halfwise.policy import Args, Kind, Kwargs
 from halfwise.runtime import _observer
 from halfwise.runtime._copies import GIVE_ADDRESS, may_write_unseen
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
-from halfwise.runtime._scope import Scope
+from halfwise.runtime._scope import OUTPUT_LAYER, Scope
 
 BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 TO_NUMPY = (Tensor.numpy, Tensor.__array__)
@@ -33,6 +34,8 @@ _QUERIES = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point),
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
 }
+# The most features of an output layer that is wide. A larger one's result takes much memory.
+_WIDE_UP_TO = {"auto": 4096, "float32": math.inf, "half": 0}
 # Stands for a function that returns no tensor, so that the mode has nothing at all to do.
 QUERY: Any = object()
 
@@ -69,14 +72,15 @@ def table_for(scope: Scope, is_located: bool = False) -> Table:
     is_located = is_located or owner is not None
     key = scope.strict, scope.rule, scope.accumulate, keeps, is_located, is_observed
     if (table := rules.tables.get(key)) is None:
-        policy = rules.policy
+        policy, is_output = rules.policy, scope.rule == OUTPUT_LAYER
         settings = Settings(
             policy.dtype == torch.float32,
             scope.accumulate or policy.accumulate,
             scope.strict,
-            scope.rule,
+            None if is_output else scope.rule,
             keeps,
             policy if policy.ops else None,
+            _WIDE_UP_TO[policy.outputs] if is_output else 0,
         )
         locates = bool(policy.modules) and not is_located
         table = rules.tables[key] = _shared(settings, locates, is_observed)

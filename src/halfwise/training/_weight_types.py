@@ -157,7 +157,7 @@ def _is_multiplied(module: nn.Module, name: str, policy: Policy) -> bool:
         f"{type(module).__module__}.{type(module).__name__}" == "transformers.pytorch_utils.Conv1D"
     ):
         op = "addmm"
-    return op is not None and all(rule == "half" for rule in op_rules(policy.ops, op)[:1])
+    return op is not None and all(rule in ("half", "wide") for rule in op_rules(policy.ops, op)[:1])
 
 
 def _store_shards(

@@ -15,10 +15,11 @@ from halfwise.runtime import Rules
 
 
 class Unit(NamedTuple):
-    """One float32 rule: for a module's path, or for an op's name."""
+    """One rule: for a module's path, or for an op's name."""
 
     name: str
     is_op: bool = False
+    is_wide: bool = False  # and not float32
 
 
 class Layout:
@@ -45,12 +46,15 @@ class Layout:
         self._work: dict[Site, float] = collections.defaultdict(float)
         self._size: dict[Site, float] = collections.defaultdict(float)
         self._sites: dict[str, set[Site]] = collections.defaultdict(set)
+        self._operand_peaks: dict[str, float] = collections.defaultdict(float)
         mixed = {"", LOSS}
         for trace in traces:
             for (_, site), calls in trace.calls.items():
                 self._work[site] += sum(call.work for call in calls)
                 self._size[site] += sum(call.size for call in calls)
                 self._sites[site.path].add(site)
+                peaks = (call.operand_peak for call in calls)
+                self._operand_peaks[site.path] = max(self._operand_peaks[site.path], *peaks)
                 is_plain = all(call.is_product for call in calls) or self._is_half_table(site)
                 if not is_plain or op_rules(policy.ops, site.op):
                     mixed.add(site.path)
@@ -90,6 +94,12 @@ class Layout:
             return by_module
         return [Unit(site.op, True), *by_module]
 
+    def may_be_wide(self, unit: Unit, limit: float) -> bool:
+        """Tell whether a rule is for a module that only multiplies operands within the limit."""
+        sites = self._sites.get(unit.name, ())
+        is_layer = not unit.is_op and unit.name in self._plain and all(map(self._work.get, sites))
+        return is_layer and self._operand_peaks[unit.name] <= limit
+
     def all_units(self, paths: Iterable[str]) -> list[Unit]:
         """Return every rule that promotes something in these modules."""
         found = []
@@ -118,14 +128,16 @@ class Layout:
     def policy(self, units: Collection[Unit]) -> Policy:
         """Return the given policy with these rules added."""
         ops = sorted(unit.name for unit in units if unit.is_op)
-        named = {unit.name for unit in units if not unit.is_op}
+        wide = {unit.name for unit in units if unit.is_wide}
+        named = {unit.name for unit in units if not unit.is_op} - wide
         exempt = [
             path
-            for path in self._plain - named
+            for path in self._plain - named - wide
             if not named.isdisjoint(ancestors(path)) or any(s.op in ops for s in self._sites[path])
         ]
         modules = dict.fromkeys(shortened(self._outermost(named), self._aliases), "float32")
         modules |= dict.fromkeys(shortened(exempt, self._aliases), "half")
+        modules |= dict.fromkeys(shortened(wide, self._aliases), "wide")
         return self._policy.replace(
             ops={**self._policy.ops, **dict.fromkeys(ops, "float32")},
             modules={**self._policy.modules, **modules},
@@ -143,7 +155,7 @@ class Layout:
         return {path for path in whole if whole.isdisjoint(ancestors(path))}
 
     def _covered(self, units: Collection[Unit]) -> tuple[set[Site], set[str]]:
-        paths = {unit.name for unit in units if not unit.is_op}
+        paths = {unit.name for unit in units if not (unit.is_op or unit.is_wide)}
         inside = {inner for path in paths for inner in self._inside[path]}
         paths |= (inside & self._free) - self._plain
         sites = {site for path in paths for site in self._sites.get(path, ())}

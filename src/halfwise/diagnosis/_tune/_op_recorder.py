@@ -38,6 +38,7 @@ class CallRecord:
     work: float = 0.0  # multiplications, in a product
     size: int = 0  # elements of the result
     peak: float = 0.0  # the largest value that it would hold in half
+    operand_peak: float = 0.0  # the same for a wide product
     had_large_input: bool = False  # an input was already over half of `peak`
 
 
@@ -108,7 +109,8 @@ def _measure(call: CallRecord, op: Op, inputs: list[Tensor], outputs: list[Tenso
     call.peak = _peak(outputs, is_signed)
     if call.is_product:
         call.work = _work(op, inputs, outputs[0])
-        call.peak = max(call.peak, _peak(varying, is_signed))
+        call.operand_peak = _peak(varying, is_signed)
+        call.peak = max(call.peak, call.operand_peak)
     else:
         call.had_large_input = _peak(varying, is_signed) > call.peak / 2
 

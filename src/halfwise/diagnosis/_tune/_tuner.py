@@ -42,12 +42,14 @@ class Tuner:
         if self._runs.noise > self._tolerance:
             raise too_noisy(self._tolerance, self._runs.noise)
         self._runs.step = "checking ranges"
-        self._prevent_overflow(torch.finfo(self._given.dtype).max / headroom)
+        limit = torch.finfo(self._given.dtype).max / headroom
+        self._prevent_overflow(limit)
         units = self._fixed
         # `prepare` and `autocast` nearly always agree, so both are searched only if they do not.
         for ways in WAYS[:1], WAYS:
             if self._error(self._finished(units), ways) > self._tolerance:
                 units = self._search(ways)
+        units = self._with_wide_layers(units, limit)
         return self._finished(units), not units or self._layout.keeps_a_product(units)
 
     def _prevent_overflow(self, limit: float) -> None:
@@ -72,6 +74,26 @@ class Tuner:
                 # runs in float32 once the op that made the value does.
                 sites = [site for site in left if sources[site]] or left
                 self._fixed += self._cheapest([choices[site] for site in sites])
+
+    def _with_wide_layers(self, units: list[Unit], limit: float) -> list[Unit]:
+        """Give layers the rule "wide", which keeps their operands half, wherever that is enough."""
+        layers = [unit for unit in dict.fromkeys(units) if self._layout.may_be_wide(unit, limit)]
+        if not layers:
+            return units
+        self._runs.step = "trying wide products"
+        target = max(MARGIN * self._tolerance, self._error(self._finished(units), WAYS))
+
+        def with_float32(kept: list[Unit]) -> list[Unit]:
+            wide = {*layers} - {*kept}
+            return [unit._replace(is_wide=unit in wide) for unit in units]
+
+        def passes(kept: list[Unit]) -> bool:
+            policy = self._finished(with_float32(kept))
+            return all(self._error(policy, [way]) <= target for way in WAYS)
+
+        return with_float32(
+            pruned(layers, [layers], self._layout.cost, passes, most_runs=16, most_failures=5)
+        )
 
     def _cheapest(self, choices: list[list[Unit]]) -> list[Unit]:
         """Pick a rule for each site. One for an op serves all of that op's sites."""
