@@ -112,6 +112,8 @@ def test_version_1_still_opens_and_is_still_written(tmp_path):
     assert "h = self.up(h)" in str(loaded)
     loaded.save(tmp_path / "again.JSON")
     written = json.loads((tmp_path / "again.JSON").read_text(), parse_constant=pytest.fail)
+    # A key that was added since. Older readers skip it, and read the rest as before.
+    assert [finding.pop("also_in") for finding in written["findings"]] == [[], []]
     assert written == json.loads(FIXTURE.read_text())
 
 

@@ -1,31 +1,25 @@
 """What to say about each kind of damage, and the code that mends it."""
 
-import glob
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
 
 from halfwise._core import type_name
 from halfwise.diagnosis import _findings as kinds
+from halfwise.diagnosis._fixes import AMP, Setup, float32_at, merged
+from halfwise.diagnosis._paths import relative_source
 from halfwise.diagnosis._records import Suspect
-from halfwise.diagnosis._wording import counted
+from halfwise.diagnosis._sites import Site
+from halfwise.diagnosis._wording import counted, share
 from halfwise.policy import Policy
 
-# The ops that a policy knows, for the kernels that they run.
-_CALLERS = {
-    "mm": ("matmul", "mm", "linear"),
-    "addmm": ("addmm", "linear"),
-    "bmm": ("matmul", "bmm", "einsum"),
-    "convolution": ("conv*",),
-    "to": ("matmul", "mm", "bmm", "linear", "conv*"),
-}
-_WIDTH = 88
-_TRAIN = "model, optimizer = hw.prepare(model, optimizer, {})"
-_UNDER = "with hw.autocast(policy):\n    ..."
 _UNCAST = "# Load the model in float32 and do not cast it, so that it keeps its values. Then:\n"
 _OUT_OF_PLACE = "# An op in place keeps its target's type. Write x = x + y for x += y, and then:\n"
-_BACKWARD = "optimizer.backward(loss)  # in place of loss.backward()"
+_USE_GRADIENT = """\
+def backward(ctx, grad):
+    return stored * grad  # Each result, and each term of one, must be in proportion to grad."""
+_WITH_LOGITS = "# Or give logits to binary_cross_entropy_with_logits, logsigmoid or log_softmax."
 
 
 class Advice(NamedTuple):
@@ -34,53 +28,33 @@ class Advice(NamedTuple):
     policy: Policy | None = None
 
 
-def advise(
-    suspect: Suspect,
-    value: float | None,
-    carriers: Collection[tuple[str, str]],
-    layers: Mapping[str, float],
-    scale: float | None,
-) -> Advice:
-    if suspect.kind == kinds.OVERFLOW:
-        advice = _overflow(suspect, value or 0.0, carriers)
-    elif suspect.kind == kinds.UNDERFLOW:
-        advice = _underflow(suspect, value or 0.0, layers, scale)
-    elif suspect.kind == kinds.STALL:
-        advice = _stall(suspect)
-    elif suspect.kind == kinds.ROUNDING:
-        advice = _rounding(suspect, value or 0.0)
-    elif suspect.kind == kinds.UPDATE:
-        advice = _update(suspect, value or 0.0, layers)
-    else:
-        advice = _other(suspect)
-    if suspect.is_minor:
+class Case(NamedTuple):
+    """All that is known of one finding."""
+
+    suspect: Suspect
+    value: float
+    carriers: Collection[tuple[str, str]]  # the modules and ops that would overflow next
+    layers: Mapping[str, float]
+    scale: float | None  # that would save gradients from underflow
+    roots: Collection[Site]
+    also_in: Collection[str]
+    setup: Setup
+
+
+def advise(case: Case) -> Advice:
+    advice = _ADVISERS.get(case.suspect.kind, _other)(case)
+    if case.suspect.is_minor:
         rest = " Mixed precision keeps this op in float32; a model that is cast whole does not."
         return advice._replace(message=advice.message + rest)
     return advice
-
-
-def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
-    """Return one policy with the rules of all. It is not strict, since fixes mix types."""
-    result = Policy(dtype)
-    for policy in filter(None, policies):
-        is_kept = policy.weights == "float32" or (policy.weights, dtype) == (
-            "stochastic",
-            torch.float16,
-        )
-        result = result.replace(
-            ops={**result.ops, **policy.ops},
-            modules={**result.modules, **policy.modules},
-            weights=result.weights if is_kept else policy.weights,
-            accumulate="float64" if policy.accumulate == "float64" else result.accumulate,
-        )
-    return result
 
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"
 
 
-def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, str]]) -> Advice:
+def _overflow(case: Case) -> Advice:
+    suspect, value, carriers = case.suspect, case.value, case.carriers
     name, limit = type_name(suspect.dtype), _number(torch.finfo(suspect.dtype).max)
     what = "A weight or buffer" if suspect.site.is_loading else "The result"
     what = "A gradient" if suspect.site.is_backward else what
@@ -98,11 +72,11 @@ def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, st
     if suspect.dtype.itemsize > 2:
         return Advice(message, "x = x.double()  # or rescale: half precision is not the cause")
     if suspect.site.phase == kinds.STEP or "clip_grad" in suspect.site.line:
-        return _with_master_weights(message, suspect)
+        return _with_master_weights(message, case)
     if suspect.is_mask:
         message += " It looks like a mask, but its infinities change a result."
         return Advice(message, "mask = mask.clamp(min=torch.finfo(scores.dtype).min / 2)")
-    advice = _in_float32(message, suspect, carriers)
+    advice = _in_float32(message, case)
     if carriers and advice.policy and not suspect.site.is_backward:
         rest = f" The fix also covers {len(carriers):,} more that would overflow next."
         return advice._replace(message=message + rest)
@@ -112,49 +86,52 @@ def _overflow(suspect: Suspect, value: float, carriers: Collection[tuple[str, st
     return advice
 
 
-def _underflow(
-    suspect: Suspect, share: float, layers: Mapping[str, float], scale: float | None
-) -> Advice:
+def _underflow(case: Case) -> Advice:
+    suspect, zeros, layers, scale = case.suspect, case.value, case.layers, case.scale
     name = type_name(suspect.dtype)
     if suspect.variant == "gradients":
         count = counted(len(layers), "layer")
-        lost = f"in the worst, {share:.0%} become zero" if share >= 0.005 else "they lose digits"
+        lost = f"in the worst, {zeros:.0%} become zero" if zeros >= 0.005 else "they lose digits"
         message = f"Gradients are too small for {name} in {count}: {lost}."
         if scale is None:
             message += " No loss scale would save them and not overflow others."
-            fix = _TRAIN.format('policy="bfloat16"')
-            return Advice(message, f"{fix}\n{_BACKWARD}", Policy(torch.bfloat16))
+            return Advice(
+                message, case.setup.training(Policy(torch.bfloat16)), Policy(torch.bfloat16)
+            )
         message += f" A loss scale of {scale:,.0f} would save them."
-        settings = f'policy="{name}", loss_scale={scale:.0f}'
-        return Advice(message, f"{_TRAIN.format(settings)}\n{_BACKWARD}", Policy(suspect.dtype))
-    lost = f"{share:.0%} become zero" if share >= 0.005 else "they lose digits"
+        fix = case.setup.training(policy := Policy(suspect.dtype), scale)
+        if case.setup.framework == AMP:
+            fix += f"\n# Or keep torch.amp, with torch.amp.GradScaler(init_scale={scale:.1f})."
+        return Advice(message, fix, policy)
+    lost = f"{zeros:.0%} become zero" if zeros >= 0.005 else "they lose digits"
     message = f"Values are too small for {name}: {lost}."
     if suspect.variant == "zero":
         message = (
             f"A small value becomes zero in {name}, so {suspect.detail} gives NaN or infinity."
         )
     if suspect.site.phase == kinds.STEP:
-        return _with_master_weights(message, suspect)
-    return _in_float32(message, suspect)
+        return _with_master_weights(message, case)
+    return _in_float32(message, case)
 
 
-def _stall(suspect: Suspect) -> Advice:
+def _stall(case: Case) -> Advice:
+    suspect = case.suspect
     name, site = type_name(suspect.dtype), suspect.site
     policy = Policy(suspect.dtype)
     if suspect.variant != "loop":
         message = f"The {name} kernel sums or rounds in half, and gives {suspect.detail}."
-        fix = f'with hw.autocast("{name}"):  # Its ops sum in float32, in backward too.\n    ...'
-        return Advice(message, fix, policy)
+        note = "# Under a policy, ops sum in float32, in backward too.\n"
+        return Advice(message, note + case.setup.forward(policy, False, True), policy)
     message = f"A running sum in {name} loses what is added to it. It holds {suspect.detail}."
     if site.op == "accumulate_grad":
-        return _with_master_weights(message, suspect)
+        return _with_master_weights(message, case)
     if site.is_backward:  # A weight that is used many times.
-        fix = _TRAIN.format(f'policy="{name}"')
-        return Advice(message, f"{_UNCAST}{fix}\n{_BACKWARD}", policy)
+        return Advice(message, _UNCAST + case.setup.training(policy), policy)
     return Advice(message, "total = total.float()  # before the loop; round it once, after")
 
 
-def _rounding(suspect: Suspect, largest: float) -> Advice:
+def _rounding(case: Case) -> Advice:
+    suspect, largest = case.suspect, case.value
     name, size = type_name(suspect.dtype), _number(largest)
     message = (
         f"Values near {size} differ by less than {name} shows: {suspect.detail} of that is lost."
@@ -169,27 +146,86 @@ def _rounding(suspect: Suspect, largest: float) -> Advice:
             f"Values with only {name}'s digits become angles of up to {size} radians, "
             f"which may be off by {error:.2g}."
         )
-    return _in_float32(message, suspect)
+    return _in_float32(message, case)
 
 
-def _update(suspect: Suspect, share: float, layers: Mapping[str, float]) -> Advice:
-    count = counted(len(layers), "layer")
+def _cancellation(case: Case) -> Advice:
+    suspect, name = case.suspect, type_name(case.suspect.dtype)
+    message = f"Nearly equal values are subtracted after {name} rounds them: {suspect.detail}."
+    return _in_float32(message + _how_far_off(case), case)
+
+
+def _saturation(case: Case) -> Advice:
+    suspect, name = case.suspect, type_name(case.suspect.dtype)
+    what = {
+        "to 1": f"Values near 1 become 1 in {name}",
+        "to 0": f"Small values become zero in {name}",
+    }.get(suspect.variant, f"Values lose their distance from 0 or 1 in {name}")
+    advice = _in_float32(f"{what}, so {suspect.detail}.{_how_far_off(case)}", case)
+    if suspect.site.op in ("sigmoid", "softmax"):
+        return advice._replace(fix=f"{advice.fix}\n{_WITH_LOGITS}")
+    return advice
+
+
+def _how_far_off(case: Case) -> str:
+    return f" As a whole, its result is up to {case.value:,.0%} off." if case.value < 1000 else ""
+
+
+def _choice(case: Case) -> Advice:
+    suspect, name = case.suspect, type_name(case.suspect.dtype)
+    message = f"The scores are too close for {name}: rounding changed {suspect.detail} choices."
+    return _in_float32(message, case)
+
+
+def _ignored_scale(case: Case) -> Advice:
+    suspect, scale = case.suspect, f"{case.suspect.scale:,.10g}"
+    message = (
+        "This backward ignores the gradient it is given, and with that the loss scale. "
+        f"Unscaling then divides its result by {scale}."
+    )
+    if suspect.variant:
+        message = (
+            "This backward's result is not in proportion to the gradient it is given. "
+            f"Under a loss scale of {scale}, it is {case.value:,.0%} off."
+        )
+    policy = merged(torch.bfloat16, [suspect.policy])
+    if suspect.variant:  # Its author may have meant it, as with a gradient's sign.
+        note = "# Make this backward linear in its gradients, or use a type that needs no scale.\n"
+        return Advice(message, note + case.setup.training(policy), policy)
+    return Advice(message, _USE_GRADIENT)
+
+
+def _clipping(case: Case) -> Advice:
+    message = (
+        f"Gradients are clipped while they are still scaled by {case.suspect.scale:,.10g}, "
+        f"which takes away {share(case.value)} of their size."
+    )
+    if case.suspect.variant != "hook":
+        return Advice(message, case.setup.unscaling())
+    policy = merged(case.suspect.dtype, [case.suspect.policy])
+    note = "# Under halfwise's loss scale, hooks see true gradients.\n"
+    return Advice(message, note + case.setup.training(policy), policy)
+
+
+def _update(case: Case) -> Advice:
+    suspect, count = case.suspect, counted(len(case.layers), "layer")
     message = (
         f"Updates are too small to move {type_name(suspect.dtype)} weights in {count}: "
-        f"up to {share:.0%} of an update is lost."
+        f"up to {case.value:.0%} of an update is lost."
     )
-    advice = _with_master_weights(message, suspect)
+    advice = _with_master_weights(message, case)
     if suspect.variant == "by hand":
         note = "# Keep a moving average of weights in float32. For training, use an optimizer:"
         return advice._replace(fix=f"{note}\n{advice.fix}")
     return advice
 
 
-def _other(suspect: Suspect) -> Advice:
+def _other(case: Case) -> Advice:
+    suspect = case.suspect
     if suspect.kind == kinds.MISMATCH:
         message = f"The op raised on {suspect.detail}"
         if not suspect.site.is_backward:
-            return Advice(message, f'with hw.autocast("{type_name(suspect.dtype)}"):\n    ...')
+            return Advice(message, case.setup.forward(merged(suspect.dtype, []), False, True))
         fix = (
             '@torch.amp.custom_fwd(device_type="{0}", cast_inputs=torch.float32)  # on forward\n'
             "def forward(ctx, *inputs): ...\n"
@@ -220,38 +256,46 @@ def _other(suspect: Suspect) -> Advice:
     )
 
 
-def _with_master_weights(message: str, suspect: Suspect) -> Advice:
-    policy = merged(suspect.dtype, [suspect.policy, Policy(suspect.dtype, weights="master")])
-    return Advice(message, _pasted(policy, _TRAIN.format("policy=policy"), _BACKWARD), policy)
+def _with_master_weights(message: str, case: Case) -> Advice:
+    dtype = case.suspect.dtype
+    policy = merged(dtype, [case.suspect.policy, Policy(dtype, weights="master")])
+    return Advice(message, case.setup.training(policy), policy)
 
 
-def _in_float32(
-    message: str, suspect: Suspect, carriers: Collection[tuple[str, str]] = ()
-) -> Advice:
-    site = suspect.site
+def _in_float32(message: str, case: Case) -> Advice:
+    suspect, site = case.suspect, case.suspect.site
     if site.is_written_cast and not (suspect.variant == "stored angles" and site.module):
         return Advice(message, "x = x.float()  # in place of the half type on this line")
-    places = dict.fromkeys([(site.module, site.op), *sorted(carriers)])
-    modules = {glob.escape(path): "float32" for path, _ in places if path}
-    ops = [op for path, op in places if not path and not (site.is_loading and op == site.op)]
-    names = [name for op in ops for name in _CALLERS.get(op, (op,))]
+    for root in case.roots:
+        if root.is_written_cast:
+            line = relative_source(root.source)
+            return Advice(message, f"x = x.float()  # in place of the half type at {line}")
+    # A choice needs only its scores in float32, and not the whole module that makes it.
+    own = [site._replace(module=path) for path in (site.module, *case.also_in)]
+    sites = [*case.roots] if suspect.kind == kinds.CHOICE else [*own, *case.roots]
+    places = [(s.module, s.op) for s in sites if s.module or not s.is_loading]
     try:
-        rules = Policy(suspect.dtype, modules=modules, ops=dict.fromkeys(names, "float32"))
+        rules = float32_at(suspect.dtype, [*places, *sorted(case.carriers)], bool(case.also_in))
     except ValueError:  # No rule can name this op.
         return Advice(message, "x = x.float()  # before this line")
     policy = merged(suspect.dtype, [suspect.policy, rules])
     if site.is_backward:
-        return Advice(message, _pasted(policy, _TRAIN.format("policy=policy"), _BACKWARD), policy)
-    uses = "model = hw.prepare(model, policy=policy)" if site.in_module else _UNDER
+        return Advice(message, case.setup.training(policy), policy)
+    inside = [each.in_module for each in (site, *sites)]
     is_stored = site.is_loading or suspect.variant in ("stored angles", "weight", "variance")
     note = _UNCAST if is_stored else _OUT_OF_PLACE if suspect.is_in_place else ""
-    return Advice(message, note + _pasted(policy, uses), policy)
+    return Advice(message, note + case.setup.forward(policy, any(inside), not all(inside)), policy)
 
 
-def _pasted(policy: Policy, *lines: str) -> str:
-    """Return code that makes the policy, with a line for each module if it is long."""
-    code = f"policy = hw.{policy!r}"
-    if len(code) > _WIDTH and policy.modules:
-        rules = "".join(f"    {path!r}: {rule!r},\n" for path, rule in policy.modules.items())
-        code = f"policy = hw.{repr(policy.replace(modules={}))[:-1]}, modules={{\n{rules}}})"
-    return "\n".join([code, *lines])
+_ADVISERS = {
+    kinds.OVERFLOW: _overflow,
+    kinds.UNDERFLOW: _underflow,
+    kinds.STALL: _stall,
+    kinds.ROUNDING: _rounding,
+    kinds.CANCELLATION: _cancellation,
+    kinds.SATURATION: _saturation,
+    kinds.CHOICE: _choice,
+    kinds.SCALE: _ignored_scale,
+    kinds.CLIPPING: _clipping,
+    kinds.UPDATE: _update,
+}

@@ -10,7 +10,7 @@ from torch import nn
 
 from halfwise._compat import torch_dispatch
 from halfwise._core import first_line, type_name
-from halfwise.diagnosis import _advice
+from halfwise.diagnosis import _fixes
 from halfwise.diagnosis._findings import Summary
 from halfwise.diagnosis._report import Report
 from halfwise.diagnosis._steps import Steps
@@ -97,7 +97,7 @@ class _Run:
             watch.ops,
             tuple(_notes(watch, dtype, probes)),
             failure,
-            _advice.merged(dtype, [watch.sites.policy, *(f.policy for f in findings)])
+            _fixes.merged(dtype, [watch.sites.policy, *(f.policy for f in findings)])
             if dtype
             else None,
         )
@@ -110,6 +110,7 @@ class _Run:
         failure = f"{type(error).__name__}: {first_line(error)}" if error and is_failure else None
         self._state = self.summary(failure)
         watch.inspector.records.clear()
+        watch.inspector.unrounded.twins.clear()
 
 
 def _notes(watch: Watch, dtype: torch.dtype | None, probes: int) -> Iterator[str]:

@@ -38,6 +38,14 @@ def lost_devices(func: Any, op: Op) -> list[str]:
         return [device for device in _without_rule(func) if torch.is_autocast_enabled(device)]
 
 
+def is_on() -> bool:
+    """Tell whether the op that a mode is handling was called under autocast."""
+    if not torch_dispatch.autocast_depth():
+        return False
+    with enable_reentrant_dispatch():
+        return any(map(torch.is_autocast_enabled, _DEVICES))
+
+
 @contextlib.contextmanager
 def restored(devices: list[str]) -> Iterator[None]:
     for device in devices:

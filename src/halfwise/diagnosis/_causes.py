@@ -33,6 +33,9 @@ _LARGE = 64.0
 # One line that adds to its own result this often is a running sum.
 _RUNNING_SUM = 4
 
+# Damage, with the true values if they are known.
+Found = tuple[Suspect, Tensor | None]
+
 
 class Outcome(NamedTuple):
     """One tensor that a call wrote."""
@@ -52,8 +55,8 @@ class Causes:
     def __init__(self, records: Records, sites: Sites) -> None:
         self._records, self._sites = records, sites
 
-    def find(self, outcome: Outcome) -> tuple[Suspect, Tensor | None] | None:
-        """Return the damage, if any, with the true values if they are known."""
+    def find(self, outcome: Outcome) -> Found | None:
+        """Return the damage, if any."""
         if not math.isfinite(outcome.peak):
             return self._non_finite(outcome)
         if outcome.true is None or outcome.dtype not in _KERNEL_ERROR:
@@ -124,7 +127,7 @@ class Causes:
     def _given(self, call: OpCall) -> list[Record]:
         return [record for tensor in call.inputs if (record := self._records.find(tensor))]
 
-    def _non_finite(self, outcome: Outcome) -> tuple[Suspect, Tensor | None] | None:
+    def _non_finite(self, outcome: Outcome) -> Found | None:
         call, site, low, dtype = outcome.call, outcome.site, outcome.low, outcome.dtype
         if suspect := overflow(outcome):
             return suspect, outcome.true

@@ -7,10 +7,15 @@ from typing import final
 from halfwise.diagnosis._paths import relative_source, without_folders
 from halfwise.policy import Policy
 
-# The kinds of finding, worst first.
 MISMATCH, DATA, OVERFLOW, INVALID = "dtype mismatch", "non-finite data", "overflow", "invalid"
 UNDERFLOW, STALL, ROUNDING, UPDATE = "underflow", "stalled sum", "rounding", "small update"
-KINDS = (MISMATCH, DATA, OVERFLOW, INVALID, STALL, ROUNDING, UNDERFLOW, UPDATE)
+CANCELLATION, SATURATION, CHOICE = "cancellation", "saturation", "changed choice"
+SCALE, CLIPPING = "ignored loss scale", "scaled clipping"
+# The kinds of finding, worst first.
+KINDS = (
+    *(MISMATCH, DATA, OVERFLOW, INVALID, SCALE, CLIPPING, STALL, ROUNDING),
+    *(CANCELLATION, SATURATION, CHOICE, UNDERFLOW, UPDATE),
+)
 
 FORWARD, BACKWARD, DOUBLE_BACKWARD, STEP = "forward", "backward", "double backward", "step"
 
@@ -21,8 +26,9 @@ class Finding:
     """An op at which damage began that went on to reach a result.
 
     Attributes:
-        kind: `"dtype mismatch"`, `"non-finite data"`, `"overflow"`, `"invalid"`, `"stalled sum"`,
-            `"rounding"`, `"underflow"` or `"small update"`.
+        kind: `"dtype mismatch"`, `"non-finite data"`, `"overflow"`, `"invalid"`,
+            `"ignored loss scale"`, `"scaled clipping"`, `"stalled sum"`, `"rounding"`,
+            `"cancellation"`, `"saturation"`, `"changed choice"`, `"underflow"` or `"small update"`.
         op: the op, then its kernel if that has another name: `"linear (addmm)"`.
         phase: `"forward"`, `"backward"`, `"double backward"` or `"step"`.
         module: the module's path in the model; empty for the model itself, or outside it.
@@ -30,13 +36,15 @@ class Finding:
             In a saved report, the file is named from its package.
         message: what happened, and how large it was.
         fix: Python code to paste.
-        value: for an overflow, the largest true magnitude; for a stalled sum, the relative error;
-            for rounding, the largest value; for an underflow or a small update, the share lost.
+        value: for an overflow, the largest true magnitude; for rounding, the largest value; for an
+            underflow, a small update or scaled clipping, the share lost; for a changed choice, the
+            share that changed; for the rest, the relative error.
         scale: for gradients that underflow, the loss scale that would save them.
         layers: for those, and for small updates: each module's path -> the share lost in it.
         policy: the policy in `fix`, if it has one.
         count: how many times it happened.
         first_step: the step in which it first did, counted from 1.
+        also_in: the other modules in which the same line has the same fault. `fix` covers them.
     """
 
     __module__ = "halfwise.diagnosis"
@@ -54,6 +62,7 @@ class Finding:
     policy: Policy | None = None
     count: int = 1
     first_step: int = 1
+    also_in: Sequence[str] = ()
 
     def __eq__(self, other: object) -> bool:
         # A finding equals its saved self, which has lost its folders.

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from halfwise.diagnosis import _causes, _measure
-from halfwise.diagnosis._causes import Causes, Outcome
-from halfwise.diagnosis._findings import DATA, FORWARD, OVERFLOW, STEP
+from halfwise.diagnosis._causes import Causes, Found, Outcome
+from halfwise.diagnosis._choices import Choices
+from halfwise.diagnosis._findings import DATA, FORWARD, INVALID, OVERFLOW, STEP
 from halfwise.diagnosis._ledger import Ledger
+from halfwise.diagnosis._magnified import magnified
 from halfwise.diagnosis._magnitudes import Layers
-from halfwise.diagnosis._ops import OpCall, is_examinable
+from halfwise.diagnosis._ops import OpCall, floats, is_examinable
 from halfwise.diagnosis._propagation import Follower
 from halfwise.diagnosis._records import Damage, Records, Suspect
 from halfwise.diagnosis._rerun import rerun, results
 from halfwise.diagnosis._sites import Site, Sites
+from halfwise.diagnosis._unrounded import Run, Unrounded
 from halfwise.ops import HALVES
 from halfwise.policy import Kind, Trait, default_entry
 
@@ -30,12 +33,15 @@ class Notes(NamedTuple):
     other: list[Any] | None  # the results from the shadows; or, if none, in a wider type
     before: list[Tensor] | None
     were_finite: bool | None
+    unrounded: Run | None
 
 
 class Inspector:
     def __init__(self, sites: Sites, ledger: Ledger, target: torch.dtype | None) -> None:
         self.records, self.layers = Records(), Layers()
         self.follower = Follower(self.records, ledger, target is not None)
+        self.unrounded = Unrounded()
+        self._choices = Choices(self.unrounded, ledger)
         self.halves: dict[torch.dtype, int] = {}
         self._causes, self._ledger, self._target = Causes(self.records, sites), ledger, target
 
@@ -46,30 +52,43 @@ class Inspector:
         elif call.op.name == "ones_like" and is_examinable(call.args[0]) and not site.in_module:
             self.follower.reach(call.args[0], is_loss=True)  # Backward starts with this.
         damages = [damage for t in call.inputs if (damage := self.records.damage(t))]
-        other = before = were_finite = None
+        if site.phase == FORWARD:
+            self._choices.read(call.args)
+        else:  # Rounding that was magnified counts only if it changes a forward result.
+            damages = [damage for damage in damages if not damage.is_magnified]
+            self.unrounded.twins.clear()
+        other = before = were_finite = unrounded = None
+        rounds = self._target is None and self._rounds(call)
         if damages:
             other = self._on_shadows(call) if all(d.shadow is not None for d in damages) else None
-        elif self._target is None and self._rounds(call):
+        elif rounds:
             other = rerun(call, torch.float32)
             if call.op.name in Trait.ADDS:
                 before = [target.clone() for target in call.targets]
         if call.targets and not call.op.moves:
             changed = [t for t in call.targets if any(t is given for given in call.inputs)]
             were_finite = all(map(_measure.is_finite, changed))
-        return Notes(damages, other, before, were_finite)
+        if all(damage.is_magnified for damage in damages):
+            unrounded = self.unrounded.run(call, site, rounds, None if damages else other)
+        return Notes(damages, other, before, were_finite, unrounded)
 
     def after(self, call: OpCall, site: Site, notes: Notes, returned: Any) -> None:
         for index, tensor in enumerate(results(call, returned)):
-            other = notes.other[index] if notes.other and index < len(notes.other) else None
-            if not isinstance(other, Tensor) or not isinstance(tensor, Tensor):
-                other = None
-            if other is not None and other.shape != tensor.shape:
-                other = None
+            other, run = _result(notes.other, index, tensor), notes.unrounded
             if not is_examinable(tensor):
                 if other is not None and notes.damages:
                     self._compare_choices(call, tensor, other, notes.damages)
+                elif run and (exact := _result(run.results, index, tensor)) is not None:
+                    self._choices.compare(call, site, run, tensor, exact)
             elif call.targets or not any(tensor is given for given in call.inputs):
                 self._examine(call, site, notes, index, tensor, other)
+
+    def take_outputs(self, outputs: list[Tensor]) -> None:
+        """Take what a model has returned for results."""
+        self._choices.read(outputs)
+        for tensor in floats(outputs):
+            self.follower.reach(tensor)
+            self.unrounded.mark_output(tensor)
 
     def _examine(
         self,
@@ -105,16 +124,28 @@ class Inspector:
         is_new = is_new and not site.is_loading
         if is_new and site.phase != STEP and (site.is_backward or not index):
             self.layers.add(site, low if true is None else true, peak, not self._is_wide(outcome))
+        run = notes.unrounded
+        found: Found | None = None
+        exact = _result(run.results, index, tensor) if run else None
+        if run and exact is not None and not index:
+            suspect = magnified(outcome, exact, run, self.unrounded, self.records)
+            found = (suspect, exact) if suspect else None
         if notes.damages:
-            self._follow(outcome, notes.damages)
+            self._follow(outcome, notes.damages, found)
         else:
-            self._judge(outcome, is_minor or call.op.name in Trait.SCATTERS)
+            found = self._judge(outcome, is_minor or call.op.name in Trait.SCATTERS, found)
+        if site.phase == FORWARD:  # A fault's error is followed as damage, and not blamed twice.
+            self.unrounded.keep(tensor, None if found else exact, run.chain if run else None)
         is_total = not tensor.dim() and bool(call.inputs) and call.inputs[0].dim() > 0
         if is_total and site.phase == FORWARD and not site.in_module and not call.targets:
             self.follower.reach(tensor)
 
-    def _judge(self, outcome: Outcome, is_minor: bool) -> None:
-        if found := self._causes.find(outcome):
+    def _judge(self, outcome: Outcome, is_minor: bool, inherited: Found | None) -> Found | None:
+        """Return the damage that an op did. `inherited` is what it made of its inputs' rounding."""
+        found = self._causes.find(outcome)
+        if inherited and (not found or found[0].kind == INVALID):
+            found = inherited
+        if found:
             suspect, true = found
             suspect.is_minor = is_minor and self._target is not None
             suspect.is_in_place = bool(outcome.call.targets) and suspect.site.is_written_in_place
@@ -130,8 +161,9 @@ class Inspector:
             if suspect.kind != OVERFLOW:
                 self.follower.heal(outcome.tensor)
         self._causes.mark(outcome)
+        return found
 
-    def _follow(self, outcome: Outcome, damages: list[Damage]) -> None:
+    def _follow(self, outcome: Outcome, damages: list[Damage], found: Found | None) -> None:
         call, site, true = outcome.call, outcome.site, outcome.true
         suspects = self.follower.suspects(damages)
         for damage in damages:
@@ -142,6 +174,8 @@ class Inspector:
                 self.follower.confirm(damage)
         if is_known and true is not None and call.inputs and (call.op.moves or not call.targets):
             suspects += self._further_overflow(outcome, true, suspects)
+        if found:  # The same fault again, as in the next layer.
+            suspects.append(self._ledger.opened(found[0]))
         self.follower.settle(
             outcome.tensor, site, suspects, outcome.low, true if is_known else None
         )
@@ -205,6 +239,8 @@ class Inspector:
     ) -> None:
         """Damage cannot be followed through integers, so it counts if an index changes."""
         is_index = call.op.name in Trait.CHOOSES and tensor.dtype != torch.bool
+        if call.op.name in ("max", "min"):  # The nearest code's index is read, not its distance.
+            is_index = all(damage.is_magnified for damage in damages)
         is_choice = is_index or call.op.name == "to"
         if tensor.layout != torch.strided or not (is_choice or call.op.name in Trait.COMPARES):
             return
@@ -256,6 +292,13 @@ class Inspector:
                 tensor.to(half), tensor, site, half, _measure.peak(tensor)
             )
         ]
+
+
+def _result(results: list[Any] | None, index: int, like: Any) -> Tensor | None:
+    """Return the result of another run that stands for this one, if it has one."""
+    other = results[index] if results and index < len(results) else None
+    is_alike = isinstance(other, Tensor) and isinstance(like, Tensor) and other.shape == like.shape
+    return other if is_alike else None
 
 
 def _rounded(values: Tensor, half: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -39,6 +39,8 @@ class _Entry:
     spoils_loss: bool = False
     carriers: set[tuple[str, str]] = field(default_factory=set)
     layers: dict[str, float] = field(default_factory=dict)
+    roots: dict[Site, None] = field(default_factory=dict)
+    also_in: dict[str, None] = field(default_factory=dict)
 
     def absorb(self, suspect: Suspect) -> None:
         if suspect.value is not None:
@@ -46,10 +48,35 @@ class _Entry:
         self.faintest = min(self.faintest, suspect.faintest)
         self.spoils_loss |= suspect.spoils_loss
         self.carriers |= suspect.carriers
+        self.roots |= dict.fromkeys(suspect.roots)
         if suspect.kind == OVERFLOW and suspect.site.is_backward:
             self.carriers.add((suspect.site.module, suspect.site.op))
         for path, share in suspect.layers.items():
             self.layers[path] = max(self.layers.get(path, 0.0), share)
+
+    def join(self, other: "_Entry") -> None:
+        """Take in the same fault from another layer."""
+        self.count += other.count
+        self.value = max(filter(None, (self.value, other.value)), default=self.value)
+        self.carriers |= other.carriers
+        self.roots |= other.roots
+        self.also_in[other.first.site.module] = None
+
+
+@dataclass
+class _Tally:
+    """The choices that one op has made, over all its runs."""
+
+    changed: int = 0
+    total: int = 0
+
+    def is_telling(self, site: Site) -> bool:
+        """Tell whether clearly more changed than the near ties of any half run explain.
+
+        Outside a module, a choice is mostly a prediction among many classes, for a metric.
+        """
+        usual = self.total * (0.02 if site.in_module else 0.1)
+        return self.changed == self.total or self.changed > usual + 3 * math.sqrt(usual)
 
 
 class Ledger:
@@ -57,6 +84,7 @@ class Ledger:
         self._sites, self.step, self.call = sites, 1, 0
         self.scale: float | None = None  # the largest that a dynamic loss scaler was seen to use
         self._entries: dict[object, _Entry] = {}
+        self._choices: dict[object, _Tally] = {}
         self._order = itertools.count()
         self._casts: list[Suspect] = []
 
@@ -88,6 +116,13 @@ class Ledger:
             entry.first, entry.last = min(entry.first, suspect, key=lambda s: s.order), suspect
         entry.absorb(suspect)
 
+    def tally(self, suspect: Suspect, changed: int, total: int) -> None:
+        """Count one call's choices. Only all the calls together tell whether they are a finding."""
+        tally = self._choices.setdefault(_key(suspect), _Tally())
+        tally.changed, tally.total = tally.changed + changed, tally.total + total
+        if changed:
+            self.confirm(self.opened(suspect))
+
     def spoil_loss(self, suspect: Suspect) -> None:
         suspect.spoils_loss = True
         if suspect.key:
@@ -95,9 +130,14 @@ class Ledger:
 
     def findings(self, largest_gradient: float) -> tuple[list[Finding], int]:
         """Return the findings, worst first, and how many overflows were a loss scaler's probing."""
-        entries = list(self._entries.values())
-        for entry in entries:
+        entries = []
+        for key, entry in self._entries.items():
             entry.absorb(entry.last)
+            if tally := self._choices.get(key):
+                entry.value = tally.changed / tally.total
+                entry.first.detail = f"{tally.changed:,} of {tally.total:,}"
+            if not tally or tally.is_telling(entry.first.site):
+                entries.append(entry)
         # Where a function has no value, it has no derivative either.
         undefined = {_place(e.first) for e in entries if _is_undefined(e.first)}
         entries = [
@@ -105,7 +145,7 @@ class Ledger:
         ]
         probes = [entry for entry in entries if self._is_probe(entry)]
         shown = sorted((entry for entry in entries if not self._is_probe(entry)), key=_rank)
-        return [self._finding(entry, largest_gradient) for entry in shown], len(probes)
+        return [self._finding(entry, largest_gradient) for entry in _grouped(shown)], len(probes)
 
     def _is_probe(self, entry: _Entry) -> bool:
         """Tell whether a loss scaler caused this overflow, as it does to find its limit."""
@@ -123,7 +163,18 @@ class Ledger:
             scale = _saving_scale(entry.faintest, largest_gradient, first.dtype)
             scale = scale and scale * (self.scale or 1)
             value = max(entry.layers.values(), default=value)
-        advice = _advice.advise(first, value, entry.carriers, entry.layers, scale)
+        advice = _advice.advise(
+            _advice.Case(
+                first,
+                value or 0.0,
+                entry.carriers,
+                entry.layers,
+                scale,
+                entry.roots,
+                entry.also_in,
+                self._sites.setup,
+            )
+        )
         return Finding(
             first.kind,
             first.site.label,
@@ -138,7 +189,25 @@ class Ledger:
             advice.policy,
             entry.count,
             first.step,
+            tuple(entry.also_in),
         )
+
+
+def _grouped(entries: list[_Entry]) -> list[_Entry]:
+    """Return one entry for each fault that one line has in several modules."""
+    groups: dict[object, _Entry] = {}
+    for entry in entries:
+        first, site = entry.first, entry.first.site
+        key = first.kind, first.variant, first.is_minor, site.phase, site.source, site.op
+        if not site.module or _is_widespread(first):
+            groups[id(entry)] = entry
+        elif key in groups:
+            groups[key].join(entry)
+        else:  # A report may be read in mid-run, so the entries themselves must not change.
+            groups[key] = replace(
+                entry, carriers={*entry.carriers}, roots={**entry.roots}, also_in={}
+            )
+    return list(groups.values())
 
 
 def _is_undefined(suspect: Suspect) -> bool:

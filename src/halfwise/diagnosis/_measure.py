@@ -87,6 +87,7 @@ def non_finite(tensor: Tensor) -> str:
 
 def worst(low: Tensor, true: Tensor) -> str:
     """Describe the element that is most wrong."""
-    place = int((true - low).abs().nan_to_num(0, 0).argmax())
+    is_lost = true.isfinite() & ~low.isfinite()
+    place = int((true - low).abs().nan_to_num(0, 0).masked_fill(is_lost, math.inf).argmax())
     got, wanted = (tensor.flatten()[place].item() for tensor in (low, true))
     return f"{got:.6g} where the true value is {wanted:.6g}"

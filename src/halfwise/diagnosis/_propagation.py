@@ -18,8 +18,8 @@ from halfwise.diagnosis._records import Damage, Records, Suspect, fills_block
 from halfwise.diagnosis._sites import Site
 from halfwise.policy import Trait
 
-_HEALED = 0.01
-_MOST_SUSPECTS = 16
+_HEALED, _HEALED_IF_MAGNIFIED = 0.01, 0.03
+_MOST_SUSPECTS = 64
 
 
 class Follower:
@@ -39,7 +39,8 @@ class Follower:
             shadow = None
         else:
             about_mean = any(s.kind == ROUNDING and not s.variant for s in suspects)
-            is_damaged = _measure.error(low, true, about_mean) > _HEALED
+            healed = _HEALED_IF_MAGNIFIED if Damage(suspects).is_magnified else _HEALED
+            is_damaged = _measure.error(low, true, about_mean) > healed
             unmasked = low != -math.inf
             is_masked = is_damaged and not unmasked.all()
             is_masked = is_masked and _measure.error(low, true.where(unmasked, low)) <= _HEALED

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise.diagnosis._findings import CANCELLATION, SATURATION
 from halfwise.diagnosis._sites import Site
 from halfwise.policy import Policy
 
@@ -34,6 +35,8 @@ class Suspect:
     carriers: set[tuple[str, str]] = field(default_factory=set)  # ops that would overflow next
     layers: dict[str, float] = field(default_factory=dict)
     faintest: float = float("inf")  # the least typical size of the gradients that it damaged
+    roots: tuple[Site, ...] = ()  # where the rounding that it magnified began
+    scale: float | None = None  # the loss scale that it did not allow for
 
 
 @dataclass(eq=False)
@@ -48,6 +51,11 @@ class Damage:
     shadow: Tensor | None = None
     is_masked: bool = False  # it is right, but for minus infinities
     is_loose_end: bool = False  # it is a result, unless an op goes on to read it
+
+    @property
+    def is_magnified(self) -> bool:
+        """Tell whether it is only rounding that an op made large. Any half run has some of that."""
+        return all(suspect.kind in (CANCELLATION, SATURATION) for suspect in self.suspects)
 
 
 @dataclass(eq=False)
@@ -85,18 +93,18 @@ class Records:
     def shadow(self, tensor: Tensor) -> Tensor:
         """Return a tensor's other values, or itself if it has none."""
         damage = self.damage(tensor)
-        if damage is None or damage.shadow is None or damage.shadow.numel() != _length(tensor):
+        if damage is None or damage.shadow is None or damage.shadow.numel() != block_length(tensor):
             return tensor
-        return _like(damage.shadow, tensor)
+        return view_like(damage.shadow, tensor)
 
     def with_values(self, tensor: Tensor, values: Tensor) -> Tensor:
         """Return the shadow of a tensor's whole block, with these values in the tensor's place."""
         damage = self.damage(tensor)
         block = damage.shadow if damage else None
-        if block is None or block.numel() != _length(tensor):
-            whole = tensor.as_strided((_length(tensor),), (1,), 0)
+        if block is None or block.numel() != block_length(tensor):
+            whole = tensor.as_strided((block_length(tensor),), (1,), 0)
             block = whole.to(torch.promote_types(values.dtype, torch.float32), copy=True)
-        _like(block, tensor).copy_(values)
+        view_like(block, tensor).copy_(values)
         return block
 
     def clear(self) -> None:
@@ -104,12 +112,12 @@ class Records:
 
 
 def fills_block(tensor: Tensor) -> bool:
-    return tensor.numel() >= _length(tensor)
+    return tensor.numel() >= block_length(tensor)
 
 
-def _length(tensor: Tensor) -> int:
+def block_length(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.itemsize
 
 
-def _like(block: Tensor, tensor: Tensor) -> Tensor:
+def view_like(block: Tensor, tensor: Tensor) -> Tensor:
     return block.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from halfwise._compat import torch_autograd, torch_modules
 from halfwise._core import LIBRARIES, user_line
+from halfwise.diagnosis import _autocast
 from halfwise.diagnosis._findings import BACKWARD, DOUBLE_BACKWARD, FORWARD, STEP
+from halfwise.diagnosis._fixes import Setup
 from halfwise.diagnosis._ops import Op
 from halfwise.policy import Policy, canonical
 from halfwise.runtime import running_op
@@ -34,6 +36,8 @@ _LOADERS = {"_apply": "Module.to", "load": "load_state_dict", "load_state_dict":
 # A backward pass is traced to its forward ops if it starts within this many of them.
 _REMEMBERED = 1 << 18
 
+GRAD_SCALER, OUR_SCALER = "GradScaler", "halfwise"
+
 
 class Site(NamedTuple):
     phase: str
@@ -43,6 +47,7 @@ class Site(NamedTuple):
     kernel: str
     in_module: bool = False
     is_ours: bool = False  # halfwise's own bookkeeping of a step
+    scaler: str = ""  # what is multiplying a loss by its scale here, if anything
 
     @property
     def label(self) -> str:
@@ -81,6 +86,9 @@ class Sites:
         self.is_ending_step = False  # a prepared optimizer's, which runs no hooks if it skips
         self.policy: Policy | None = None  # the last that an op ran under
         self.scaler: Scaler | None = None  # of a prepared optimizer that is starting backward
+        self.line_in_backward = ""  # the user's hook or backward that is running an op, if any
+        self._files: set[str] = set()
+        self._has_amp = False
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._weights: dict[int, str] | None = None
@@ -90,11 +98,15 @@ class Sites:
         if model is not None:
             self._meet(model)
 
+    @property
+    def setup(self) -> Setup:
+        return Setup.of(self._files, self.policy is not None, self._has_amp)
+
     def current(self, op: Op) -> Site:
         """Return the site of the op that is being dispatched."""
         node = torch_autograd.running_node()
         modules: list[nn.Module] = []
-        source = applier = function = ""
+        source = applier = function = scaler = ""
         name, self.policy = running_op.name, running_op.policy or self.policy
         is_ours = is_recomputing = is_stepping = False
         frame: FrameType | None = sys._getframe(2)
@@ -106,6 +118,7 @@ class Sites:
                 names, name = frame.f_locals, _LOADERS[code.co_name]
                 modules.append(names["module" if code.co_name == "load" else "self"])
             elif not code.co_filename.startswith(_LIBRARIES):
+                self._files.add(code.co_filename)
                 source = source or f"{code.co_filename}:{frame.f_lineno}"
                 if function and not applier:
                     applier = f"{code.co_filename}:{frame.f_lineno}"
@@ -116,6 +129,9 @@ class Sites:
                 is_ours = is_ours or code.co_filename.startswith(_OUR_TRAINING)
                 if code in _SCALED:
                     self.scaler = frame.f_locals.get("scaler")
+                    scaler = OUR_SCALER
+                elif code.co_name == "scale" and code.co_filename.endswith("grad_scaler.py"):
+                    scaler = GRAD_SCALER
                 elif code is Update.run.__code__:
                     is_stepping = True
                 elif code is Stepper.finish.__code__:
@@ -124,13 +140,15 @@ class Sites:
                     name = canonical(code.co_name)
             frame = frame.f_back
         if node is not None and not modules and not is_recomputing:
-            site = self._backward(node, op, source)
+            site, self.line_in_backward = self.of_node(node, op.name, source), source
         else:
             phase = STEP if (self.stepping or is_stepping) and not modules else FORWARD
             if not name and modules and isinstance(modules[0], nn.Linear) and op.is_product:
                 name = "linear"
             path, is_ours = self._path(modules), is_ours and phase == STEP
-            site = Site(phase, path, source, name or op.name, op.name, bool(modules), is_ours)
+            name, scaler = name or op.name, scaler if op.name == "mul" else ""
+            site = Site(phase, path, source, name, op.name, bool(modules), is_ours, scaler)
+            self._has_amp = self._has_amp or _autocast.is_on()
         site = self._known.get(site) or self._known.setdefault(site, _as_written(site))
         self._remember(site._replace(source=applier, op=function) if applier else site)
         return site
@@ -147,19 +165,20 @@ class Sites:
     def forget_weights(self) -> None:
         self._weights = None
 
-    def _backward(self, node: Any, op: Op, source: str) -> Site:
+    def of_node(self, node: Any, kernel: str, source: str = "") -> Site:
+        """Return the site of a kernel that an autograd node runs."""
         if (leaf := torch_autograd.leaf_of(node)) is not None:
             path = (self.weight_name(leaf) or "").rpartition(".")[0]
-            return Site(BACKWARD, path, source or user_line(), "accumulate_grad", op.name)
+            return Site(BACKWARD, path, source or user_line(), "accumulate_grad", kernel)
         number = torch_autograd.node_number(node)
         # Each thread numbers its own nodes. The maker is the one whose count is just past this.
         threads = [t for t, count in self._counts.items() if 0 < count - number <= _REMEMBERED]
         thread = min(threads, key=self._counts.__getitem__, default=None)
         made: Site | None = None if thread is None else self._made[thread][number % _REMEMBERED]
         if made is None:  # Forward ran before the audit began.
-            return Site(BACKWARD, "", source or user_line(), node.name(), op.name)
+            return Site(BACKWARD, "", source or user_line(), node.name(), kernel)
         phase = DOUBLE_BACKWARD if made.is_backward else BACKWARD
-        return made._replace(phase=phase, kernel=op.name)
+        return made._replace(phase=phase, kernel=kernel)
 
     def _remember(self, site: Site) -> None:
         """Give the site to every node made since the last op, which includes this op's."""
@@ -174,7 +193,7 @@ class Sites:
         if not modules:
             return ""
         if modules[-1] not in self._paths:
-            self._meet(modules[-1])
+            self._meet(_owner(modules[-1]))
         return next(self._paths[module] for module in modules if module in self._paths)
 
     def _meet(self, root: nn.Module) -> None:
@@ -191,6 +210,18 @@ def module_arguments() -> list[Any]:
     while frame and frame.f_code is not torch_modules.MODULE_CALL:
         frame = frame.f_back
     return [frame.f_locals["args"], frame.f_locals["kwargs"]] if frame else []
+
+
+def _owner(module: nn.Module) -> nn.Module:
+    """Return the model whose `training_step` or the like is running this part of it, or else it."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_name.endswith(("_step", "generate")):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, nn.Module) and module in owner.modules():
+                module = owner
+        frame = frame.f_back
+    return module
 
 
 def _function_of(code: CodeType) -> str:

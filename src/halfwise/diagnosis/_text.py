@@ -39,6 +39,8 @@ def _finding(rank: int, finding: Finding, sources: Sources, width: int | None) -
         yield _wrapped("   ", line, width)
     if finding.module:
         yield f"   module  {printable(finding.module)}"
+    if finding.also_in:
+        yield f"           and {wording.others(finding)}"
     if finding.source:
         yield f"   source  {sources.place(finding)}"
     if line := sources.line(finding):
@@ -60,7 +62,7 @@ def _finding(rank: int, finding: Finding, sources: Sources, width: int | None) -
 def _the_rest(summary: Summary, sources: Sources) -> Iterator[str]:
     rest = summary.findings[_IN_FULL:]
     for rank, finding in enumerate(rest[:_IN_ONE_LINE], _IN_FULL + 1):
-        where = ", ".join(filter(None, [printable(finding.module), sources.place(finding)]))
+        where = ", ".join(filter(None, [wording.modules(finding), sources.place(finding)]))
         yield f"{rank}. {wording.title(finding)}: {where or wording.when(finding)}"
     if unlisted := rest[_IN_ONE_LINE:]:
         yield f"And {len(unlisted):,} more: {wording.tally(unlisted)}."

@@ -1,6 +1,7 @@
 """The dispatch mode that sees every op, and the hooks that see models and optimizers."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from halfwise.diagnosis._inspector import Inspector
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._ops import OpCall, floats
 from halfwise.diagnosis._records import Suspect
+from halfwise.diagnosis._scaled_pass import ScaledPasses
 from halfwise.diagnosis._sites import Site, Sites, module_arguments
 from halfwise.diagnosis._steps import Steps
 from halfwise.kernels import observers
@@ -34,6 +36,7 @@ class Watch(torch_dispatch.DispatchMode):
         self.sites, self.steps = Sites(model), steps
         self.ledger = Ledger(self.sites)
         self.inspector = Inspector(self.sites, self.ledger, target)
+        self.scaled = ScaledPasses(self.sites, self.ledger, self._examining)
         self.ops = 0
         self.unchecked: dict[str, str] = {}
         self._mismatch: tuple[int, Suspect] | None = None
@@ -52,7 +55,10 @@ class Watch(torch_dispatch.DispatchMode):
             self.steps.after_optimizer()
             self.sites.is_ending_step, self.sites.stepping = False, 0
         if op.is_view or op.is_blank:
-            return func(*args, **kwargs)
+            returned = func(*args, **kwargs)
+            if op.is_blank or op.name == "lift_fresh":
+                self.scaled.on_buffer(returned)
+            return returned
         devices = _autocast.lost_devices(func, op)
         if devices and _autocast.is_composite(func):
             with torch.overrides.enable_reentrant_dispatch(), self:
@@ -60,12 +66,13 @@ class Watch(torch_dispatch.DispatchMode):
         self.ledger.call = self.ops = self.ops + 1
         self.ledger.name_casts(site)
         self.steps.has_backward |= site.is_backward
-        call = notes = None
+        call = notes = unscaled = None
         with self._examining(op.name):
             scaler, self.sites.scaler = self.sites.scaler, None
             if scaler and scaler.is_dynamic:
                 self._note_scale(scaler.value.item())
             call = OpCall(func, args, kwargs)
+            unscaled = self.scaled.before(call, site)
             if site.is_ours or op.name.startswith("amp_"):
                 self._loss_scaling(call)
             else:
@@ -79,6 +86,7 @@ class Watch(torch_dispatch.DispatchMode):
             raise
         if call is not None and notes is not None:
             with self._examining(op.name):
+                self.scaled.after(call, site, unscaled, returned)
                 self.inspector.after(call, site, notes, returned)
                 if (
                     call.targets
@@ -103,6 +111,7 @@ class Watch(torch_dispatch.DispatchMode):
                 yield
             finally:
                 observers.remove(_run_kernel)
+                self.scaled.end_pass()
 
     def note_failure(self, error: BaseException | None) -> None:
         """A mismatch in forward is a finding only if nothing caught its error."""
@@ -172,14 +181,31 @@ class Watch(torch_dispatch.DispatchMode):
         if self._is_outermost(module):
             with torch_dispatch.without_dispatch_modes(), self._examining("a model's output"):
                 self.steps.after_model(module, outputs := tensors_in(output))
-                for tensor in floats(outputs):
-                    self.inspector.follower.reach(tensor)
+                self.inspector.take_outputs(outputs)
 
-    def _before_step(self, *_: Any) -> None:
-        if self in torch_dispatch.dispatch_modes():
-            self.steps.before_optimizer()
-            self.ledger.step = self.steps.finished + 1
-            self.sites.stepping += 1
+    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self not in torch_dispatch.dispatch_modes():
+            return None
+        self.steps.before_optimizer()
+        self.ledger.step = self.steps.finished + 1
+        self.sites.stepping += 1
+        if callable(closure := kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._outside_step(closure)}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], self._outside_step(args[1])), kwargs
+        return None
+
+    def _outside_step(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """A closure is forward and backward, though the step calls it. Lightning always has one."""
+
+        @functools.wraps(closure)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            depth, self.sites.stepping = self.sites.stepping, 0
+            result = closure(*args, **kwargs)
+            self.sites.stepping = depth
+            return result
+
+        return run
 
     def _after_step(self, *_: Any) -> None:
         if self in torch_dispatch.dispatch_modes():
@@ -204,6 +230,7 @@ def _run_kernel(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
             with watch._examining(kernel.__name__):
                 for tensor, same in zip(floats([result]), floats([twin]), strict=True):
                     watch.inspector.follower.adopt(tensor, same, site)
+                    watch.inspector.unrounded.adopt(tensor, same)
     return result
 
 

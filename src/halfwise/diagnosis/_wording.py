@@ -74,6 +74,20 @@ def layer_name(module: str) -> str:
     return printable(module) or "(top level)"
 
 
+def modules(finding: Finding) -> str:
+    """Return `blocks.0.norm and 11 more`."""
+    more = f" and {len(finding.also_in):,} more" if finding.also_in else ""
+    return printable(finding.module) + more
+
+
+def others(finding: Finding) -> str:
+    """Return the other modules that have a finding, in a line."""
+    names = [*map(layer_name, finding.also_in)]
+    if len(names) <= 2:
+        return ", ".join(names)
+    return f"{len(names):,} more, from {names[0]} to {names[-1]}"
+
+
 def worst_layers(finding: Finding) -> list[tuple[str, float]]:
     return sorted(finding.layers.items(), key=lambda item: -item[1])
 

@@ -75,6 +75,9 @@ class Trait(enum.Enum):
     KEEPS_ZEROS = "sqrt mul div add mean sum pow clamp_min clamp"
     CLAMPS = "clamp clamp_min clamp_max hardtanh maximum minimum"
     RECTIFIES = "relu relu6 hardsigmoid softshrink"
+    # These subtract, so their results may hold little but the rounding of what they read.
+    CANCELS = "add sub var std var_mean std_mean batch_norm instance_norm layer_norm group_norm"
+    LOGARITHMS = "log log2 log10 log1p logit atanh xlogy xlog1py binary_cross_entropy"
     READS_ANGLES = "sin cos tan polar"
 
     ROUNDS = "ceil floor round trunc frac floor_divide remainder fmod"

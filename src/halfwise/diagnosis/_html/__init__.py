@@ -92,11 +92,16 @@ def _finding(rank: int, finding: Finding, sources: Sources, chart: Chart) -> Ite
     yield (
         f'<summary><span class="hw-badge">{rank}</span> <b>{escape(wording.title(finding))}</b> '
         f"<small>{escape(wording.when(finding))}</small> "
-        f'<small class="hw-folded">{escape(finding.module)}</small></summary>'
+        f'<small class="hw-folded">{escape(wording.modules(finding))}</small></summary>'
     )
     yield f'<p class="hw-message">{_lines(finding.message)}</p><dl>'
     if finding.module:
-        yield f"<dt>module</dt><dd><code>{chart.link(finding.module)}</code></dd>"
+        yield f"<dt>module</dt><dd><code>{chart.link(finding.module)}</code>"
+        if finding.also_in:
+            more = wording.counted(len(finding.also_in), "more module")
+            links = "".join(f"<div><code>{chart.link(m)}</code></div>" for m in finding.also_in)
+            yield f"<details><summary>{more}</summary>{links}</details>"
+        yield "</dd>"
     if finding.source:
         line = sources.line(finding)
         quote = f'<code class="hw-quote">{escape(line)}</code>' if line else ""

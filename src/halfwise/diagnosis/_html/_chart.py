@@ -46,7 +46,7 @@ class Chart:
             origin = [finding.module] if finding.module or not finding.layers else []
             for module in origin:
                 self._origins.setdefault(module, rank)
-            for module in {*origin, *finding.layers}:
+            for module in {*origin, *finding.also_in, *finding.layers}:
                 self._ranks[module].append(rank)
         drawn = [m for layer in self._layers for m in (layer.activations, layer.gradients) if m]
         self._axis = Axis(drawn or [Magnitudes(1, 1, 1, 1)], self._limits)
