@@ -68,7 +68,8 @@ ODD_CASES = [
 def layer(case: Case, ours: bool, dtype: torch.dtype) -> tuple[Callable[..., Any], list[Tensor]]:
     """Return the op as a function of its input, and its parameters in `dtype`."""
     op = getattr(F, case.op)
-    op = hw.autocast("bfloat16")(op) if ours else op
+    # Softmax gives half here, as the kernels that it is compared with do.
+    op = hw.autocast(hw.Policy("bfloat16", ops={"*softmax": "follow"}))(op) if ours else op
     if "softmax" in case.op:
         return functools.partial(op, dim=case.dim), []
     size = case.shape[-1 if case.op in ("layer_norm", "rms_norm") else 1]

@@ -22,6 +22,12 @@ spellings: `add` is also `+`, `add_` and `torch.ops.aten.add`. `getitem` and `se
 and `x[i] = y`.
 """
 
+NARROW = """\
+## Under a strict policy
+
+These ops have another default under a [strict](policy.md#strict-types) policy, and in conversion.
+"""
+
 ACCUMULATORS = {
     Kind.PRODUCT: "float32, in the stock kernel or, on a CPU without half arithmetic, widened",
     Kind.SUM: "float32, in every derivative too",
@@ -37,7 +43,7 @@ ACCUMULATORS = {
 
 def section_of(op: str) -> tuple[str, str]:
     """Return an op's rule and accumulator, as the page words them."""
-    rule, kind, _ = default_entry(op)
+    rule, kind, *_ = default_entry(op)
     title = "no rule" if kind is Kind.UNTOUCHED else f"`{rule}`"
     return title, ACCUMULATORS[Kind.STOCK if kind is Kind.PROMOTING else kind]
 
@@ -65,6 +71,11 @@ def page() -> str:
             if ops := sections[title, accumulator]:
                 parts.append(f"Accumulator: {accumulator}.\n")
                 parts.append(f"```text\n{textwrap.fill(' '.join(ops), 100)}\n```\n")
+    parts.append(NARROW)
+    for rule in "half", "follow":
+        entries = {op: default_entry(op) for op in sorted(filter(takes_tensors, catalogue()))}
+        ops = [op for op, entry in entries.items() if entry.rule != entry.narrow_rule == rule]
+        parts.append(f"Rule: `{rule}`.\n\n```text\n{textwrap.fill(' '.join(ops), 100)}\n```\n")
     return "\n".join(parts)
 
 

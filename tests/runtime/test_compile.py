@@ -163,7 +163,7 @@ def test_inductor_sums_an_embeddings_gradient_in_float32():
 @pytest.mark.parametrize("way", ["autocast inside", "autocast outside"])
 def test_each_policy_gets_its_own_graph(way):
     def types(x):
-        return (x @ x).softmax(0)
+        return (x @ x).relu()
 
     def inside(policy, x):
         with hw.autocast(policy):
@@ -172,7 +172,7 @@ def test_each_policy_gets_its_own_graph(way):
     run = compiled(inside if way == "autocast inside" else types)
     policies = {
         hw.Policy("float16"): torch.float16,
-        hw.Policy("float16", ops={"softmax": "float32"}): torch.float32,
+        hw.Policy("float16", ops={"relu": "float32"}): torch.float32,
         hw.Policy("bfloat16"): torch.bfloat16,
         hw.Policy("bfloat16", ops={"matmul": lambda *_: "follow"}): torch.float32,
     }

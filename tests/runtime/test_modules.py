@@ -37,6 +37,21 @@ def test_a_spelled_out_gelu_runs_as_one_op_unless_its_ops_have_rules(device):
     assert roundings(fused, NewGELUActivation()(x.double())) < 1.2
 
 
+class QuickGELUActivation(nn.Module):
+    __module__ = "transformers.activations"
+
+    def forward(self, input):
+        return input * torch.sigmoid(1.702 * input)
+
+
+def test_quick_gelu_stays_half(half, device):
+    x = (3 * torch.randn(1000)).to(half)
+    with hw.autocast(half):
+        result = hw.prepare(QuickGELUActivation(), policy=half)(x)
+    assert result.dtype == half
+    assert roundings(result, QuickGELUActivation()(x.double())) < 2
+
+
 def test_export_keeps_the_policy():
     model = hw.prepare(nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 2)))
     x = torch.randn(4, 8)

@@ -46,9 +46,9 @@ def test_every_spelling_of_a_product(product, half, device):
 def test_every_spelling_of_softmax(softmax, half, device):
     x = torch.randn(4, 8).to(half)
     with hw.autocast(half):
-        assert softmax(x).dtype == half
-    with hw.autocast(hw.Policy(half, ops={"softmax": "float32"})):
         result = softmax(x)
+    with hw.autocast(hw.Policy(half, ops={"softmax": "follow"})):
+        assert softmax(x).dtype == half
     torch.testing.assert_close(result, x.float().softmax(1))
 
 
@@ -89,31 +89,31 @@ def test_rules_reach_inside_multihead_attention(half, device):
     attention, x = nn.MultiheadAttention(16, 2), torch.randn(5, 2, 16)
     attention = functools.partial(attention, average_attn_weights=False)
     with hw.autocast(half):
-        assert [t.dtype for t in attention(x, x, x)] == [half, half]
-    with hw.autocast(hw.Policy(half, ops={"softmax": "float32"})):
         assert [t.dtype for t in attention(x, x, x)] == [half, torch.float32]
+    with hw.autocast(hw.Policy(half, ops={"softmax": "follow"})):
+        assert [t.dtype for t in attention(x, x, x)] == [half, half]
 
 
 @pytest.mark.parametrize(
     "condition",
     [
-        When("mode", ["bicubic"], "float32"),
-        {"argument": "mode", "values": ["bicubic"], "rule": "float32"},
-        lambda *args, **kwargs: "float32" if kwargs["mode"] == "bicubic" else None,
+        When("mode", ["bicubic"], "follow"),
+        {"argument": "mode", "values": ["bicubic"], "rule": "follow"},
+        lambda *args, **kwargs: "follow" if kwargs["mode"] == "bicubic" else None,
     ],
 )
 def test_a_condition_reads_the_arguments(condition):
     x = torch.randn(1, 1, 4, 4).half()
     with hw.autocast(hw.Policy("fp16", ops={"interpolate": condition})):
-        assert F.interpolate(x, 8, None, "bicubic").dtype == torch.float32
-        assert F.interpolate(x, 8, mode="bilinear").dtype == torch.float16
+        assert F.interpolate(x, 8, None, "bicubic").dtype == torch.float16
+        assert F.interpolate(x, 8, mode="bilinear").dtype == torch.float32
 
 
 def test_a_condition_sees_an_argument_by_position_or_name():
     x = torch.randn(4, 4).half()
-    with hw.autocast(hw.Policy("fp16", ops={"softmax": When("dim", 0, "float32")})):
-        assert {x.softmax(0).dtype, torch.softmax(x, dim=0).dtype} == {torch.float32}
-        assert x.softmax(1).dtype == torch.float16
+    with hw.autocast(hw.Policy("fp16", ops={"softmax": When("dim", 0, "follow")})):
+        assert {x.softmax(0).dtype, torch.softmax(x, dim=0).dtype} == {torch.float16}
+        assert x.softmax(1).dtype == torch.float32
 
 
 def test_numpy_names_for_arguments(half, device):
@@ -124,8 +124,8 @@ def test_numpy_names_for_arguments(half, device):
         assert torch.equal(x.index_select(axis=1, index=index), x[:, index])
         added = x.clone().index_add_(axis=0, index=index, source=x)
         assert torch.equal(added, x.index_add(0, index, x))
-    with hw.autocast(hw.Policy(half, ops={"softmax": When("dim", 0, "float32")})):
-        assert x.softmax(axis=0).dtype == torch.float32
+    with hw.autocast(hw.Policy(half, ops={"softmax": When("dim", 0, "follow")})):
+        assert x.softmax(axis=0).dtype == half
 
 
 def test_the_most_specific_pattern_wins():

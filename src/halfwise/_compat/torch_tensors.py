@@ -16,6 +16,7 @@ is_transforming: Callable[[], bool] = private("torch._C._are_functorch_transform
 _is_jit_tracing = private("torch._C._is_tracing")
 _is_batched = private("torch._C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 _is_key_included = private("torch._C._dispatch_tls_is_dispatch_key_included")
+_is_alias_of = private("torch._C._is_alias_of", lambda tensor, other: tensor is other)
 _BEFORE_DISPATCH = private("torch._C.DispatchKey.PreDispatch", needed_by="a policy")
 _PLAIN = frozenset({Tensor, nn.Parameter})
 
@@ -58,6 +59,14 @@ def viewed(tensor: Tensor) -> Tensor:
     """Return the tensor that this one is a view of, or else itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+def is_alias(tensor: Tensor, other: Tensor) -> bool:
+    """Tell whether two tensors share a storage."""
+    try:
+        return bool(_is_alias_of(tensor, other))
+    except RuntimeError:  # A sparse or batched tensor has none.
+        return False
 
 
 def version(tensor: Tensor) -> int:

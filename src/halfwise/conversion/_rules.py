@@ -92,4 +92,4 @@ def _default(node: Node) -> Rule:
         return Rule("float32", Force.DEFAULT, "compares values")
     if node.depth == 1:
         return Rule("float32", Force.DEFAULT, "an outer product gains nothing from half")
-    return Rule(default_entry(node.op).rule, Force.DEFAULT, "the op's default rule")
+    return Rule(default_entry(node.op).narrow_rule, Force.DEFAULT, "the op's default rule")

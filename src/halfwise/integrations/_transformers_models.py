@@ -17,6 +17,8 @@ from halfwise.runtime import ADAPTERS, Adapter, Handle
 # Its cube is a float32 op, so the rest of it, and all that it saves, would be float32 too.
 _TANH_GELU = "transformers.activations.NewGELUActivation"
 _TANH_GELU_OPS = ("add", "gelu", "mul", "pow", "tanh")
+# Its sigmoid would be float32, which a gate has no use for.
+_QUICK_GELU = "transformers.activations.QuickGELUActivation"
 
 _OWN_LOSS = "_loss_function"
 _TRANSFORMERS_MODELS = "transformers.modeling_utils"
@@ -28,6 +30,8 @@ _LANGUAGE_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss")
 def _fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] | None:
     """Return a function to run in place of the module's `forward`, if there is one."""
     kind = type(module)
+    if f"{kind.__module__}.{kind.__qualname__}" == _QUICK_GELU:
+        return None if policy.ops or policy.modules else _quick_gelu
     is_fusable = (
         f"{kind.__module__}.{kind.__qualname__}" == _TANH_GELU
         and policy.dtype == torch.bfloat16  # In float16, the kernel's second derivative overflows.
@@ -38,6 +42,10 @@ def _fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] |
 
 def _tanh_gelu(input: Tensor) -> Tensor:
     return F.gelu(input, approximate="tanh")
+
+
+def _quick_gelu(input: Tensor) -> Tensor:
+    return input * (1.702 * input).sigmoid_()
 
 
 def _fuse_loss(module: nn.Module) -> None:

@@ -27,7 +27,12 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
             return op.func(*args, **kwargs)
         return widened(op.func, args, kwargs, torch.float32, dtype, _written(op, args, kwargs))
     wide = _working_type(op, kind, args, kwargs, floats, dtype, accumulate)
-    if op.kernel and _suits_kernel(op, floats[0], dtype, wide, accumulate):
+    is_unrounded = dtype == wide == torch.float32 and accumulate != "native"
+    if op.unrounded_kernel and is_unrounded:
+        result = op.unrounded_kernel(*args, **with_torch_names(kwargs))
+        if result is not NotImplemented:
+            return result
+    elif op.kernel and _suits_kernel(op, floats[0], dtype, wide, accumulate):
         result = op.kernel(*args, **with_torch_names(kwargs))
         if result is not NotImplemented:
             return result if asked_type(args, kwargs) else cast(result, dtype)

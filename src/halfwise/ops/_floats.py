@@ -12,6 +12,7 @@ from halfwise.policy import Args, Kwargs
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
 FLOATS = HALVES | {torch.float32, torch.float64}
+_WIDE_INTEGERS = frozenset({torch.int16, torch.int32, torch.int64})
 
 
 def float_tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -24,6 +25,17 @@ def float_tensors(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)) and value and type(value[0]) is not int:
             found += float_tensors(value)
     return found
+
+
+def has_wide_integers(values: Iterable[Any]) -> bool:
+    """Tell whether a tensor in `values`, or in a list there, has integers of over 8 bits."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype in _WIDE_INTEGERS:
+                return True
+        elif isinstance(value, (list, tuple)) and has_wide_integers(value):
+            return True
+    return False
 
 
 def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -88,6 +88,11 @@ class General:
         is_output = self.settings.wide_up_to and self.op.kind is Kind.PRODUCT
         return first if isinstance(first, str) and first != "wide" and not is_output else None
 
+    @property
+    def is_ruled(self) -> bool:
+        """Whether the policy's `modules` or `ops` have anything to say of this op."""
+        return bool(self.settings.rule or self.entries)
+
     def chosen_rule(self, args: Args, kwargs: Kwargs, half: torch.dtype | None) -> str | None:
         """Return the rule that the policy's `modules` or `ops` give this call, if any."""
         if half is None and not self.settings.is_float32:  # This is an island.
@@ -117,6 +122,8 @@ class General:
         rule = chosen = self.chosen_rule(args, kwargs, half)
         if rule is None:
             special = half and op.rule_for and op.rule_for(op, args, kwargs, floats)
+            if half and op.needs_float32 and op.needs_float32(op, args, kwargs, floats):
+                special = "float32"
             rule = special or (op.rule if half else "follow")
         is_wide = (rule == "wide" or settings.wide_up_to) and self._is_wide(
             rule, args, kwargs, floats
@@ -128,8 +135,9 @@ class General:
         with torch_dispatch.without_autocast():
             if half and op.with_finite_addend:
                 if op.kind is not Kind.PRODUCT:
-                    if op.in_place and floats[0].dtype in HALVES:
-                        args, kwargs = op.with_finite_addend(op, args, kwargs, floats[0].dtype)
+                    target = floats[0] if op.in_place else kwargs.get("out")
+                    if target is not None and target.dtype in HALVES:
+                        args, kwargs = op.with_finite_addend(op, args, kwargs, target.dtype)
                 elif rule == "half" and not op.in_place and torch.float64 not in dtypes:
                     args, kwargs = op.with_finite_addend(op, args, kwargs, half)
             if rule == "follow" and op.kind in _SIMPLE and len(dtypes) == 1:
@@ -258,6 +266,9 @@ class General:
         targets = [out] if isinstance(out, Tensor) else list(out)
         if rule == "follow" and any(t.dtype in FLOATS - HALVES for t in targets):
             rule = "float32"
+        if self.op.with_finite_constants and targets[0].dtype in HALVES:
+            args, kwargs = self.op.with_finite_constants(self.op, args, kwargs, targets[0].dtype)
+            rest = {key: kwargs[key] for key in rest}
         result = self._run(args, rest, floats, rule, half, context)
         values = [result] if isinstance(result, Tensor) else list(result)
         for target, value in zip(targets, values, strict=True):

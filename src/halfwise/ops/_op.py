@@ -36,14 +36,18 @@ class Op:
     rule: str
     kind: Kind
     in_place: bool = False
+    is_narrow: bool = False
+    """Whether it is for a strict policy, under which fewer results are float32."""
 
-    # These five have the function's own signature. A kernel may return `NotImplemented`.
+    # These have the function's own signature. A kernel may return `NotImplemented`.
     kernel: Callable[..., Any] | None = None
     """Our own code, for half inputs."""
     wide_kernel: Callable[..., Any] | None = None
     """Our own code for float32 inputs, where it is faster."""
     wide_product: Callable[..., Any] | None = None
     """Our own code for a float32 result from half operands."""
+    unrounded_kernel: Callable[..., Any] | None = None
+    """Our own code for a float32 result from half inputs."""
     stand_in: Callable[..., Any] | None = None
     """Runs in place of a stock op that is wrong even in float32."""
     unfused: Callable[..., Any] | None = None
@@ -54,6 +58,8 @@ class Op:
     """(the general handler, the usual one) -> a handler to use instead, which may call on them."""
     rule_for: Callable[["Op", Args, Kwargs, Floats], str | None] | None = None
     """The default rule for a call whose arguments need another than the table's."""
+    needs_float32: Callable[["Op", Args, Kwargs, Floats], bool] | None = None
+    """Whether a half result would lose the point of a call. A strict policy does not ask."""
     kind_for: Callable[["Op", Args, Kwargs, Floats], Kind] | None = None
     """The kind of one call, if its arguments decide that."""
     needs_float64: Callable[["Op", Args, Kwargs, Tensor], bool] | None = None
@@ -117,7 +123,7 @@ def implements(*funcs: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 @functools.lru_cache(maxsize=8192)
-def describe(func: Callable[..., Any]) -> Op:
+def describe(func: Callable[..., Any], is_narrow: bool = False) -> Op:
     """Look a function up in the op table. One that is not PyTorch's own is left untouched."""
     spelling = getattr(func, "__name__", "")
     if isinstance(func, torch_dispatch.OPERATOR_TYPES):
@@ -131,4 +137,8 @@ def describe(func: Callable[..., Any]) -> Op:
         return Op(func, "", "follow", Kind.UNTOUCHED, **_PARTS.get(func, {}))  # type: ignore[arg-type]
     parts: dict[str, Any] = _PARTS.get(name, {}) | _PARTS.get(func, {})
     entry = default_entry(name)
-    return Op(func, name, entry.rule, entry.kind, is_in_place(spelling), **parts)
+    if is_narrow:
+        parts.pop("needs_float32", None)
+    in_place = is_in_place(spelling)
+    rule = entry.narrow_rule if is_narrow or in_place else entry.rule
+    return Op(func, name, rule, entry.kind, in_place, is_narrow, **parts)

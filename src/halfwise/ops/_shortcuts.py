@@ -36,7 +36,8 @@ def handler_for(op: Op, settings: Settings) -> Handler:
         handler = _stock_if_sound(op, rule, general)
         if op.kernel and rule == "follow" and op.kind in (Kind.NORM, Kind.STOCK):
             handler = _kernel_first(op, handler)
-        if op.kind is Kind.SUM and not op.in_place and _has_no_special_case(op):
+        widens = op.kind is Kind.SUM or (op.kind is Kind.STOCK and op.rule == rule == "float32")
+        if widens and not op.in_place and _has_no_special_case(op):
             handler = _widened_if_tiny(op, rule, handler)
         if op.name in _ONE_INPUT and not (op.kernel and op.kind is Kind.STOCK):
             handler = _unguarded(op, _served(op, rule), handler)
@@ -54,7 +55,8 @@ def _served(op: Op, rule: str) -> frozenset[int]:
     is_simple = op.kind in (Kind.STOCK, Kind.PROMOTING)
     if op.unfused or (op.kernel and is_simple):
         return frozenset()
-    is_sound = rule == "follow" and is_simple and not (op.rule_for or op.with_finite_constants)
+    is_special = op.rule_for or op.needs_float32 or op.with_finite_constants
+    is_sound = rule == "follow" and is_simple and not is_special
     served = _NO_HALF | _ONE_HALF if is_sound else _NO_HALF
     return served - {_BITS[torch.float32]} if op.stand_in or op.wide_kernel else served
 
@@ -105,7 +107,7 @@ def _has_no_special_case(op: Op) -> bool:
 
 
 def _widened_if_tiny(op: Op, rule: str, otherwise: Handler) -> Handler:
-    """Run a sum over one tiny half tensor in float32. Keeping its copy for backward is cheap."""
+    """Run an op on one tiny half tensor in float32. Keeping its copy for backward is cheap."""
     func, rounds = op.func, rule == "follow"
 
     def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
@@ -121,7 +123,10 @@ def _widened_if_tiny(op: Op, rule: str, otherwise: Handler) -> Handler:
         ):
             with torch_dispatch.without_autocast():
                 result = func(source.float(), *args[1:], **kwargs)
-            return cast(result, source.dtype) if rounds else result
+            if rounds:
+                return cast(result, source.dtype)
+            # Our kernel's result may be changed in place, but the stock op saves its own.
+            return result.clone() if op.kernel and result.requires_grad else result
         return otherwise(args, kwargs, context)
 
     return handler

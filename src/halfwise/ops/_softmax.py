@@ -1,4 +1,4 @@
-"""Softmax and log-softmax that read half, compute in float32 and round once."""
+"""Softmax and log-softmax that read half, compute in float32 and round once, or not at all."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from halfwise._compat import torch_tensors
 from halfwise.kernels.softmax import softmax_backward, softmax_forward
 from halfwise.ops import _tempered
 from halfwise.ops._floats import HALVES
-from halfwise.ops._op import implements
+from halfwise.ops._op import provides
 from halfwise.ops._rerun import needs_rerun
 
 
@@ -59,27 +59,33 @@ class _Softmax(torch.autograd.Function):
         return softmax_backward(grad, input, dim, log, temperature, graph), None, None
 
 
-def _method(input: Tensor, dim: Any, dtype: Any = None, *, log: bool) -> Any:
-    return softmax(input, dim, log=log, dtype=dtype)
+# These have the stock ops' signatures. `result` is the type for a call that names none.
+def _method(input: Tensor, dim: Any, dtype: Any = None, *, log: bool, result: Any) -> Any:
+    return softmax(input, dim, log=log, dtype=dtype or result)
 
 
 def _functional(
-    input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: Any = None, *, log: bool
+    input: Tensor,
+    dim: Any = None,
+    _stacklevel: int = 3,
+    dtype: Any = None,
+    *,
+    log: bool,
+    result: Any,
 ) -> Any:
-    return softmax(input, dim, log=log, dtype=dtype)
+    return softmax(input, dim, log=log, dtype=dtype or result)
 
 
-@implements(F.softmin)
 def _softmin(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _functional(-input, *args, **kwargs, log=False)
 
 
 def _with_temperature(
-    input: Tensor, dim: int, temperature: Any, dtype: Any = None, *, log: bool
+    input: Tensor, dim: int, temperature: Any, dtype: Any = None, *, log: bool, result: Any
 ) -> Any:
     if isinstance(temperature, Tensor):
         return NotImplemented
-    return softmax(input, dim, log=log, temperature=temperature, dtype=dtype)
+    return softmax(input, dim, log=log, temperature=temperature, dtype=dtype or result)
 
 
 _PLACES: list[tuple[Any, Any]] = [
@@ -89,6 +95,8 @@ _PLACES: list[tuple[Any, Any]] = [
     (F, _functional),
     (_tempered, _with_temperature),
 ]
-for _place, _kernel in _PLACES:
-    implements(_place.softmax)(functools.partial(_kernel, log=False))
-    implements(_place.log_softmax)(functools.partial(_kernel, log=True))
+for _part, _result in ("kernel", None), ("unrounded_kernel", torch.float32):
+    provides(_part, F.softmin)(functools.partial(_softmin, result=_result))
+    for _place, _kernel in _PLACES:
+        provides(_part, _place.softmax)(functools.partial(_kernel, log=False, result=_result))
+        provides(_part, _place.log_softmax)(functools.partial(_kernel, log=True, result=_result))

@@ -14,7 +14,7 @@ Scalar = bool | int | float | str
 class When:
     """Give an op `rule` when its `argument` is one of `values`.
 
-    `Policy(ops={"interpolate": When("mode", ["bicubic"], "float32")})` leaves the other modes
+    `Policy(ops={"interpolate": When("mode", ["nearest"], "follow")})` leaves the other modes
     under their usual rule. The argument may be passed by position, by name, or left at its default.
     """
 

@@ -100,6 +100,7 @@ class Entry(NamedTuple):
     rule: str
     kind: Kind
     traits: tuple[Trait, ...]
+    narrow_rule: str  # for a strict policy and for conversion: see `_FINER`
 
 
 # The first line that matches wins.
@@ -169,6 +170,16 @@ _LINES = [
     ("follow", Kind.PROMOTING, "add sub mul div eq ne lt le gt ge"),
 ]  # fmt: skip
 
+# These rules replace those above. A strict policy does without them, since a float32 result would
+# make it raise where that next meets a half tensor. So does conversion, which measures the error.
+_FINER = [
+    # CUDA's autocast gives float32 for these.
+    ("float32", "*softmax softmin normalize lp_pool?d interpolate sum_to_size"),
+    ("follow", "bilinear tensordot inner"),
+    # Half rounds these to their limit so soon that a logarithm such as log(1 - p) is infinite.
+    ("float32", "sigmoid tanh erf erfc softsign"),
+]
+
 
 @functools.cache
 def default_entry(op: str) -> Entry:
@@ -177,7 +188,8 @@ def default_entry(op: str) -> Entry:
     rule, kind = next(lines, ("follow", Kind.STOCK))
     is_move = kind in (Kind.UNTOUCHED, Kind.MOVE, Kind.COPY) and "batch_norm" not in op
     traits = (t for t in Trait if _matcher(t.value).match(op) or (is_move and t is Trait.MOVES))
-    return Entry(rule, kind, tuple(traits))
+    finer = next((finer for finer, globs in _FINER if _matcher(globs).match(op)), rule)
+    return Entry(finer, kind, tuple(traits), rule)
 
 
 @functools.cache

@@ -43,11 +43,15 @@ QUERY: Any = object()
 class Table(dict[Callable[..., Any], Handler | None]):
     """`None` stands for the function itself."""
 
-    def __init__(self, settings: Settings, locates: bool, is_observed: bool) -> None:
+    def __init__(
+        self, settings: Settings, locates: bool, is_observed: bool, is_narrow: bool
+    ) -> None:
         self._settings, self._locates, self._is_observed = settings, locates, is_observed
+        # This holds for all of a strict policy, even where its check is off, as in a composite op.
+        self._is_narrow = is_narrow
 
     def __missing__(self, func: Callable[..., Any]) -> Handler | None:
-        op = describe(func)
+        op = describe(func, self._is_narrow)
         has_rule = "::" in op.name and General(op, self._settings).entries
         if op.kind is Kind.UNTOUCHED and not has_rule:
             handler = _untouched(op, self._settings)
@@ -83,7 +87,7 @@ def table_for(scope: Scope, is_located: bool = False) -> Table:
             _WIDE_UP_TO[policy.outputs] if is_output else 0,
         )
         locates = bool(policy.modules) and not is_located
-        table = rules.tables[key] = _shared(settings, locates, is_observed)
+        table = rules.tables[key] = _shared(settings, locates, is_observed, policy.strict)
     return table
 
 

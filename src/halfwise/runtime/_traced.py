@@ -68,8 +68,10 @@ def _treatment(func: Callable[..., Any]) -> str:
         return "break"  # Its backward would be traced under torch's autocast.
     if torch_compile.is_higher_order(func):
         return _HIGHER_ORDER.get(func.__name__, "break")
+    if op.name in ("full", "full_like", "new_full", "rand"):
+        return "always"
     if op.kind is not Kind.UNTOUCHED:
-        return "always" if op.name in ("full", "full_like", "new_full") else "floats"
+        return "floats"
     if "::" in op.name and "linear_cross_entropy" in op.name:
         return "break"  # Dynamo has read through the function whose chunked form we widen.
     is_named = "::" in op.name and op_rules(scope.rules.policy.ops, op.name)
@@ -125,7 +127,7 @@ def _see_every_op() -> None:
 
 def _route(func: Callable[..., Any], modes: list[Any]) -> tuple[Callable[..., Any], int] | None:
     is_under_policy = _TRACING in modes or _mode.mode_among(modes)
-    if is_under_policy and describe(func).kind is not Kind.UNTOUCHED:
+    if is_under_policy and ((op := describe(func)).kind is not Kind.UNTOUCHED or op.handler):
         return _graph.run, _register(func)
     return None
 
