@@ -32,7 +32,7 @@ HAS_BENCH := $(STAMPS)/extra-bench
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
-demo: $(HAS_HALFWISE) ## train a small transformer three ways, and compare
+demo: $(HAS_HALFWISE) ## compare float32, autocast and halfwise on a small transformer
 	@$(BIN)/halfwise demo $(ARGS)
 
 test: lint pytest ## lint, then run the tests

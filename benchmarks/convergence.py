@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import halfwise as hw
 from halfwise.cli._corpus import python_documentation
 from halfwise.cli._demo import choose_device
-from halfwise.cli._training import HalfwiseRun, Recipe, Run, StockRun
+from halfwise.cli._training import Recipe, Run
 
 TOLERANCE = 0.01
 SETTINGS = {
@@ -21,11 +21,11 @@ def rows(recipe: Recipe | None = None) -> Iterator[tuple[str, float, float]]:
     Float32 itself comes first. The default recipe is the demo's, with its 300 steps.
     """
     corpus, recipe = python_documentation(), recipe or Recipe(device=choose_device(None))
-    reference = _final_loss(StockRun(corpus, recipe))
+    reference = _final_loss(Run(corpus, recipe, hw.Policy("float32")))
     yield "float32", reference, 0.0
     for dtype, modes in SETTINGS.items():
         for weights in modes:
-            loss = _final_loss(HalfwiseRun(corpus, recipe, hw.Policy(dtype, weights=weights)))
+            loss = _final_loss(Run(corpus, recipe, hw.Policy(dtype, weights=weights)))
             yield f"{dtype}, {weights} weights", loss, abs(loss - reference) / reference
 
 

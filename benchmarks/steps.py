@@ -13,7 +13,7 @@ from timing import Row, compare, race, show, speed_up
 from torch import nn
 
 import halfwise as hw
-from halfwise.cli._memory import peak_bytes
+from halfwise._core import peak_bytes
 
 
 def stock_step(

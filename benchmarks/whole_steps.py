@@ -15,7 +15,7 @@ from steps import our_step, stock_step
 from timing import Row, race, show, speed_up
 
 import halfwise as hw
-from halfwise.cli._memory import peak_bytes
+from halfwise._core import peak_bytes
 
 Step = Callable[[], None]
 

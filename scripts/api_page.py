@@ -44,16 +44,22 @@ MODULES = {
 }
 PAGES = {
     "Cast": "policy.md#strict-types",
+    "Comparison": "comparing.md",
     "PrecisionError": None,
     "PrecisionWarning": None,
     "Report": "reports.md",
+    "Row": "comparing.md",
     "audit": "audit.md",
+    "compare": "comparing.md",
     "convert": "conversion.md",
     "prepare": "training.md",
     "tune": "tuning.md",
 }
 # halfwise makes these, so their constructors are private.
-RESULTS = {"Conversion", "Finding", "PreparedOptimizer", "PreparedScheduler", "Report", "Step"}
+RESULTS = {
+    *("Comparison", "Conversion", "Finding", "PreparedOptimizer", "PreparedScheduler"),
+    *("Report", "Row", "Step"),
+}
 # A framework calls their methods.
 HOOKS = {"Cast", "LightningPrecision"}
 COLUMNS = {"Args": "argument | meaning", "Attributes": "attribute | meaning"}

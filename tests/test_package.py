@@ -9,11 +9,11 @@ import halfwise as hw
 
 PUBLIC = {
     hw: """
-        Cast Policy PrecisionError PrecisionWarning audit autocast convert distributed functional
-        integrations prepare testing tune unprepare
+        Cast Policy PrecisionError PrecisionWarning audit autocast compare convert distributed
+        functional integrations prepare testing tune unprepare
     """,
     hw.conversion: "Conversion convert",
-    hw.diagnosis: "Finding Report audit tune",
+    hw.diagnosis: "Comparison Finding Report Row audit compare tune",
     hw.distributed: "Reducer all_reduce init reduce_hook",
     hw.functional: """
         batch_norm cross_entropy embedding group_norm instance_norm layer_norm log_softmax norm

@@ -4,7 +4,7 @@ from halfwise import distributed, functional, integrations, testing
 from halfwise._core import PrecisionError, PrecisionWarning
 from halfwise._migrations.pickles import provide_old_paths
 from halfwise.conversion import convert
-from halfwise.diagnosis import audit, tune
+from halfwise.diagnosis import audit, compare, tune
 from halfwise.policy import Policy
 from halfwise.runtime import Cast, autocast
 from halfwise.training import prepare, unprepare
@@ -19,6 +19,7 @@ __all__ = [
     "PrecisionWarning",
     "audit",
     "autocast",
+    "compare",
     "convert",
     "distributed",
     "functional",

@@ -1,6 +1,7 @@
 """What the commands print, and how they end."""
 
 import itertools
+import re
 import subprocess
 import sys
 import types
@@ -10,61 +11,46 @@ import torch
 
 import halfwise as hw
 from halfwise import kernels
-from halfwise.cli import _demo, _race, _training
+from halfwise.cli import _demo, _training
+from halfwise.diagnosis._compare import _contest
 from halfwise.kernels._triton import support
 
 TINY = ("--width", 32, "--batch-size", 1)
-RUNS = ("float32", "torch.autocast", "halfwise")
 
 
 def table(out):
-    rows = (line.replace(",", "").removesuffix(" MiB").split() for line in out.splitlines())
-    return {row[0]: list(map(float, row[1:])) for row in rows if row and row[0] in RUNS}
+    """Return each setting's error of the outputs and of the gradient."""
+    rows = re.findall(r"^[* ] (\w.*?)  +(\S+) +(\S+) .* m?s .*x .*iB$", out, re.M)
+    return {name: (float(error), float(gradient)) for name, error, gradient in rows}
 
 
-@pytest.mark.parametrize(("dtype", "weights"), [("bf16", "stochastic"), ("FP16", "master")])
-def test_demo_compares_three_runs(dtype, weights, text_file, run):
+@pytest.mark.parametrize(
+    ("dtype", "name", "weights"),
+    [("bf16", "bfloat16", "stochastic"), ("FP16", "float16", "master")],
+)
+def test_demo_trains_and_compares(dtype, name, weights, text_file, run, monkeypatch):
+    monkeypatch.setattr(_contest, "_MOST_ROUNDS", 1)
     path = text_file.rename(text_file.with_name("[red]:cat:.txt"))
     options = "--dtype", dtype, "--weights", weights, "--steps", 20
     status, out, err = run("demo", "--text", path, *options, *TINY)
     assert status == 0
     assert str(path) in out
     assert "\x1b" not in out + err
-    assert err.count("20/20 steps") == 3
-    rows = table(out)
-    assert tuple(rows) == RUNS
-    for steps, loss, speed, memory in rows.values():
-        assert steps == 20
-        assert loss == pytest.approx(rows["float32"][1], rel=0.02)
-        assert loss < 3  # It starts at log(64), over 4.
-        assert min(speed, memory) > 0
+    before, after = re.search(rf"20 steps in {name} .* from (\S+) to (\S+)", out).groups()
+    assert float(after) < 3 < float(before)
+    rows, ours = table(out), f"halfwise {name}"
+    assert [*rows] == ["float32", f"autocast {name}", ours, f"{ours}, {weights}"]
+    assert all(0 < error < 0.05 for errors in [*rows.values()][1:] for error in errors)
+    assert "Recommended: " in out
 
 
-def test_a_slow_run_stops_early_and_stays_comparable(text_file, run, monkeypatch):
-    """On a made-up clock, an autocast step takes a fifth of the allowance."""
-    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(_demo, "SECONDS", 20)
-    costs = {None: 1 / 64, torch.bfloat16: 4, "halfwise": 1}
-    step = _training.Run.step
-
-    def slow_step(self):
-        step(self)
-        clock.now += costs[getattr(self, "_dtype", "halfwise")]
-
-    monkeypatch.setattr(_race, "time", clock)
-    monkeypatch.setattr(_training.Run, "step", slow_step)
-    status, out, _ = run("demo", "--text", text_file, "--device", "cpu", *TINY)
-    steps, losses, common, speeds, _ = zip(*table(out).values(), strict=True)
-    assert status == 0
-    assert steps == (300, 5, 20)
-    assert speeds == (4096, 16, 64)
-    assert losses[0] < losses[2] < losses[1] == common[1]
-    assert common == pytest.approx([common[0]] * 3, rel=0.002)
-    assert "compare losses at step 5" in out
-    assert "Against float32, halfwise ran at 0.02x the speed" in out
-
-    _, out, _ = run("demo", "--text", text_file, "--device", "cpu", "--steps", 8, *TINY)
-    assert [row[0] for row in table(out).values()] == [8, 8, 8]
+def test_slow_training_stops_early_unless_steps_are_given(text_file, run, monkeypatch):
+    monkeypatch.setattr(_contest, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(_demo, "time", types.SimpleNamespace(monotonic=itertools.count().__next__))
+    monkeypatch.setattr(_demo, "SECONDS", 2)
+    options = "demo", "--text", text_file, "--weights", "float32", *TINY
+    assert " 2 steps" in run(*options).out
+    assert " 4 steps" in run(*options, "--steps", 4).out
 
 
 def test_ctrl_c_ends_cleanly(text_file, run, monkeypatch):
@@ -140,7 +126,7 @@ def test_info_describes_a_gpu(run, monkeypatch):
     assert "Tesla T4, 15 GiB, capability 7.5 kernels reference" in out
     assert "(its compute capability is 7.5) bfloat16 no tensor cores" in out
     assert " float16 tensor cores" in out
-    assert _demo.choose_policy(None, "master", _demo.choose_device(None)).dtype == torch.float16
+    assert _demo.choose_policies(None, None, _demo.choose_device(None))[0].dtype == torch.float16
 
 
 def test_version_and_help(run):
@@ -151,5 +137,5 @@ def test_version_and_help(run):
 def test_python_dash_m_runs_the_demo_quietly(tmp_path):
     command = [sys.executable, "-m", "halfwise", "demo", "--steps", "3", *map(str, TINY)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert tuple(table(done.stdout)) == RUNS
-    assert [line.split()[0] for line in done.stderr.splitlines()] == list(RUNS)
+    assert len(table(done.stdout)) >= 4
+    assert all("% done" in line for line in done.stderr.splitlines())

@@ -68,6 +68,9 @@ def accumulation_hooks(leaf: Tensor) -> dict[int, Any] | None:
     return leaf._post_accumulate_grad_hooks
 
 
+is_profiling = private("torch.autograd._profiler_enabled", lambda: False)
+
+
 def is_in_backward() -> bool:
     return backward_number() != -1
 

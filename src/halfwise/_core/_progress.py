@@ -1,9 +1,10 @@
-"""Telling the user what a long conversion or search is doing."""
+"""Telling the user what a long conversion, search or comparison is doing."""
 
 import contextlib
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 # Quick conversions stay silent.
@@ -50,10 +51,39 @@ class Progress:
                 self._done.wait(0.5 if is_live else _SECONDS_BETWEEN_LINES)
 
 
-def _live_line(stream: TextIO) -> Any:
+@contextlib.contextmanager
+def progress_bar(enabled: bool) -> Iterator[Callable[[str, float], None]]:
+    """Yield a function of the current step and the share that is done. Only a terminal gets a bar.
+
+    The bar is drawn in that function and has no thread, so it takes nothing from work being timed.
+    """
+    if not (enabled and sys.stderr and sys.stderr.isatty()):
+        with Progress(enabled) as lines:
+            yield lambda step, share: lines(f"{share:.0%} done, {step}")
+        return
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
+    with _live_line(sys.stderr, auto_refresh=False) as live:
+
+        def draw(step: str, share: float) -> None:
+            line = Table.grid(padding=(0, 1))
+            line.add_row(ProgressBar(1, share, width=24), f"{share:4.0%}", step)
+            live.update(line, refresh=True)
+
+        yield draw
+
+
+def _live_line(stream: TextIO, auto_refresh: bool = True) -> Any:
     """Return what `Console.status` is built on. That itself would capture the user's prints."""
     from rich.console import Console  # Rich is slow to import, and few runs get this far.
     from rich.live import Live
 
     console = Console(file=stream, force_jupyter=False, markup=False, highlight=False)
-    return Live(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    return Live(
+        console=console,
+        auto_refresh=auto_refresh,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

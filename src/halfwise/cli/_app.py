@@ -60,14 +60,17 @@ def demo(
         typer.Option(metavar="TYPE", help="bfloat16 (the default) or float16."),
     ] = None,
     weights: Annotated[
-        str, typer.Option(metavar="MODE", help="halfwise's weights: float32, master or stochastic.")
-    ] = "master",
+        str | None,
+        typer.Option(
+            metavar="MODE", help="halfwise's weights: float32, master (the default) or stochastic."
+        ),
+    ] = None,
     steps: Annotated[
         int | None,
         typer.Option(
-            min=_demo.FEWEST_STEPS,
+            min=1,
             metavar="N",
-            help=f"Train this many steps, however long they take. By default each run stops "
+            help=f"Train this many steps, however long they take. By default training stops "
             f"after {Recipe.steps} steps or {_demo.SECONDS:g} seconds.",
         ),
     ] = None,
@@ -87,17 +90,18 @@ def demo(
 ) -> None:
     """Compare float32, torch.autocast and halfwise.
 
-    Trains one small word-level transformer in all three ways, for about a minute in all.
+    Trains a small word-level transformer for a few seconds, and runs hw.compare on it.
     """
     with _command():
         with _user_values():
             chosen = _demo.choose_device(device)
-            policy = _demo.choose_policy(dtype, weights, chosen)
+            policies = _demo.choose_policies(dtype, weights, chosen)
             recipe = Recipe(steps or Recipe.steps, width, batch_size, chosen)
         if text is None and encoding is not None:
             raise InputError("--encoding describes a file. Name one with --text.")
         corpus = _corpus.python_documentation() if text is None else _corpus.read(text, encoding)
-        _demo.run(corpus, recipe, policy, _demo.SECONDS if steps is None else None)
+        rivals = None if dtype is None and weights is None else policies
+        _demo.run(corpus, recipe, policies[-1], rivals, is_timed=steps is None)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -9,8 +9,7 @@ import torch
 import halfwise
 from halfwise import kernels
 from halfwise._compat import torch_kernels
-from halfwise._core import type_name
-from halfwise.cli._hardware import device_name, has_arithmetic
+from halfwise._core import device_name, has_arithmetic, type_name
 from halfwise.cli._terminal import print_rows
 from halfwise.kernels import binary, describe_gpu
 from halfwise.ops import cpu_multiplies

@@ -13,9 +13,9 @@ class InputError(Exception):
     """Something that the user can mend. It is shown as one line, with no traceback."""
 
 
-def console(*, stderr: bool = False) -> Console:
+def console() -> Console:
     """Return a console that reads no markup."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False)
 
 
 def print_wrapped(text: str, label: str = "") -> None:

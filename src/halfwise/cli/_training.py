@@ -1,13 +1,11 @@
-"""Training runs that share their initial weights, batches, schedule and clipping."""
+"""Training the demo's model. All runs share their first weights, batches and schedule."""
 
-import abc
 import dataclasses
 import math
-from typing import final
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 import halfwise as hw
 from halfwise.cli._corpus import CONTEXT, Corpus
@@ -37,38 +35,53 @@ class Recipe:
         return 0.25 / self.width * rise * fall
 
 
-class Run(abc.ABC):
-    """A model in training."""
+class Run:
+    """A model in training. Under a float32 policy it has stock PyTorch's bits."""
 
-    def __init__(self, corpus: Corpus, recipe: Recipe) -> None:
-        self.corpus, self.recipe = corpus, recipe
+    def __init__(self, corpus: Corpus, recipe: Recipe, policy: hw.Policy) -> None:
+        self.corpus, self.recipe, self._policy = corpus, recipe, policy
         self.steps = 0
-        self.model = self._new_model()
-        self.optimizer: optim.Optimizer = optim.AdamW(self.model.parameters(), fused=True)
+        model = self._new_model()
+        self._model, self._optimizer = hw.prepare(
+            model,
+            optim.AdamW(model.parameters(), fused=True),
+            policy=policy,
+            max_grad_norm=_MAX_GRAD_NORM,
+        )
         self._order = torch.Generator().manual_seed(0)
+
+    def next_batch(self) -> Tensor:
+        """Return passages that are one word longer than the context."""
+        passages = self.corpus.training.unfold(0, CONTEXT + 1, 1)
+        chosen = torch.randint(len(passages), (self.recipe.batch_size,), generator=self._order)
+        return passages[chosen].to(self.recipe.device)
 
     def step(self) -> None:
         """Train on the next batch."""
-        passages = self.corpus.training.unfold(0, CONTEXT + 1, 1)
-        chosen = torch.randint(len(passages), (self.recipe.batch_size,), generator=self._order)
-        for group in self.optimizer.param_groups:
+        batch = self.next_batch()
+        for group in self._optimizer.param_groups:
             group["lr"] = self.recipe.learning_rate(self.steps)
-        self.optimizer.zero_grad()
-        self._learn(passages[chosen].to(self.recipe.device))
+        self._optimizer.zero_grad()
+        with hw.autocast(self._policy):
+            loss = word_loss(self._model(batch[:, :-1]), batch[:, 1:])
+        self._optimizer.backward(loss)
+        self._optimizer.step()
         self.steps += 1
 
-    def skipped_steps(self) -> int:
-        """Return how many steps overflowed and changed nothing."""
-        state = self.optimizer.state.get(self.model.positions, {})
-        return self.steps - int(state.get("step", 0))
+    def plain_model(self) -> Transformer:
+        """Return a float32 copy of the model, with no policy."""
+        model = self._new_model()
+        model.load_state_dict(float32_state_dict(self._model))
+        return model
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
         """Return the loss on unseen text. Every run's weights are judged alike, in float32."""
-        judge = self._new_model()
-        judge.load_state_dict(float32_state_dict(self.model))
+        judge = self.plain_model()
         passages = self.corpus.held_out.unfold(0, CONTEXT + 1, CONTEXT).to(self.recipe.device)
-        total = sum(_loss(judge, part).item() * len(part) for part in passages.split(16))
+        total = sum(
+            word_loss(judge(p[:, :-1]), p[:, 1:]).item() * len(p) for p in passages.split(16)
+        )
         return total / len(passages)
 
     def _new_model(self) -> Transformer:
@@ -77,47 +90,7 @@ class Run(abc.ABC):
             model = Transformer(self.corpus.vocabulary, CONTEXT, self.recipe.width)
         return model.to(self.recipe.device)
 
-    @abc.abstractmethod
-    def _learn(self, batch: Tensor) -> None: ...
 
-
-@final
-class StockRun(Run):
-    """PyTorch alone: float32, or `torch.autocast` with a `GradScaler` for float16."""
-
-    def __init__(self, corpus: Corpus, recipe: Recipe, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__(corpus, recipe)
-        self._dtype = None if dtype == torch.float32 else dtype
-        self._scaler = torch.amp.GradScaler(recipe.device.type, enabled=dtype == torch.float16)
-
-    def _learn(self, batch: Tensor) -> None:
-        with torch.autocast(batch.device.type, self._dtype, enabled=self._dtype is not None):
-            loss = _loss(self.model, batch)
-        self._scaler.scale(loss).backward()
-        self._scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRAD_NORM, foreach=True)
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
-
-
-@final
-class HalfwiseRun(Run):
-    """The same training under a halfwise policy."""
-
-    def __init__(self, corpus: Corpus, recipe: Recipe, policy: hw.Policy) -> None:
-        super().__init__(corpus, recipe)
-        self._policy = policy
-        _, self._prepared = hw.prepare(
-            self.model, self.optimizer, policy=policy, max_grad_norm=_MAX_GRAD_NORM
-        )
-        self.optimizer = self._prepared
-
-    def _learn(self, batch: Tensor) -> None:
-        with hw.autocast(self._policy):
-            loss = _loss(self.model, batch)
-        self._prepared.backward(loss)
-        self._prepared.step()
-
-
-def _loss(model: nn.Module, passages: Tensor) -> Tensor:
-    return F.cross_entropy(model(passages[:, :-1]).flatten(0, 1), passages[:, 1:].flatten())
+def word_loss(logits: Tensor, words: Tensor) -> Tensor:
+    """Return the mean cross-entropy of the words that came next."""
+    return F.cross_entropy(logits.flatten(0, 1), words.flatten())

@@ -11,6 +11,7 @@ from halfwise.training._loss_scale import (
     scaled as scaled,
 )
 from halfwise.training._optimizer import PreparedOptimizer
+from halfwise.training._owners import drop_note as drop_note
 from halfwise.training._passes import Tracker as Tracker
 from halfwise.training._prepare import prepare, watch as watch
 from halfwise.training._schedulers import (

@@ -1,31 +1,18 @@
 """`hw.tune`."""
 
 import math
-import sys
-import warnings
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfwise._core import (
-    Found,
-    PrecisionWarning,
-    Progress,
-    checked_number,
-    saved_random_state,
-    type_name,
-    warn,
-)
+from halfwise._core import Progress, checked_number, type_name, warn
+from halfwise.diagnosis._trial import trial
 from halfwise.diagnosis._tune._layout import Layout
 from halfwise.diagnosis._tune._runs import Runs
-from halfwise.diagnosis._tune._stand_ins import StandIns
 from halfwise.diagnosis._tune._tuner import Tuner
-from halfwise.diagnosis._tune._values import as_loss, read_examples, read_targets
-from halfwise.policy import Policy, PolicyLike, as_policy, unmatched_modules
-from halfwise.runtime import outside_policy
+from halfwise.policy import Policy, PolicyLike, as_policy
 
 
 def tune(
@@ -72,26 +59,10 @@ def tune(
     checked_number("tolerance", tolerance, "finite and above 0", lambda x: 0 < x < math.inf)
     checked_number("headroom", headroom, "finite and at least 1", lambda x: 1 <= x < math.inf)
     function = loss_fn if loss is None else loss
-    if function is None and targets is not None:
-        raise TypeError("targets are for a loss. Give one too, as in loss=F.cross_entropy.")
-    paths = (path for path, _ in model.named_modules(remove_duplicate=False))
-    for complaint in unmatched_modules(given.modules, paths):
-        warn(complaint)
-    with outside_policy(), torch.inference_mode(False), torch.no_grad(), ExitStack() as end:
-        end.callback(saved_random_state())  # A `DataLoader` of examples draws a seed.
-        stand_ins = StandIns(model)
-        inputs = read_examples(examples, stand_ins.device)
-        labels = None if targets is None else read_targets(targets, len(inputs), stand_ins.device)
-        objective = None if function is None else as_loss(function, labels)
+    with trial(model, examples, function, targets, [given]) as (stand_ins, inputs, objective):
         if given.dtype == torch.float32:
             return given
-        stand_ins.snapshot.add([Found(function), Found((inputs, labels), is_state=True)])
-        end.callback(stand_ins.restore)  # Ctrl-C may cut short the restoring after a run.
-        # The policies that are tried and dropped have nothing to tell the user.
-        quiet = warnings.catch_warnings(action="ignore", category=PrecisionWarning)
-        with Progress(progress) as show, quiet, _uncompiled():
-            # A compiled module in the loss warns of our global hook, though it runs eagerly here.
-            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
+        with Progress(progress) as show:
             runs = Runs(stand_ins, inputs, objective, show)
             layout = Layout(model, given, runs.traces.values(), stand_ins.prepared_parts)
             tuned, is_useful = Tuner(runs, layout, given, tolerance).run(headroom)
@@ -101,9 +72,3 @@ def tune(
             "speed. Raise the tolerance, or try the other half type."
         )
     return given if tuned == given else tuned
-
-
-def _uncompiled() -> AbstractContextManager[Any]:
-    """Run compiled parts eagerly, as a policy does, without importing the compiler for it."""
-    is_in_use = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()

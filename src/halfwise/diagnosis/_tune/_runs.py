@@ -10,19 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from halfwise._core import (
-    PrecisionError,
+    arrays,
     as_array,
     distance,
     first_line,
-    has_nan,
     least_passing,
     saved_random_state,
+    tensors_within,
 )
 from halfwise.conversion import Example
-from halfwise.diagnosis._tune._fixed_noise import FixedNoise, backward
+from halfwise.diagnosis._trial import (
+    FixedNoise,
+    Loss,
+    StandIns,
+    backward,
+    check_loss,
+    check_reference,
+    fresh,
+)
 from halfwise.diagnosis._tune._op_recorder import LOSS, OpRecorder
-from halfwise.diagnosis._tune._stand_ins import StandIns
-from halfwise.diagnosis._tune._values import Loss, arrays, fresh, tensors_within
 from halfwise.ops import HALVES
 from halfwise.policy import Policy
 from halfwise.runtime import ModelRules, Rules, Scope, attach, entered
@@ -89,7 +95,8 @@ class Runs:
             # The model's forward takes a gradient, as one that derives forces from energy does.
             self._needs_grad, self.count, self.traces["prepare"] = True, 0, OpRecorder(sizes=True)
             self._wanted = list(reference("prepare", 1.0))
-        self._check_reference()
+        for number, (outputs, gradients) in enumerate(self._wanted):
+            check_reference(number, outputs, gradients, _are_finite(gradients))
         self.noise = 0.0  # between two float32 runs
         with contextlib.closing(reference("autocast", _ODD_SCALE)) as results:
             for wanted, again in zip(self._wanted, results, strict=True):
@@ -189,30 +196,8 @@ class Runs:
             guard = self._stand_ins.saving_called_modules()
             with guard, FixedNoise(), entered(loss_scope, dtype), watch:
                 loss = self._loss(output, example, number)
-            _check_loss(loss, leaves)
+            check_loss(loss, leaves)
             return _Result(outputs, _gradients(loss, list(dict.fromkeys(leaves)), scales))
-
-    def _check_reference(self) -> None:
-        for number, (outputs, gradients) in enumerate(self._wanted):
-            if not outputs and not gradients:
-                raise ValueError("The model returns no tensors, so there is nothing to compare.")
-            if has_nan(outputs) or not _are_finite(gradients):
-                what = "output has a NaN" if has_nan(outputs) else "gradient is not finite"
-                raise PrecisionError(
-                    f"On example {number}, the model's {what} even in float32, so no policy can "
-                    "mend it. Check the example and the weights, or find the op with hw.audit."
-                )
-
-
-def _check_loss(loss: Any, leaves: list[Tensor]) -> None:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise TypeError(f"loss must return a tensor with one element, not {found}.")
-    if not loss.requires_grad or not leaves:
-        raise ValueError(
-            "The loss has no gradient. Check that it is computed from the output, and that the "
-            "model has trainable parameters."
-        )
 
 
 def _gradients(loss: Tensor, leaves: list[Tensor], scales: list[float]) -> list[Any]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from halfwise._compat import torch_dispatch
+from halfwise._core import map_tensors, tensors_in
 from halfwise.ops import HALVES, chance_for
 from halfwise.policy import Args, Kwargs
 from halfwise.testing import leaves_of
@@ -23,9 +24,13 @@ _DROPOUTS = {
 }
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like}
+_SAMPLERS = {torch.bernoulli, Tensor.bernoulli, torch.normal, torch.poisson}
 # A mode sees these calls, but not the random fill that each makes inside.
 _INITS = {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
 _FILLS = {Tensor.normal_, Tensor.uniform_, Tensor.exponential_, Tensor.bernoulli_, *_INITS}
+# These draw in their Python bodies, which run with the mode set aside unless it is put back.
+_BODIES = {f: torch_dispatch.body_of(f) for f in (F.multi_head_attention_forward, F.gumbel_softmax)}
+_backward = torch_dispatch.body_of(torch.autograd.backward)
 
 
 class FixedNoise(TorchFunctionMode):
@@ -39,6 +44,12 @@ class FixedNoise(TorchFunctionMode):
             return 0.0
         if func in _DROPOUTS:
             return _undropped(func, args, kwargs)
+        if func is Tensor.backward:  # A checkpoint must recompute what it computed.
+            with torch_dispatch.only_modes([self]):
+                return _backward(*args, grad_tensors=kwargs.pop("gradient", None), **kwargs)
+        if func in _BODIES:
+            with self:
+                return _BODIES[func](*args, **kwargs)
         if func is F.scaled_dot_product_attention:
             if len(args) > 4:
                 args = (*args[:4], 0.0, *args[5:])
@@ -46,6 +57,13 @@ class FixedNoise(TorchFunctionMode):
                 kwargs = {**kwargs, "dropout_p": 0.0}
         elif func in _RECURRENT:  # The dropout rate is their only float.
             args = tuple(0.0 if isinstance(value, float) else value for value in args)
+        elif func is F.rrelu:  # It draws only for negative values, so one changed sign shifts all.
+            kwargs = {**kwargs, "training": False}
+        elif func in _SAMPLERS and "out" not in kwargs:
+            types = {tensor.dtype for tensor in tensors_in([*args, *kwargs.values()])}
+            if types and types <= {*HALVES}:
+                args, kwargs = map_tensors(Tensor.float, (args, kwargs))
+                return func(*args, **kwargs).to(types.pop())
         elif func in _DRAWS:
             like = args[0] if args else kwargs.get("input")
             dtype = kwargs.get("dtype") or getattr(like, "dtype", None)
@@ -74,10 +92,9 @@ def backward(loss: Tensor, leaves: list[Tensor]) -> None:
     Other modes are off, as in any backward. A checkpoint enters the default device's mode again,
     and one that is entered while it is on can never be left.
     """
-    run = torch_dispatch.body_of(torch.autograd.backward)
     try:
         with torch_dispatch.only_modes([FixedNoise()]):
-            run(loss, retain_graph=True, inputs=leaves)
+            _backward(loss, retain_graph=True, inputs=leaves)
     except RuntimeError as error:
         if "use_reentrant" not in str(error):  # A reentrant checkpoint refuses `inputs`.
             raise
@@ -88,7 +105,7 @@ def backward(loss: Tensor, leaves: list[Tensor]) -> None:
             leaf.grad = None
         try:
             with torch_dispatch.only_modes([FixedNoise()]):
-                run(loss, retain_graph=True)
+                _backward(loss, retain_graph=True)
         finally:
             for leaf, gradient in others:
                 leaf.grad = gradient

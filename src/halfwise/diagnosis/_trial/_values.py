@@ -1,24 +1,20 @@
-"""What goes into a run and what comes out: examples, the loss function, and outputs."""
+"""What goes into a run: the examples, the loss function and its targets."""
 
 import copy
 import inspect
-import numbers
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from halfwise._core import as_array, map_tensors
+from halfwise._core import PrecisionError, has_nan, map_tensors, tensors_within
 from halfwise.conversion import Example, listed, read_example_file
 from halfwise.ops import HALVES
 
 Loss = Callable[[Any, Example, int], Any]  # of an output, its example, and that one's number
-
-_OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes)
 
 
 def read_examples(examples: Any, device: torch.device | None) -> list[Example]:
@@ -36,7 +32,7 @@ def read_examples(examples: Any, device: torch.device | None) -> list[Example]:
         for item in (read_example_file(Path(examples)) if is_file else listed(examples))
     ]
     if not found:
-        raise ValueError("tune needs at least one example. For one input, write [(x,)].")
+        raise ValueError("Give at least one example. For one input, write [(x,)].")
     return found
 
 
@@ -45,51 +41,17 @@ def _as_tensor(value: Any, device: torch.device | None) -> Any:
     return torch.tensor(value.copy(), device=device) if is_numbers else value
 
 
-def fresh(example: Example, widen: bool) -> Example:
+def fresh(example: Example, widen: bool, detach: bool = False) -> Example:
     """Return a copy for one run: a model may write to its inputs, or extend a cache."""
     copies: dict[int, Any] = {}
     for tensor in tensors_within(example):
         dtype = torch.float32 if widen and tensor.dtype in HALVES else tensor.dtype
         copies[id(tensor)] = tensor.detach().to(dtype, copy=True)
-        copies[id(tensor)].requires_grad_(tensor.requires_grad)
+        copies[id(tensor)].requires_grad_(tensor.requires_grad and not detach)
     try:
         return copy.deepcopy(example, dict(copies))
     except (TypeError, RuntimeError):  # It holds something that cannot be copied.
         return map_tensors(lambda tensor: copies.get(id(tensor), tensor), example)
-
-
-def tensors_within(value: Any) -> list[Tensor]:
-    """Return a value's tensors. Unlike `tensors_in`, it looks inside objects such as caches."""
-    return [leaf for leaf in _leaves(value, set(), True) if isinstance(leaf, Tensor)]
-
-
-def arrays(output: Any) -> list[Any]:
-    """Return a copy of each tensor, array and number in an output, for `distance`."""
-    found: list[Any] = []
-    for leaf in _leaves(output, set(), True):
-        is_nested = isinstance(leaf, Tensor) and leaf.is_nested
-        found += map(as_array, leaf.unbind() if is_nested else [leaf])
-    return found
-
-
-def _leaves(value: Any, above: set[int], with_numbers: bool) -> Iterator[Any]:
-    if isinstance(value, Tensor | np.ndarray):
-        yield value
-    elif isinstance(value, numbers.Number):
-        if with_numbers:
-            yield value
-    elif not isinstance(value, _OPAQUE) and id(value) not in above:
-        if isinstance(value, Mapping):
-            items = list(value.values())
-        elif isinstance(value, list | tuple):
-            items = list(value)
-        else:
-            slots = (getattr(value, name, None) for name in getattr(value, "__slots__", ()))
-            items = [*getattr(value, "__dict__", {}).values(), *slots]
-            # An object's numbers are its settings, unless it is a record of results.
-            with_numbers &= hasattr(value, "__dataclass_fields__")
-        for item in items:
-            yield from _leaves(item, above | {id(value)}, with_numbers)
 
 
 def read_targets(targets: Any, count: int, device: torch.device | None) -> list[Any]:
@@ -120,6 +82,32 @@ def as_loss(function: Any, targets: list[Any] | None) -> Loss:
             raise
 
     return of_example
+
+
+def check_loss(loss: Any, leaves: list[Tensor]) -> None:
+    """Raise unless backward can start from this value."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss must return a tensor with one element, not {found}.")
+    if not loss.requires_grad or not leaves:
+        raise ValueError(
+            "The loss has no gradient. Check that it is computed from the output, and that the "
+            "model has trainable parameters."
+        )
+
+
+def check_reference(
+    number: int, outputs: list[Any], gradients: list[Any], are_finite: bool
+) -> None:
+    """Raise unless an example's float32 outputs and gradients can be compared with."""
+    if not outputs and not gradients:
+        raise ValueError("The model returns no tensors, so there is nothing to compare.")
+    if has_nan(outputs) or not are_finite:
+        what = "output has a NaN" if has_nan(outputs) else "gradient is not finite"
+        raise PrecisionError(
+            f"On example {number}, the model's {what} even in float32, so no policy can "
+            "mend it. Check the example and the weights, or find the op with hw.audit."
+        )
 
 
 def _wants_example(function: Any) -> bool:

@@ -31,11 +31,11 @@ class StandIns:
         self._modules = list(model.modules())
         tensors = [*model.parameters(), *model.buffers()]
         if any(map(nn.parameter.is_lazy, tensors)):
-            raise ValueError("The model has lazy parameters. Run it once, then tune it.")
+            raise ValueError("The model has lazy parameters. Run it once first.")
         if any(tensor.is_meta for tensor in tensors):
-            raise ValueError("The model has weights on the meta device. Load it, then tune it.")
+            raise ValueError("The model has weights on the meta device. Load them first.")
         if isinstance(model, torch.jit.ScriptModule):
-            raise TypeError("A TorchScript module cannot carry a policy. Tune the eager module.")
+            raise TypeError("A TorchScript module cannot carry a policy. Pass the eager module.")
         self.device = tensors[0].device if tensors else None
         # Parts that were prepared on their own keep their policies under `hw.autocast`.
         self.prepared_parts: dict[nn.Module, Policy] = {

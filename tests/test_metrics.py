@@ -1,0 +1,66 @@
+"""The measures that `metric=` names."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from halfwise._core import _metrics, as_metric
+
+
+@pytest.fixture
+def pair():
+    wanted = torch.randn(3, 5, 7)
+    return wanted.bfloat16(), wanted
+
+
+def test_each_is_its_definition_in_float64(pair, monkeypatch):
+    monkeypatch.setattr(_metrics, "_BLOCK", 20)
+    got, wanted = (tensor.double() for tensor in pair)
+    divergences = F.kl_div(got.log_softmax(-1), wanted.softmax(-1), reduction="none").sum(-1)
+    expected = {
+        "l2": (got - wanted).norm() / wanted.norm(),
+        "kl": divergences.mean(),
+        "cosine": 1 - F.cosine_similarity(got, wanted, dim=-1).mean(),
+    }
+    for name, value in expected.items():
+        assert as_metric(name)(*pair) == pytest.approx(value.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["l2", "kl", "cosine"])
+def test_masks_count_only_if_they_move(name, pair):
+    got, wanted = pair
+    for tensor in pair:
+        tensor[..., 0] = tensor[0, 0] = -math.inf
+        tensor[1, 1] = 0
+    assert 0 < as_metric(name)(got, wanted) < 0.01
+    assert as_metric(name)(got[1:], wanted) == math.inf
+    for bad in math.nan, math.inf:
+        got[2, 2, 2] = bad
+        assert as_metric(name)(got, wanted) == math.inf
+
+
+def test_a_single_column_is_not_always_right():
+    got, wanted = torch.tensor([[1.0], [2.0]]), torch.tensor([[2.0], [1.0]])
+    sides = (torch.distributions.Bernoulli(logits=side) for side in (wanted, got))
+    assert as_metric("kl")(got, wanted) == pytest.approx(
+        torch.distributions.kl_divergence(*sides).mean()
+    )
+    assert as_metric("cosine")(got, wanted) == pytest.approx(0.2)
+
+
+def test_which_outputs_count(pair):
+    got, wanted = ({"logits": side, "past_key_values": torch.randn(4)} for side in pair)
+    assert as_metric("l2")(got, wanted) == as_metric("l2")(*pair)
+    got["hidden"], wanted["hidden"] = torch.randn(2, 4)
+    assert as_metric("l2")(got, wanted) > 0.1
+    assert as_metric("kl")(got, wanted) == as_metric("kl")(*pair)
+    with pytest.raises(ValueError, match="vector of floats"):
+        as_metric("kl")(torch.arange(3), torch.arange(3))
+
+
+def test_a_function_must_give_a_number(pair):
+    assert as_metric(lambda got, wanted: torch.tensor(math.nan))(*pair) == math.inf
+    with pytest.raises(TypeError, match=r"one number, not shape \(3, 5, 7\)"):
+        as_metric(torch.sub)(*pair)
