@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from halfwise import _files
+from halfwise._core import _files
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It needs files with no name.")
 
