@@ -25,7 +25,7 @@ HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
 .PHONY: help demo test pytest test-torches test-gpu lint bench bench-models bench-scale bench-gpu
-.PHONY: bench-host bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
+.PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
 
@@ -66,6 +66,9 @@ bench-models: $(HAS_BENCH) ## time whole steps of seven models; ARGS=--quick com
 
 bench-host: $(HAS_BENCH) ## time steps that are all Python and dispatch, as a waiting GPU sees them
 	$(BIN)/python benchmarks/host.py $(ARGS)
+
+bench-error: $(HAS_BENCH) ## measure how far three pretrained models are from float32
+	$(BIN)/python benchmarks/whole_error.py
 
 bench-scale: $(HAS_BENCH) ## run each CPU kernel at ten times the size, and past 2^31 elements
 	$(BIN)/python benchmarks/scale.py $(ARGS)

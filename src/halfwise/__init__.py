@@ -1,4 +1,4 @@
-"""Mixed precision for PyTorch: faster than torch.autocast, as right as float32."""
+"""Mixed precision for PyTorch: faster than torch.autocast, and closer to float32."""
 
 from halfwise import distributed, functional, integrations, testing
 from halfwise._core import PrecisionError, PrecisionWarning

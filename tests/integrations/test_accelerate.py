@@ -59,7 +59,8 @@ def test_a_float32_policy_gives_accelerates_bits():
 
 
 def test_the_loss_is_scaled():
-    scaled, unscaled = (Run("float16", loss_scale=scale) for scale in ("auto", None))
+    policy = hw.Policy("float16", outputs="half")
+    scaled, unscaled = (Run(policy, loss_scale=scale) for scale in ("auto", None))
     exact = Run(None).train(batches(2), 1e-7).norm
     assert float(scaled.train(batches(2), 1e-7).norm) == pytest.approx(float(exact), rel=0.01)
     assert unscaled.train(batches(2), 1e-7).norm == 0

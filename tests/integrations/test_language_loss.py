@@ -47,7 +47,8 @@ def tokens():
 @pytest.mark.parametrize("name", MODELS | PLAIN_MODELS)
 def test_the_kernel_runs_and_the_logits_are_never_float32(name, half, monkeypatch):
     monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")  # A widened product is float32 inside.
-    model, (ids, labels) = hw.prepare((MODELS | PLAIN_MODELS)[name](), policy=half), tokens()
+    policy = hw.Policy(half, outputs="half")  # As for a vocabulary of real size.
+    model, (ids, labels) = hw.prepare((MODELS | PLAIN_MODELS)[name](), policy=policy), tokens()
 
     def record():
         with Record() as seen:
@@ -74,7 +75,10 @@ def test_the_kernel_runs_and_the_logits_are_never_float32(name, half, monkeypatc
     ids=lambda options: "-".join(options),
 )
 def test_the_value_and_gradient_are_those_of_transformers(options, half):
-    model, (ids, labels) = hw.prepare(language_model(), policy=half), tokens()
+    model, (ids, labels) = (
+        hw.prepare(language_model(), policy=hw.Policy(half, outputs="half")),
+        tokens(),
+    )
     with hw.autocast(half):
         output = model(ids, labels=labels, **options)
     stock = LOSS_MAPPING["ForCausalLM"](output.logits, labels, VOCABULARY, **options)
@@ -111,7 +115,10 @@ def test_other_models_and_custom_losses_are_left_alone():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_keeps_the_kernel(clone):
-    model, (ids, labels) = clone(hw.prepare(language_model())), tokens()
+    model, (ids, labels) = (
+        clone(hw.prepare(language_model(), policy=hw.Policy(outputs="half"))),
+        tokens(),
+    )
     with Record() as seen:
         model(ids, labels=labels)
     assert "cross_entropy_forward" in seen.kernels

@@ -26,7 +26,7 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch):
         logits = self.network(batch[0])
-        self.types.append(logits.dtype)
+        self.types.append((logits @ logits.T).dtype)
         return F.cross_entropy(logits, batch[1])
 
     def validation_step(self, batch):

@@ -49,7 +49,7 @@ def test_a_float32_policy_gives_the_trainers_bits():
 
 def test_the_kernels_run_and_the_logits_are_never_float32(half, monkeypatch):
     monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")  # A widened product is float32 inside.
-    trainer = trainer_for(hw.Policy(half, weights="master"), max_steps=1)
+    trainer = trainer_for(hw.Policy(half, weights="master", outputs="half"), max_steps=1)
     with Record() as seen:
         trainer.train()
     assert seen.kernels.count("cross_entropy_backward") == 2

@@ -89,7 +89,8 @@ def test_an_island_equals_eager_in_backward_too(way):
         return output, torch.autograd.grad(output * 2.0**-24, model.weight)
 
     expected = gradient(hw.autocast("float16")(model))
-    torch.testing.assert_close(gradient(under(way, model, "float16")), expected, rtol=0, atol=0)
+    run = under(way, model, hw.Policy("float16", outputs="half"))
+    torch.testing.assert_close(gradient(run), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -205,7 +206,7 @@ def test_a_model_that_is_prepared_again_gets_a_new_graph():
     model = nn.Sequential(Block())
     run = hw.autocast("float16")(compiled(lambda x: model(x)))
     for dtype in (torch.bfloat16, torch.float32):
-        hw.prepare(model, policy=dtype)
+        hw.prepare(model, policy=hw.Policy(dtype, outputs="half"))
         assert run(torch.randn(2, 4)).dtype == dtype
 
 

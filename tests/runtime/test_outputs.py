@@ -80,6 +80,16 @@ class Indexed(Parts):
         return x
 
 
+class Listed(Parts):
+    layers = "head"
+
+    def forward(self, x):
+        first, last = self.body, self.head
+        for part in first, last:
+            x = part(x)
+        return x
+
+
 class Tied(Parts):
     layers = ""
 
@@ -93,7 +103,7 @@ def paths(model):
 
 
 @pytest.mark.parametrize(
-    "kind", [FirstRegistered, ActorCritic, Derived, ManyHeads, Variational, Indexed, Tied]
+    "kind", [FirstRegistered, ActorCritic, Derived, ManyHeads, Variational, Indexed, Listed, Tied]
 )
 def test_the_layers_that_give_the_results(kind, half):
     model, hidden = kind(), []

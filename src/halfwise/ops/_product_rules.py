@@ -138,8 +138,7 @@ def _convolution_kind(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Kin
 def _is_narrow(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether a convolution's image may be narrower than its stride, on the CPU.
 
-    oneDNN's bfloat16 kernel then reads stray memory into the weight's
-    gradient.
+    In PyTorch 2.13, oneDNN's bfloat16 kernel then reads stray memory into the weight's gradient.
     """
     find = functools.partial(op.argument, args, kwargs)
     input = args[0] if args else find("input")

@@ -1,4 +1,4 @@
-"""Stand-ins for stock ops that are wrong even in float32."""
+"""Stand-ins for stock ops that are wrong even in float32, as of PyTorch 2.13."""
 
 import functools
 from collections.abc import Callable

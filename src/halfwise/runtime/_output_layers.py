@@ -55,8 +55,7 @@ def output_layers(model: nn.Module) -> set[nn.Module]:
     except Exception:  # A model that is too odd to read still trains, with its outputs rounded.
         return set()
     if not returned:  # It only holds models, as a `ModuleDict` does.
-        parts = () if isinstance(model, nn.ModuleList) else model.children()
-        return {layer for part in parts for layer in output_layers(part)}
+        return {layer for part in model.children() for layer in output_layers(part)}
     # A head may also feed other layers, as a VAE's mean does. Any deeper, that is a hidden state.
     near = set(model.children())
     heads = {p for p in returned if p.module in near and p not in flow.added}
@@ -77,6 +76,8 @@ class _Flow:
 
     def call(self, thing: Any, given: _Value) -> _Value:
         """Return what a module or its method gives. Every argument counts as all of them."""
+        if isinstance(thing, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            thing = thing.module
         is_module = isinstance(thing, nn.Module)
         module = thing if is_module else thing.__self__
         function: Any = _forward_of(module) if is_module else thing.__func__
@@ -120,6 +121,9 @@ class _Frame:
     def _run(self, body: Iterable[ast.AST]) -> None:
         for node in body:
             match node:
+                case ast.Assign([ast.Tuple(names)], ast.Tuple(items)) if len(names) == len(items):
+                    for target, found in zip(names, [*map(self._of, items)], strict=True):
+                        self._assign(target, found)
                 case ast.Assign(targets, value):
                     found = self._of(value)
                     for target in targets:
@@ -197,6 +201,9 @@ class _Frame:
                     p for h in holders for n, p in h.named_children() if fnmatchcase(n, pattern)
                 ]
                 return _Value(found.products, (*parts,))
+            case ast.Tuple(items) | ast.List(items):
+                found = _union(map(self._of, items))
+                return _Value(found.products, ([*found.things],) if found.things else ())
             case ast.Call():
                 return self._call(node)
             case ast.ListComp() | ast.GeneratorExp() | ast.DictComp():

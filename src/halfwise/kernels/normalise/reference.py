@@ -142,7 +142,7 @@ def _rows_backward(
 def _batch_forward(
     plan: ChannelNorm, input: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running
 ) -> Normalised:
-    # The CPU's channels-last kernels lose accuracy over a large batch.
+    # In PyTorch 2.13, the CPU's channels-last kernels lose accuracy over a large batch.
     input = input if input.is_cuda else _plain(input)
     options = plan.training, plan.momentum, plan.eps
     pair = running or (None, None)
