@@ -77,7 +77,7 @@ def test_a_fix_covers_the_next_overflow_and_keeps_the_rules_in_force():
     model, x = nn.Sequential(*layers), torch.randn(8, 16)
     for index in 0, 4:
         model[index].weight.data *= 1e5
-    policy = hw.Policy("float16", ops={"gelu": "float32"})
+    policy = hw.Policy("float16", ops={"gelu": "float32"}, outputs="half")
     (finding,) = audited(hw.prepare(model, policy=policy), x)
     assert finding.policy == policy.replace(modules={"0": "float32", "4": "float32"})
     assert not audited(hw.prepare(model, policy=finding.policy), x)

@@ -270,3 +270,27 @@ def test_a_close_fit_and_a_metric_are_no_findings():
         (model(x) - target).square().mean().item()
         (model(x).argmax(1) == target.argmax(1)).float().mean().item()
     assert not report.findings
+
+
+@pytest.mark.parametrize("name", ["argmax", "variance"])
+def test_a_wide_product_is_not_taken_for_a_cancellation(name):
+    torch.manual_seed(0)
+    layers, x = CASES[name][0]()
+    model = nn.Sequential(*layers)
+    layers[0].bfloat16().float()  # Its operands are exact, so a wide result is too.
+    policy = hw.Policy(modules={"0": "wide"})
+    assert not audited(hw.prepare(model, policy=policy), x.bfloat16())
+
+
+def test_a_fix_keeps_the_choice_of_outputs():
+    layers, x = CASES["argmax"][0]()
+    model = hw.prepare(nn.Sequential(*layers), policy=hw.Policy(outputs="half"))
+    (finding,) = audited(model, x)
+    assert finding.policy.outputs == "half"
+
+
+def test_a_router_outside_any_module():
+    torch.manual_seed(0)
+    scores = (0.03 * torch.randn(512, 16)).bfloat16()
+    (finding,) = audited(lambda: scores.softmax(-1).topk(2))
+    assert 0.03 < finding.value < 0.1

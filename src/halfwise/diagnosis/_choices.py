@@ -22,6 +22,7 @@ _PICK = ("argmax", "argmin", "topk", "argsort", *_GIVE_VALUES)
 _SLACK = 0.05
 # Scores that are further off than this were spoiled before, and not just rounded.
 _MOST_DRIFT = 0.25
+_MANY_CLASSES = 256
 
 
 class Choices:
@@ -40,7 +41,11 @@ class Choices:
         changed = chosen != true
         if name in _PICK and changed.any():
             changed = _is_worse(call, self._unrounded.twins.values(call.args[0]), chosen, true)
-        suspect = Suspect(CHOICE, site, run.chain.dtype, roots=run.chain.roots)
+        # A prediction among a model's classes has more near ties, and mostly feeds a metric.
+        scores, chain = run.given[0]
+        is_prediction = chain.is_output or scores.shape[-1:] >= (_MANY_CLASSES,)
+        variant = "prediction" if is_prediction and not site.in_module else ""
+        suspect = Suspect(CHOICE, site, run.chain.dtype, variant, roots=run.chain.roots)
         counts = suspect, int(changed.sum()), changed.numel()
         if name in _GIVE_VALUES and "argsort" not in site.line:
             self._unread[chosen.untyped_storage()] = counts

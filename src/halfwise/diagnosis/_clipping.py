@@ -1,6 +1,7 @@
 """Noticing gradients that are clipped before a `GradScaler` has unscaled them."""
 
 import math
+import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -58,7 +59,8 @@ class Clipping:
         bound = max(map(_measure.peak, grads), default=0) if site.kernel in Trait.CLAMPS else after
         if not 0 < after < 0.9 * before < math.inf or not is_unscaled_bound(bound, self._scale):
             return None
-        place = site._replace(phase=STEP)
+        written = re.search(r"clip_grad\w+", site.line)
+        place = site._replace(phase=STEP, op=written[0] if written else site.op)
         return Suspect(CLIPPING, place, torch.float16, "", 1 - after / before, scale=self._scale)
 
     def _is_derived(self, value: Any) -> bool:

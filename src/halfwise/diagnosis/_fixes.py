@@ -111,6 +111,7 @@ def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
             ops={**result.ops, **policy.ops},
             modules={**result.modules, **policy.modules},
             weights=result.weights if is_kept else policy.weights,
+            outputs=result.outputs if policy.outputs == "auto" else policy.outputs,
             accumulate="float64" if policy.accumulate == "float64" else result.accumulate,
         )
     return result

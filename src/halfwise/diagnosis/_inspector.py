@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfwise.diagnosis import _causes, _measure
+from halfwise.diagnosis import _causes, _forecast, _measure
 from halfwise.diagnosis._causes import Causes, Found, Outcome
 from halfwise.diagnosis._choices import Choices
 from halfwise.diagnosis._findings import DATA, FORWARD, INVALID, OVERFLOW, STEP
@@ -18,12 +18,9 @@ from halfwise.diagnosis._propagation import Follower
 from halfwise.diagnosis._records import Damage, Records, Suspect
 from halfwise.diagnosis._rerun import rerun, results
 from halfwise.diagnosis._sites import Site, Sites
-from halfwise.diagnosis._unrounded import Run, Unrounded
+from halfwise.diagnosis._unrounded import Run, Unrounded, subtracts
 from halfwise.ops import HALVES
 from halfwise.policy import Kind, Trait, default_entry
-
-# Values beyond this come from `finfo(x.dtype).min`, which fits whatever type the run has.
-_EXTREME = 1e38
 
 
 class Notes(NamedTuple):
@@ -106,9 +103,11 @@ class Inspector:
             true, dtype, is_minor = (
                 tensor.float(),
                 self._target,
-                self._stays_wide(call, site, tensor),
+                _forecast.stays_wide(self.records, call, site, tensor),
             )
-            low = self._forecast(call, site, index, true, other, is_minor and bool(notes.damages))
+            low = _forecast.values(
+                dtype, call, site, index, true, other, is_minor and bool(notes.damages)
+            )
         peak = _measure.peak(low)
         were_finite = notes.were_finite
         if were_finite and not math.isfinite(peak):
@@ -134,8 +133,11 @@ class Inspector:
             self._follow(outcome, notes.damages, found)
         else:
             found = self._judge(outcome, is_minor or call.op.name in Trait.SCATTERS, found)
-        if site.phase == FORWARD:  # A fault's error is followed as damage, and not blamed twice.
-            self.unrounded.keep(tensor, None if found else exact, run.chain if run else None)
+        if site.phase == FORWARD:
+            # A fault's error is followed as damage, and not blamed twice. But a wide product
+            # subtracts to find its own rounding, and the sum that follows needs both terms.
+            is_blamed = found is not None and not subtracts(call)
+            self.unrounded.keep(tensor, None if is_blamed else exact, run.chain if run else None)
         is_total = not tensor.dim() and bool(call.inputs) and call.inputs[0].dim() > 0
         if is_total and site.phase == FORWARD and not site.in_module and not call.targets:
             self.follower.reach(tensor)
@@ -155,7 +157,11 @@ class Inspector:
                 self.follower.blame(outcome.call.inputs, suspects)
         else:
             self.follower.heal(outcome.tensor)
-        certain = self._causes.certain(outcome) if self._target is None else self._counts(outcome)
+        certain = (
+            self._causes.certain(outcome)
+            if self._target is None
+            else _forecast.merged_positions(outcome)
+        )
         for suspect in certain:
             self._ledger.confirm(self._ledger.opened(suspect))
             if suspect.kind != OVERFLOW:
@@ -251,61 +257,12 @@ class Inspector:
             elif is_same and all(map(_measure.is_finite, call.inputs)):
                 damage.is_loose_end = False
 
-    def _stays_wide(self, call: OpCall, site: Site, tensor: Tensor) -> bool:
-        """Tell whether mixed precision would keep this result in float32."""
-        given = (self.records.find(t) for t in call.inputs if t.dim())
-        is_wide = call.op.is_wide or default_entry(site.op).rule == "float32"
-        if not site.is_backward and not call.op.is_product:
-            is_wide = is_wide or any(record.is_wide for record in given if record)
-        if is_wide or self.records.find(tensor):
-            self.records.of(tensor).is_wide = is_wide
-        return is_wide
-
-    def _forecast(
-        self, call: OpCall, site: Site, index: int, true: Tensor, other: Tensor | None, as_is: bool
-    ) -> Tensor:
-        """Return the values that a result would have in the target type."""
-        half = self._target
-        assert half is not None
-        if other is None and not call.targets:
-            limit = torch.finfo(half).max
-            is_over = call.op.is_product and any(
-                limit < _measure.finite_peak(t) < _EXTREME for t in call.inputs
-            )
-            if call.op.name in Trait.SCATTERS:
-                other = (rerun(call, half) or [None])[0]
-            elif is_over and "attention" not in call.op.name:
-                again = rerun(call, torch.float32, lambda tensor: tensor.to(half))
-                other = again[index] if again else None
-        low = true if other is None else other
-        is_scale = site.is_backward and not true.dim()  # A loss and its scale stay in float32.
-        return low if as_is or is_scale else _rounded(low, half)
-
-    def _counts(self, outcome: Outcome) -> list[Suspect]:
-        """Forecast the positions that a product would round."""
-        call, site, half = outcome.call, outcome.site, outcome.dtype
-        small = [t for t in call.inputs if t.numel() <= 1 << 20] if call.op.is_product else []
-        return [
-            suspect
-            for tensor in (small if site.phase == FORWARD else ())
-            for suspect in _causes.positions(
-                tensor.to(half), tensor, site, half, _measure.peak(tensor)
-            )
-        ]
-
 
 def _result(results: list[Any] | None, index: int, like: Any) -> Tensor | None:
     """Return the result of another run that stands for this one, if it has one."""
     other = results[index] if results and index < len(results) else None
     is_alike = isinstance(other, Tensor) and isinstance(like, Tensor) and other.shape == like.shape
     return other if is_alike else None
-
-
-def _rounded(values: Tensor, half: torch.dtype) -> Tensor:
-    rounded = values.to(half).float()
-    if _measure.peak(values) < _EXTREME:
-        return rounded
-    return rounded.where(values.abs() < _EXTREME, values)
 
 
 def _hides_overflow(call: OpCall) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from halfwise.diagnosis import _advice
+from halfwise.diagnosis._case import Case
 from halfwise.diagnosis._findings import (
     BACKWARD,
     DATA,
@@ -70,12 +71,9 @@ class _Tally:
     changed: int = 0
     total: int = 0
 
-    def is_telling(self, site: Site) -> bool:
-        """Tell whether clearly more changed than the near ties of any half run explain.
-
-        Outside a module, a choice is mostly a prediction among many classes, for a metric.
-        """
-        usual = self.total * (0.02 if site.in_module else 0.1)
+    def is_telling(self, suspect: Suspect) -> bool:
+        """Tell whether clearly more changed than the near ties of any half run explain."""
+        usual = self.total * (0.1 if suspect.variant == "prediction" else 0.02)
         return self.changed == self.total or self.changed > usual + 3 * math.sqrt(usual)
 
 
@@ -136,7 +134,7 @@ class Ledger:
             if tally := self._choices.get(key):
                 entry.value = tally.changed / tally.total
                 entry.first.detail = f"{tally.changed:,} of {tally.total:,}"
-            if not tally or tally.is_telling(entry.first.site):
+            if not tally or tally.is_telling(entry.first):
                 entries.append(entry)
         # Where a function has no value, it has no derivative either.
         undefined = {_place(e.first) for e in entries if _is_undefined(e.first)}
@@ -164,7 +162,7 @@ class Ledger:
             scale = scale and scale * (self.scale or 1)
             value = max(entry.layers.values(), default=value)
         advice = _advice.advise(
-            _advice.Case(
+            Case(
                 first,
                 value or 0.0,
                 entry.carriers,

@@ -12,7 +12,7 @@ from halfwise._compat import torch_autograd
 from halfwise.diagnosis import _measure
 from halfwise.diagnosis._clipping import Clipping, clamp_bound, is_unscaled_bound
 from halfwise.diagnosis._custom_backward import CustomBackward
-from halfwise.diagnosis._findings import CLIPPING, SCALE, STEP
+from halfwise.diagnosis._findings import BACKWARD, CLIPPING, SCALE, STEP
 from halfwise.diagnosis._ledger import Ledger
 from halfwise.diagnosis._ops import OpCall, floats
 from halfwise.diagnosis._records import Suspect
@@ -40,7 +40,12 @@ class ScaledPasses:
             self.end_pass()  # One that raised has not been ended.
             self._between_passes(call, site)
             return None
-        if site.scaler and call.op.name == "mul" and len(call.inputs) == 2:
+        if (
+            site.scaler
+            and site.phase == BACKWARD
+            and call.op.name == "mul"
+            and len(call.inputs) == 2
+        ):
             self._begin_pass(call.inputs[1].item(), site.scaler)
         if self._scale is None:
             return None
