@@ -1,7 +1,9 @@
 """The private or version-dependent parts of PyTorch's autograd."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,11 +22,15 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 FunctionNode = private("torch.autograd.function.BackwardCFunction", needed_by="a policy")
 LeafNode = private("torch._C._functions.AccumulateGrad", needed_by="a policy")
 CastNode = private("torch._C._functions.ToCopyBackward0", needed_by="a policy")
+_SelectNode = private("torch._C._functions.SelectBackward0")
+_SliceNode = private("torch._C._functions.SliceBackward0")
+GeluNode = private("torch._C._functions.GeluBackward0")
+SiluNode = private("torch._C._functions.SiluBackward0")
 # Its nodes are there only to run a module's backward hooks.
 MODULE_HOOK_FUNCTION = private(
     "torch.nn.modules._functions.BackwardHookFunction", needed_by="a policy"
 )
-ENGINE_CALL = private("torch.autograd.graph._engine_run_backward.__code__", needed_by="an audit")
+ENGINE_CALL = private("torch.autograd.graph._engine_run_backward.__code__", needed_by="a policy")
 # Off inside `autograd.Function.forward` and in inference mode, and nowhere else.
 forward_grad_enabled = private("torch._C._is_fwd_grad_enabled")
 # The node that backward is running on this thread, if any.
@@ -81,6 +87,28 @@ will_run = private("torch._C._will_engine_execute_node")
 writes_every_grad = private("torch.autograd._is_checkpoint_valid")
 
 
+def running_roots() -> list[Node]:
+    """Return the nodes that the running backward pass began at, or none if they cannot be found.
+
+    Only the call that began it knows them. For a GPU's nodes, that call is on another thread.
+    """
+    if roots := _roots_given(sys._getframe()):
+        return roots
+    for roots in map(_roots_given, sys._current_frames().values()):
+        nexts = (node for root in roots for node, _ in root.next_functions if node is not None)
+        if any(type(node) is not LeafNode and will_run(node) for node in nexts):
+            return roots
+    return []
+
+
+def _roots_given(frame: FrameType | None) -> list[Node]:
+    while frame and frame.f_code is not ENGINE_CALL:
+        frame = frame.f_back
+    outputs = frame.f_locals[ENGINE_CALL.co_varnames[0]] if frame else ()
+    nodes = (each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs)
+    return [node for node in nodes if node is not None]
+
+
 _queue_callback = private("torch.autograd.Variable._execution_engine.queue_callback")
 
 
@@ -111,6 +139,38 @@ def stashed(key: str) -> Any:
 def take_float16(nodes: list[Any]) -> bool:
     """Tell whether the gradient that any of these nodes is given is float16."""
     return torch.float16 in [inputs[0].dtype for node in nodes if (inputs := node._input_metadata)]
+
+
+def gradient_type(node: Any, index: int) -> torch.dtype:
+    """Return the type of one of the results of a node's op."""
+    return node._input_metadata[index].dtype
+
+
+def slice_of(node: Any) -> tuple[int, int, int] | None:
+    """Return the dimension, start and end of what a node's op picked, if that was one slice."""
+    if type(node) is _SelectNode:
+        return node._saved_dim, node._saved_index, node._saved_index + 1
+    if type(node) is _SliceNode and node._saved_end is not None:
+        return node._saved_dim, node._saved_start or 0, node._saved_end
+    return None
+
+
+def saved_input(node: Any) -> Tensor | None:
+    """Return the input that a stock node saved, unless a hook holds it: some unpack only once."""
+    return None if node._raw_saved_self.unpack_hook else node._saved_self
+
+
+def gelu_form(node: Any) -> str:
+    return node._saved_approximate
+
+
+def register_first_prehook(node: Node, hook: Callable[..., Any]) -> Any:
+    """`node.register_prehook`, ahead of the Python prehooks that the node already has."""
+    handle = node.register_prehook(hook)
+    hooks: Any = handle.hooks_dict_ref()
+    for key in [*hooks][:-1]:
+        hooks[key] = hooks.pop(key)
+    return handle
 
 
 def function_of(node: Any) -> type:

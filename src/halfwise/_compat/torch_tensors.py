@@ -55,6 +55,11 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def is_held_elsewhere(tensor: Tensor) -> bool:
+    """Tell whether C++ code, such as autograd's, refers to this very tensor."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
 def viewed(tensor: Tensor) -> Tensor:
     """Return the tensor that this one is a view of, or else itself."""
     base = tensor._base

@@ -34,7 +34,7 @@ def _fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] |
         return None if policy.ops or policy.modules else _quick_gelu
     is_fusable = (
         f"{kind.__module__}.{kind.__qualname__}" == _TANH_GELU
-        and policy.dtype == torch.bfloat16  # In float16, the kernel's second derivative overflows.
+        and policy.dtype != torch.float32
         and not any(op_rules(policy.ops, op) for op in _TANH_GELU_OPS)
     )
     return _tanh_gelu if is_fusable else None

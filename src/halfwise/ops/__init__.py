@@ -6,6 +6,7 @@ Each family's file says what is special to its ops. Importing it registers that.
 import importlib
 import pkgutil
 
+from halfwise.ops._activations import refine_activations
 from halfwise.ops._compute import warn_native
 from halfwise.ops._elementwise import chance_for
 from halfwise.ops._floats import (
@@ -37,5 +38,6 @@ __all__ = [
     "FLOATS", "HALVES", "LARGE", "General", "Handler", "Op", "Settings", "as_index",
     "beyond_length", "cast_gradient", "chance_for", "converted", "cpu_multiplies", "describe",
     "finite_mask", "float_tensors", "half_type", "handler_for", "is_outer_product", "map_call",
-    "take_along", "tempered_log_softmax", "tempered_softmax", "warn_native", "widest",
+    "refine_activations", "take_along", "tempered_log_softmax", "tempered_softmax", "warn_native",
+    "widest",
 ]  # fmt: skip

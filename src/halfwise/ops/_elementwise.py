@@ -1,4 +1,4 @@
-"""Dropout and GELU on the CPU, where the stock kernels are a good part of a transformer's step."""
+"""Dropout on the CPU, where the stock kernel is a good part of a transformer's step."""
 
 import functools
 from typing import Any
@@ -12,16 +12,14 @@ from torch.overrides import handle_torch_function, has_torch_function
 from halfwise import kernels
 from halfwise._compat import torch_tensors
 from halfwise.kernels.dropout import apply_mask, draw_mask
-from halfwise.kernels.gelu import gelu as gelu_kernel
 from halfwise.ops._floats import HALVES
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Op, implements, provides
-from halfwise.ops._rerun import needs_rerun, rerun_gradients
 from halfwise.ops._shortcuts import plain_rule
 from halfwise.policy import Args, Kwargs
 
-# Where the stock kernel is as exact, it is faster on fewer values than these.
-_LEAST_FLOAT32_DROPOUT, _LEAST_GELU = 1 << 13, 1 << 15
+# Where the stock kernel is as exact, it is faster on fewer values than this.
+_LEAST_FLOAT32_DROPOUT = 1 << 13
 
 
 @implements(F.dropout)
@@ -99,31 +97,6 @@ class _Masked(torch.autograd.Function):
         if not torch_tensors.is_ordinary(grad):
             return grad * (keep.float() * ctx.scale), None, None
         return _Masked.apply(grad, keep, ctx.scale), None, None
-
-
-@implements(F.gelu)
-def gelu(input: Tensor, *args: Any, approximate: Any = "none", **kwargs: Any) -> Any:
-    """`F.gelu` of a half tensor, or `NotImplemented`."""
-    if args or kwargs or approximate not in ("none", "tanh") or input.dtype not in HALVES:
-        return NotImplemented
-    gains = type(size := input.numel()) is int and size >= _LEAST_GELU and _is_served(input)
-    return _Gelu.apply(input, approximate) if gains else NotImplemented
-
-
-class _Gelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, approximate: str) -> Tensor:
-        ctx.approximate = approximate
-        ctx.save_for_backward(input)
-        return gelu_kernel(input, approximate)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (input,) = ctx.saved_tensors
-        if not needs_rerun(grad):
-            return gelu_kernel(input, ctx.approximate, grad), None
-        function = functools.partial(F.gelu, approximate=ctx.approximate)
-        return tuple(rerun_gradients(function, [input], ctx.needs_input_grad, [grad]))
 
 
 def _is_served(input: Tensor) -> bool:

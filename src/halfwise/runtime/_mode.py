@@ -5,6 +5,7 @@ it, so code that PyTorch runs with the mode set aside, such as backward, is outs
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -20,9 +21,11 @@ from halfwise.ops import Op, converted, warn_native
 from halfwise.policy import Args, Kwargs
 from halfwise.runtime import _observer
 from halfwise.runtime._copies import Copies, is_worth_keeping
+from halfwise.runtime._encoders import PaddedCall
 from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
 from halfwise.runtime._gradient_hooks import running_backward
 from halfwise.runtime._replay import Replays
+from halfwise.runtime._results import Results
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._strict import mixed_types
 from halfwise.runtime._table import QUERY, table_for
@@ -44,6 +47,8 @@ class Mode(TorchFunctionMode):
         require("a policy")
         self.replays = Replays(entered)
         self.copies = Copies()
+        self.results = Results()
+        self.padded_calls: list[PaddedCall] = []
         self.narrow: Callable[..., Tensor | None] = self.copies.read
         self.set_scope(scope)
 
@@ -66,16 +71,20 @@ class Mode(TorchFunctionMode):
             result = handler(args, kwargs or {}, self)
         if not _is_outside_function():
             self.replays.note(result)
+        if self.notes_results and type(result) is Tensor:
+            self.results.latest.append(weakref.ref(result))
         return result
 
     @never_a_frame
     def set_scope(self, scope: Scope) -> None:
         self.scope, self.table = scope, table_for(scope)
         self.read_once = self.copies.unread.get(scope.rules, _NONE)
+        self.notes_results = scope.owner is None and scope.rules.refines
 
     def begin_pass(self) -> None:
         """Expect the model that is being entered to read its weights as it did before."""
         rules = self.scope.rules
+        self.results.has_model |= rules.refines
         if rules not in self.copies.unread and not (
             kernels.are_forced() or torch_tensors.is_watched()
         ):
@@ -198,6 +207,9 @@ class entered:
             elif mode in torch_dispatch.function_modes():
                 mode.__exit__(None, None, None)
                 mode.copies.clear()
+                mode.results.expect_backward()
+                while mode.padded_calls:
+                    mode.padded_calls[-1].close()
             if self._flags:
                 restore_flags(self._flags)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from halfwise._compat import torch_compile, torch_modules
 from halfwise.policy import ModulePatterns, Policy, unmatched_modules
+from halfwise.runtime._readers import is_refined
 
 # Stands as the rule of an output layer that `modules` does not name. `Policy.outputs` decides.
 OUTPUT_LAYER = "output layer"
@@ -21,6 +22,7 @@ class Rules:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.keeps_copies = policy.weights == "master"
+        self.refines = is_refined(policy)
         # For each weight that a half op has read: 0 if one pass read it twice.
         self.read_once: dict[int, int] = {}
         self.tables: dict[Any, Any] = {}

@@ -25,7 +25,9 @@ from halfwise.ops import (
 from halfwise.policy import Args, Kind, Kwargs
 from halfwise.runtime import _observer
 from halfwise.runtime._copies import GIVE_ADDRESS, may_write_unseen
+from halfwise.runtime._encoders import IS_NESTED, answer_is_nested
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
+from halfwise.runtime._results import expect_backward
 from halfwise.runtime._scope import OUTPUT_LAYER, Scope
 
 BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -141,6 +143,8 @@ def _untouched(op: Op, settings: Settings) -> Handler | None:
         return functools.partial(_backward, func)
     if func is Tensor.register_hook:
         return _register_hook
+    if func == IS_NESTED:
+        return answer_is_nested
     if func in _QUERIES:
         return QUERY
     takes_float32 = op.name.startswith(("quantized::", "quantized_"))
@@ -160,6 +164,9 @@ def _untouched(op: Op, settings: Settings) -> Handler | None:
 
 def _backward(func: Callable[..., Any], args: Args, kwargs: Kwargs, mode: Any) -> Any:
     mode.copies.clear()
+    mode.results.expect_backward()
+    if mode.scope.owner and mode.scope.rules.refines:  # Its results are not noted.
+        expect_backward(float_tensors(args[:1]))
     with torch_dispatch.without_autocast():
         return func(*args, **kwargs)
 

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from halfwise._compat import torch_autograd, torch_distributed, torch_tensors
 from halfwise._core import PrecisionError, user_line
 from halfwise.policy import Policy
-from halfwise.runtime import outside_policy, running, running_backward
+from halfwise.runtime import outside_policy, refine_backward, running, running_backward
 from halfwise.training._buffers import Recording
 from halfwise.training._graph import Graph, nodes_of
 from halfwise.training._loss_scale import scaled
@@ -283,6 +283,8 @@ def on_gradient(forward: Any, tracker: Any, node: Node) -> None:
             torch_autograd.after_backward(lambda: _finish_plain(backward))
         backward.on_pass(forward, tracker, node)
         return
+    if rules.refines:
+        refine_backward()
     if not forward.was_differentiated:  # By `autograd.grad`, whose results may be put in `.grad`.
         forward.was_differentiated = True
         tracker.loose.append(forward)

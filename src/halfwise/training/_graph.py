@@ -16,7 +16,7 @@ from halfwise._compat import torch_autograd, torch_tensors
 from halfwise._core import tensors_in
 from halfwise.ops import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime import running_backward
+from halfwise.runtime import Edge, crowded, is_refined, refine_backward, running_backward
 from halfwise.training._loss_scale import scaled, unscaled
 from halfwise.training._verdict import Norms
 
@@ -51,7 +51,9 @@ class Graph:
         # Under a float32 policy, half weights are the user's own affair.
         self._widens = policy.dtype in HALVES
         self._looks = looks_for_float16 and self._widens
+        self.refines = is_refined(policy)
         self._seen: set[Any] = {None}
+        self._repeats: collections.Counter[Edge] = collections.Counter()
         self._roots: list[Node] = []
         self._expected: set[Node] = set()
         self._uses: collections.Counter[Node] | None = None
@@ -78,13 +80,19 @@ class Graph:
         found: list[Any] = [node for node in dict.fromkeys(roots) if node not in seen]
         seen.update(found)
         by_kind: dict[Any, list[Any]] = collections.defaultdict(list)
+        repeats = []
         # This is the one loop over the whole graph, so it does no more than it must.
         for node in found:
             by_kind[type(node)].append(node)
-            for after, _ in node.next_functions:
+            for after, index in node.next_functions:
                 if after not in seen:
                     seen.add(after)
                     found.append(after)
+                elif after is not None:
+                    repeats.append((after, index))
+        self._repeats.update(repeats)
+        if self.refines:
+            self._refine(roots, bool(crowded(self._repeats, repeats)))
         self._roots += roots
         self._uses = None
         functions = [kind for kind in by_kind if issubclass(kind, torch_autograd.FunctionNode)]
@@ -102,6 +110,19 @@ class Graph:
             leaves = {node: leaf for node, leaf in leaves.items() if takes(leaf)}
         self.leaves |= leaves
         self._new += leaves
+
+    def _refine(self, roots: list[Node], is_crowded: bool) -> None:
+        """Have the pass refined if it turns out to need that, which takes a second walk."""
+
+        def refine(starts: list[Node] | None, _: object = None) -> None:
+            if is_crowded or torch.is_grad_enabled():
+                refine_backward(starts)
+
+        if torch_autograd.running_node() in roots:  # The pass has begun, at nodes unknown to us.
+            refine(None)
+        else:
+            hook = functools.partial(refine, roots)
+            self._handles += [root.register_prehook(hook) for root in roots if root.next_functions]
 
     def has_seen(self, node: Node) -> bool:
         return node in self._seen

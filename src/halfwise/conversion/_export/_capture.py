@@ -19,7 +19,6 @@ from halfwise.conversion import _variants
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _calls
 from halfwise.conversion._export._calls import Arguments
-from halfwise.conversion._export._encoders import zeros_at_padding
 from halfwise.conversion._export._original import (
     attributes_kept,
     evaluating,
@@ -29,6 +28,7 @@ from halfwise.conversion._export._original import (
 )
 from halfwise.conversion._export._programs import functional
 from halfwise.conversion._export._sizes import grown, tensors_in
+from halfwise.runtime import zeros_at_padding
 
 _PACKED = (
     "It takes no packed sequences. Give the layer the padded tensor, or convert the model's "
