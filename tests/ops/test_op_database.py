@@ -9,11 +9,14 @@ from pathlib import Path
 
 PRODUCT_FIRST = "The database's wrapper makes the input with a matrix product, which runs in half."
 NO_SUM = "A product that sums nothing follows its inputs, since half would gain nothing."
+HALF_SUM = "It asks for a half sum, which an integer count or an epsilon then makes float32."
 # By the op and the check that it fails.
 EXCEPTIONS = {
     "addbmm_ runs": "Stock resizes a target that is too small. One that we widen keeps its shape.",
     "bmm.triton_optimized type": NO_SUM,
     "einsum type": NO_SUM,
+    "clamp type": "A bound is an integer tensor, which half may not hold.",
+    **dict.fromkeys(["masked.mean value", "masked.normalize value"], HALF_SUM),
     "_softmax_backward_data type": "An argument names the result's type.",
     "nn.functional.linear_cross_entropy value": "The float32 loss comes from half logits.",
     "inner gradient": "A scalar's gradient is a sum of rounded products, which cancel here.",
