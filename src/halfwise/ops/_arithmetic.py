@@ -132,7 +132,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             else:
                 is_plain = not in_place and dtype in FLOATS and other in FLOATS
                 is_plain = is_plain and left.ndim and right.ndim
-                if is_plain and multiplies:
+                if is_plain and multiplies and kind is type(left):  # A weight is no gate.
                     left, right = with_half_gate(left, right)
         else:
             is_number = kind is float or kind is int
