@@ -10,7 +10,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from halfwise.ops import HALVES, refine_activations
 from halfwise.policy import Policy
 
 # Up to this many gradients are left to autograd, whose sum is then off by a rounding or two.
-FEW = 8
+FEW = 16
 
 Edge = tuple[Node, int]  # A node, and which of its op's results is meant.
 Grads = tuple[Tensor | None, ...]
@@ -36,16 +36,44 @@ def is_refined(policy: Policy) -> bool:
     return policy.dtype in HALVES and policy.accumulate != "native"
 
 
-def crowded(repeats: collections.Counter[Edge], among: Iterable[Edge]) -> set[Edge]:
-    """Return the half tensors with many readers, given each one's count beyond the first."""
-    many = {edge for edge in among if repeats[edge] >= FEW}
-    return {edge for edge in many if torch_autograd.gradient_type(*edge) in HALVES}
+class Readers:
+    """Which nodes read which, as a walk of a graph finds them."""
+
+    def __init__(self) -> None:
+        # Each node that has been met, with the reader that led to it. `None` stands for no node.
+        self.first: dict[Any, Any] = {None: None}
+        self.crowded: set[Edge] = set()  # The half tensors with many readers.
+        self._others: dict[Edge, list[Node]] = collections.defaultdict(list)
+
+    def walk(self, roots: list[Node], enters: Callable[[Node], bool] | None = None) -> list[Any]:
+        """Return the nodes behind the roots that had not been met, where `enters` allows."""
+        first, others = self.first, self._others
+        found = [node for node in dict.fromkeys(roots) if node not in first]
+        first |= dict.fromkeys(found)
+        # This is the one loop over the whole graph, so it does no more than it must.
+        for node in found:
+            for after, index in node.next_functions:
+                if after not in first:
+                    first[after] = node
+                    if enters is None or enters(after):  # type: ignore[arg-type]
+                        found.append(after)  # type: ignore[arg-type]
+                elif after is not None:
+                    (readers := others[after, index]).append(node)
+                    if len(readers) == FEW and torch_autograd.gradient_type(after, index) in HALVES:
+                        self.crowded.add((after, index))
+        return found
+
+    def of_crowded(self) -> list[Node]:
+        """Return the nodes that may read a half tensor with many readers."""
+        groups = ([self.first[edge[0]], *self._others[edge]] for edge in self.crowded)
+        return [*filter(None, dict.fromkeys(itertools.chain.from_iterable(groups)))]
 
 
-def refine_backward(roots: list[Node] | None = None) -> None:
+def refine_backward(roots: list[Node] | None = None, readers: Readers | None = None) -> None:
     """Put these hooks on what is left of the running backward pass. Call it from a prehook.
 
-    If the pass builds a graph, its activation functions get their hooks too.
+    If the pass builds a graph, its activation functions get their hooks too. `readers` saves a
+    walk, if it holds just the graph behind `roots`.
     """
     number = torch_autograd.backward_number()
     if number in _PASSES or not torch_tensors.is_ordinary():
@@ -56,31 +84,17 @@ def refine_backward(roots: list[Node] | None = None) -> None:
     torch_autograd.after_backward(sums.close)
     running = torch_autograd.running_node()
     roots = roots or torch_autograd.running_roots() or [running]
-    nodes, repeats = _walk(roots)
-    if torch.is_grad_enabled():
-        sums.handles += refine_activations(nodes)
-    if edges := crowded(repeats, repeats):
-        if roots != [running]:  # Autograd runs the newest node first, so newer ones have run.
-            latest = torch_autograd.node_number(running)
-            nodes = [node for node in nodes if torch_autograd.node_number(node) <= latest]
-        sums.hold(edges, nodes)
-
-
-def _walk(roots: list[Node]) -> tuple[list[Node], collections.Counter[Edge]]:
-    """Return the nodes of the running pass, and the edges to each beyond the first."""
-    # A pass that was given `inputs` may be a small part of a long graph.
-    is_whole = torch_autograd.writes_every_grad()
-    found: list[Any] = [*dict.fromkeys(roots)]
-    seen, repeats = {None, *found}, []
-    for node in found:
-        for after, index in node.next_functions:
-            if after not in seen:
-                seen.add(after)
-                if is_whole or _runs(after):
-                    found.append(after)
-            elif after is not None:
-                repeats.append((after, index))
-    return found, collections.Counter(repeats)
+    if readers is None or torch.is_grad_enabled() or not torch_autograd.writes_every_grad():
+        readers = Readers()
+        # A pass that was given `inputs` may be a small part of a long graph.
+        nodes = readers.walk(roots, None if torch_autograd.writes_every_grad() else _runs)
+        if torch.is_grad_enabled():
+            sums.handles += refine_activations(nodes)
+    nodes = readers.of_crowded()
+    if roots != [running]:  # Autograd runs the newest node first, so newer ones have run.
+        latest = torch_autograd.node_number(running)
+        nodes = [node for node in nodes if torch_autograd.node_number(node) <= latest]
+    sums.hold(readers.crowded, nodes)
 
 
 def _runs(node: Node) -> bool:

@@ -178,7 +178,7 @@ class PreparedBackward(Backward):
             weights, self.routine = [*self.routine.values()], {}
             for weight, node in zip(weights, nodes_of(weights), strict=True):
                 self.leaves[node] = weight
-                self._seen.add(node)
+                self._seen.setdefault(node)
                 self._arm_leaf(node, weight)
 
     def _unscale_routine(self) -> None:

@@ -16,7 +16,7 @@ from halfwise._compat import torch_autograd, torch_tensors
 from halfwise._core import tensors_in
 from halfwise.ops import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime import Edge, crowded, is_refined, refine_backward, running_backward
+from halfwise.runtime import Readers, is_refined, refine_backward, running_backward
 from halfwise.training._loss_scale import scaled, unscaled
 from halfwise.training._verdict import Norms
 
@@ -52,8 +52,8 @@ class Graph:
         self._widens = policy.dtype in HALVES
         self._looks = looks_for_float16 and self._widens
         self.refines = is_refined(policy)
-        self._seen: set[Any] = {None}
-        self._repeats: collections.Counter[Edge] = collections.Counter()
+        self._readers = Readers()
+        self._seen = self._readers.first
         self._roots: list[Node] = []
         self._expected: set[Node] = set()
         self._uses: collections.Counter[Node] | None = None
@@ -76,23 +76,12 @@ class Graph:
 
     def visit(self, nodes: Iterable[Node], takes: Callable[[Tensor], bool] | None = None) -> None:
         """Find the leaves behind these nodes, or only those that `takes` accepts."""
-        seen, roots = self._seen, list(nodes)
-        found: list[Any] = [node for node in dict.fromkeys(roots) if node not in seen]
-        seen.update(found)
+        roots = list(nodes)
         by_kind: dict[Any, list[Any]] = collections.defaultdict(list)
-        repeats = []
-        # This is the one loop over the whole graph, so it does no more than it must.
-        for node in found:
+        for node in self._readers.walk(roots):
             by_kind[type(node)].append(node)
-            for after, index in node.next_functions:
-                if after not in seen:
-                    seen.add(after)
-                    found.append(after)
-                elif after is not None:
-                    repeats.append((after, index))
-        self._repeats.update(repeats)
         if self.refines:
-            self._refine(roots, bool(crowded(self._repeats, repeats)))
+            self._refine(roots)
         self._roots += roots
         self._uses = None
         functions = [kind for kind in by_kind if issubclass(kind, torch_autograd.FunctionNode)]
@@ -111,17 +100,18 @@ class Graph:
         self.leaves |= leaves
         self._new += leaves
 
-    def _refine(self, roots: list[Node], is_crowded: bool) -> None:
-        """Have the pass refined if it turns out to need that, which takes a second walk."""
+    def _refine(self, roots: list[Node]) -> None:
+        """Have the pass refined, if it turns out to need that."""
+        readers = self._readers
 
-        def refine(starts: list[Node] | None, _: object = None) -> None:
-            if is_crowded or torch.is_grad_enabled():
-                refine_backward(starts)
+        def refine(given: tuple[Any, ...], _: object = None) -> None:
+            if readers.crowded or torch.is_grad_enabled():
+                refine_backward(*given)
 
         if torch_autograd.running_node() in roots:  # The pass has begun, at nodes unknown to us.
-            refine(None)
-        else:
-            hook = functools.partial(refine, roots)
+            refine(())
+        else:  # A later visit is for a pass inside this one, which has only some of the readers.
+            hook = functools.partial(refine, (roots, None if self._roots else readers))
             self._handles += [root.register_prehook(hook) for root in roots if root.next_functions]
 
     def has_seen(self, node: Node) -> bool:
@@ -160,7 +150,7 @@ class Graph:
                 found.add(id(weight))
                 node = get_gradient_edge(weight).node
                 self.leaves[node] = weight
-                self._seen.add(node)
+                self._seen.setdefault(node)
                 self._expected.add(node)
                 self._hook(node, self._reach)
                 self._arm_leaf(node, weight)
