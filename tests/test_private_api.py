@@ -7,12 +7,13 @@ import pkgutil
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 
 import halfwise as hw
-from halfwise._compat import MISSING, torch_optim
+from halfwise._compat import MISSING, torch_autograd, torch_optim
 
 SOURCE = Path(hw.__file__).parent
 FSDP = "torch.distributed.fsdp._fully_shard"
@@ -121,3 +122,13 @@ with pytest.raises(Exception, match="For torch.compile, halfwise needs .*_FrameA
     torch.compile(lambda x: model(x), backend="eager")(x)
 """
     without([f"torch.{path}" for path in paths.split()], program)
+
+
+def test_a_stashed_value_is_held_for_just_as_long_as_it_is_stashed():
+    value = {0}
+    reference = weakref.ref(value)
+    torch_autograd.stash("halfwise_test", value)
+    del value
+    assert reference() is not None
+    torch_autograd.stash("halfwise_test", None)
+    assert reference() is None

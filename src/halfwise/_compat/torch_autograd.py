@@ -1,5 +1,6 @@
 """The private or version-dependent parts of PyTorch's autograd."""
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from halfwise._compat._lookup import private
+from halfwise._compat._lookup import MISSING, private
 
 _get_obj_in_tls = private("torch._C._get_obj_in_tls")
 _saved_tensors_hooks_is_enabled = private("torch._C._autograd._saved_tensors_hooks_is_enabled")
@@ -127,8 +128,17 @@ def stash(key: str, value: object) -> None:
         _stash(key, value)
 
 
-_stash = private("torch._C._stash_obj_in_tls")
+def _stash(key: str, value: object) -> None:
+    if _STASH_STEALS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _stash_obj_in_tls(key, value)
+
+
+_stash_obj_in_tls = private("torch._C._stash_obj_in_tls")
 _unstash = private("torch._C._remove_obj_from_tls", lambda key: _stash(key, None))
+# PyTorch 2.11 takes no reference to what it stashes, yet drops one later. Were a release that lacks
+# this name sound after all, the extra reference would only leak a small object.
+_STASH_STEALS = "torch._C._remove_obj_from_tls" in MISSING
 is_stashed = private("torch._C._is_key_in_tls")
 
 
