@@ -186,6 +186,12 @@ def test_the_fastest_is_recommended_if_it_is_clearly_so(seconds, winner, timed):
     assert comparison.notes[0].startswith(f"Recommended: {comparison.recommended.name}.")
 
 
+@pytest.mark.parametrize(("seconds", "winner"), [(0.9, 0), (0.7, 2)])
+def test_stochastic_weights_must_gain_more(seconds, winner, timed):
+    comparison = compare(timed((1, 2, seconds))[0], policies=hw.Policy(weights="stochastic"))
+    assert comparison.recommended is comparison.rows[winner]
+
+
 def test_the_recommended_policy_is_shown_as_code(timed):
     comparison = compare(timed((3, 2, 1))[0], policies={"mine": hw.Policy(weights="master")})
     assert '\n    policy = hw.Policy("bfloat16", weights="master")\n' in str(comparison)

@@ -15,6 +15,8 @@ from halfwise.ops import HALVES
 _MOST_ERROR, _MOST_GRADIENT_ERROR = 0.05, 0.25
 # Times and errors that are within these factors of each other count as equal.
 _SAME_TIME, _SAME_ERROR = 1.05, 1.1
+# Stochastic weights must earn their place, since the error of their updates is not measured.
+_HANDICAP = 1.15
 _UNSTEADY = 1.25
 _MEASURES = {"l2": "relative L2", "kl": "KL divergences", "cosine": "cosine distances"}
 
@@ -32,6 +34,15 @@ class Score(NamedTuple):
         gradient_error = self.row.gradient_error or 0
         return self.l2_error <= _MOST_ERROR and gradient_error <= _MOST_GRADIENT_ERROR
 
+    @property
+    def rounds_updates(self) -> bool:
+        policy, trains = self.row.policy, self.row.gradient_error is not None
+        return trains and policy is not None and policy.weights == "stochastic"
+
+    @property
+    def cost(self) -> float:
+        return self.row.seconds * (_HANDICAP if self.rounds_updates else 1)
+
 
 class Conditions(NamedTuple):
     """What was measured, and where. A metric that is a function has no name."""
@@ -48,7 +59,7 @@ def advise(scores: list[Score], conditions: Conditions) -> Comparison:
     """Return the comparison of these scores, of which the first is float32's."""
     best = _best(scores)
     notes = [
-        " ".join(_recommendation(best, scores, conditions)),
+        " ".join(_recommendation(best, scores)),
         " ".join(_verdict(scores, conditions)),
         *_cautions(scores, conditions),
     ]
@@ -59,8 +70,8 @@ def advise(scores: list[Score], conditions: Conditions) -> Comparison:
 def _best(scores: list[Score]) -> Score:
     """Return the fastest that is close to float32. Among equals, return the most accurate."""
     usable = [s for s in scores if not s.row.failure and (s.is_close or s is scores[0])]
-    fastest = min((score.row.seconds for score in usable), default=0)
-    quick = [score for score in usable if score.row.seconds <= _SAME_TIME * fastest]
+    fastest = min((score.cost for score in usable), default=0)
+    quick = [score for score in usable if score.cost <= _SAME_TIME * fastest]
     if not quick or quick[0] is scores[0]:
         return scores[0]
     least = min(abs(score.row.error) for score in quick)
@@ -83,7 +94,7 @@ def _caption(conditions: Conditions) -> str:
     return f"{step} on {place}. Errors against float32 are {measure}{worst}."
 
 
-def _recommendation(best: Score, scores: list[Score], conditions: Conditions) -> Iterator[str]:
+def _recommendation(best: Score, scores: list[Score]) -> Iterator[str]:
     row, float32 = best.row, scores[0].row
     if row is float32:
         rivals = [score.row for score in scores[1:] if score.is_close and not score.row.failure]
@@ -99,7 +110,7 @@ def _recommendation(best: Score, scores: list[Score], conditions: Conditions) ->
     if not float32.failure:
         yield f"It runs at {float32.seconds / row.seconds:.2f}x float32's speed,"
         yield f"in {_share_of_memory(row, float32):.0%} of its memory."
-    if row.policy and row.policy.weights == "stochastic" and conditions.trains:
+    if best.rounds_updates:
         yield "Its updates round at random, which one step's error does not show."
 
 
