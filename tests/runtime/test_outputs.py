@@ -176,3 +176,15 @@ def test_the_field_is_saved_only_if_it_is_set(tmp_path):
     assert "outputs='float32'" in repr(policy)
     hw.Policy().save(path)
     assert "outputs" not in path.read_text()
+
+
+def test_the_loss_of_wide_logits_saves_no_second_tensor_of_their_size():
+    model, target = hw.prepare(nn.Linear(8, 4096)), torch.arange(32)
+    with hw.autocast():
+        logits, saved = model(torch.randn(32, 8)), set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add(t) or t, lambda t: t):
+            loss = F.cross_entropy(logits, target)
+    assert {t.data_ptr() for t in saved if t.shape == logits.shape} == {logits.data_ptr()}
+    exact = F.cross_entropy(logits.double(), target)
+    pairs = [(each, *torch.autograd.grad(each, logits)) for each in (loss, exact)]
+    torch.testing.assert_close(*pairs, rtol=1e-5, atol=0, check_dtype=False)

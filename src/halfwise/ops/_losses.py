@@ -8,8 +8,10 @@ from torch import Tensor
 
 from halfwise._compat import torch_tensors
 from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
-from halfwise.ops._op import implements
+from halfwise.ops._op import implements, provides
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
+
+_LEAST_WIDE = 1 << 17
 
 
 @implements(F.cross_entropy)
@@ -48,6 +50,13 @@ def cross_entropy(
     counted = classes != ignore_index
     shares = counted if weight is None else weight[classes * counted] * counted
     return losses.sum() / shares.sum()
+
+
+@provides("wide_kernel", F.cross_entropy)
+def _of_wide_logits(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A wide output layer's logits are float32, and the stock op would make two more such."""
+    is_large = type(size := input.numel()) is int and size >= _LEAST_WIDE
+    return cross_entropy(input, *args, **kwargs) if is_large else NotImplemented
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -39,13 +39,14 @@ def features(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> int:
 
 @provides("wide_product", F.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if weight.ndim != 2 or not _is_served(input, weight):
+    is_plain = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
+    if not (is_plain and _is_served(input, weight)):
         return NotImplemented
     if input.is_cuda:
         result = _OnePass.apply(input.reshape(-1, input.shape[-1]), weight)
     else:
         result = _in_two_passes(input.reshape(-1, input.shape[-1]), weight)
-    return (result if bias is None else result + bias).view(*input.shape[:-1], -1)
+    return (result if bias is None else result.add_(bias)).view(*input.shape[:-1], -1)
 
 
 @provides("wide_product", torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -61,9 +62,8 @@ def _mm(*args: Any, **kwargs: Any) -> Any:
 
 @provides("wide_product", torch.addmm, Tensor.addmm)
 def _addmm(*args: Any, **kwargs: Any) -> Any:
-    is_plain = len(args) == 3 and args[0].shape == args[2].shape[1:]
-    result = _mm(*args[1:], **kwargs) if is_plain else NotImplemented
-    return result if result is NotImplemented else result + args[0]
+    is_plain = len(args) == 3 and not kwargs and args[1].ndim == args[2].ndim == 2
+    return _linear(args[1], args[2].t(), args[0]) if is_plain else NotImplemented
 
 
 def _is_served(input: Tensor, weight: Tensor) -> bool:
