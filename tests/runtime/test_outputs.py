@@ -97,14 +97,142 @@ class Tied(Parts):
         return self.body(x) @ self.words.weight.T
 
 
+class Sampled(Parts):
+    layers = "head values blocks.1.2"
+
+    def forward(self, x):
+        h = self.blocks[0](x)
+        mean, spread = self.head(h), self.values(h).exp()
+        copy = self.blocks[1](mean + spread * torch.randn_like(mean))
+        return F.mse_loss(copy, x) + (mean**2 + spread).sum()
+
+
+class Stream(Parts):
+    layers = "head"
+
+    def forward(self, x):
+        states = [x := self.values(x)]
+        for block in self.blocks:
+            states.append(x := x + block(x))
+        return self.head(x), states[-1].float(), states[0].float()
+
+
+class Zipped(Parts):
+    layers = "head values"
+
+    def __init__(self):
+        super().__init__()
+        self.exits = [self.head, self.values]
+
+    def forward(self, x):
+        results = {}
+        for number, (block, head) in enumerate(zip(self.blocks, self.exits, strict=True)):
+            x = block(x)
+            results[number] = head(x)
+        return results
+
+
+class Reversed(Parts):
+    layers = "blocks.0.2"
+
+    def forward(self, x):
+        def as_function(block):
+            return lambda *inputs: block(*inputs)
+
+        for block in reversed(self.blocks):
+            x = checkpoint(as_function(block), x, use_reentrant=False)
+        return x
+
+
+def classify(model, x):
+    return model.last(model.body(x))
+
+
+def logged(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+class Indirect(Parts):
+    layers = "head"
+
+    @property
+    def last(self):
+        return self.get_submodule("head")
+
+    @logged
+    def forward(self, x):
+        try:
+            self.logits = classify(self, x)
+        except ValueError:
+            return None
+        return self.logits
+
+
+class Matched(Parts):
+    layers = "head values"
+
+    def forward(self, x, task="act"):
+        match task:
+            case "act":
+                results = map(self.head, [self.body(x)])
+            case _:
+                results = self.values(self.body(x))
+        return [*results]
+
+
+def similarity(left, right):
+    return left @ right.T
+
+
+class Similar(Parts):
+    layers = ""
+
+    def forward(self, x):
+        return similarity(self.body(x), self.head(x))
+
+
+class ContrastiveLoss(nn.Module):
+    def forward(self, z):
+        return similarity(z, z).logsumexp(-1).mean()
+
+
+class Contrastive(Parts):
+    layers = "blocks.0.2 loss"
+
+    def __init__(self):
+        super().__init__()
+        self.loss = ContrastiveLoss()
+
+    def forward(self, x):
+        z = self.blocks[0](x)
+        return self.loss(z), z
+
+
+class Words(nn.Embedding):
+    def attend(self, h):
+        return F.linear(h, self.weight)
+
+
+class Attending(Parts):
+    layers = ""
+
+    def __init__(self):
+        super().__init__()
+        self.words = Words(8, 8)
+
+    def forward(self, x):
+        return self.words.attend(self.body(x))
+
+
 def paths(model):
     found = output_layers(model)
     return {path for path, module in model.named_modules() if module in found}
 
 
-@pytest.mark.parametrize(
-    "kind", [FirstRegistered, ActorCritic, Derived, ManyHeads, Variational, Indexed, Listed, Tied]
-)
+@pytest.mark.parametrize("kind", [*Parts.__subclasses__(), Derived])
 def test_the_layers_that_give_the_results(kind, half):
     model, hidden = kind(), []
     assert paths(model) == {*kind.layers.split(" ")}
