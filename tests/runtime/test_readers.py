@@ -114,6 +114,28 @@ def test_every_way_to_take_a_gradient(way, half):
     assert_whole(gradient(way, loss_of, half), half)
 
 
+def batched_grad(function, x):
+    return torch.autograd.grad(
+        function(x.requires_grad_()), x, torch.ones(3), is_grads_batched=True
+    )[0]
+
+
+TRANSFORMS = {
+    "grad": lambda function, x: torch.func.grad(function)(x),
+    "per sample": lambda function, x: torch.vmap(torch.func.grad(function))(x.expand(3, 1, 2)),
+    "jacrev": lambda function, x: torch.func.jacrev(function)(x),
+    "vjp": lambda function, x: torch.func.vjp(function, x)[1](torch.ones(()))[0],
+    "batched": batched_grad,
+}
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_under_a_transform(transform, is_prepared, half):
+    model = prepared(Model(), half)[0] if is_prepared else hw.autocast(half)(Model().forward)
+    assert_whole(TRANSFORMS[transform](model, torch.ones(1, 2)), half)
+
+
 @pytest.mark.parametrize("way", ["optimizer.backward", "block, backward"])
 @pytest.mark.parametrize("read", READS)
 def test_every_kind_of_reader(read, way, half):

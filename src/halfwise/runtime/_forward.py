@@ -30,6 +30,8 @@ from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._handle import Handle
 from halfwise.runtime._large_weights import holders_of_large_weights
 from halfwise.runtime._mode import Mode, current_mode, current_scope, entered, outside_policy
+from halfwise.runtime._readers import is_transformed
+from halfwise.runtime._results import expect_backward
 from halfwise.runtime._scope import OUTPUT_LAYER, Rules, Scope
 
 _count_modes, _mode_at = torch_dispatch.count_function_modes, torch_dispatch.function_mode_at
@@ -76,7 +78,9 @@ class ModelRules(Rules):
         root = self.root()
         is_compiled, module = module is None, root if module is None else module
         if module is None or not torch_tensors.is_ordinary():
-            return None
+            # The watcher does not follow a `torch.func` transform, whose gradients need care too.
+            is_refined = self.refines and wants_gradient and not is_compiled
+            return expect_backward if is_refined and is_transformed() else None
         # Training changes every version, so there a loss that is not finite asks for the check.
         is_due = self.checked_at is None or (module is root and not wants_gradient)
         if is_due and root is not None and self.policy.dtype == torch.float16:

@@ -36,6 +36,11 @@ def is_refined(policy: Policy) -> bool:
     return policy.dtype in HALVES and policy.accumulate != "native"
 
 
+def is_transformed() -> bool:
+    """Tell whether a `torch.func` transform is running, in eager mode."""
+    return not torch.compiler.is_compiling() and torch_tensors.is_transforming()
+
+
 class Readers:
     """Which nodes read which, as a walk of a graph finds them."""
 
@@ -76,7 +81,8 @@ def refine_backward(roots: list[Node] | None = None, readers: Readers | None = N
     walk, if it holds just the graph behind `roots`.
     """
     number = torch_autograd.backward_number()
-    if number in _PASSES or not torch_tensors.is_ordinary():
+    is_plain = torch_tensors.is_ordinary()
+    if number in _PASSES or not (is_plain or is_transformed()):
         return
     sums = _Sums()
     if _PASSES.setdefault(number, sums) is not sums:  # Another device's thread came first.
@@ -88,7 +94,7 @@ def refine_backward(roots: list[Node] | None = None, readers: Readers | None = N
         readers = Readers()
         # A pass that was given `inputs` may be a small part of a long graph.
         nodes = readers.walk(roots, None if torch_autograd.writes_every_grad() else _runs)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and is_plain:
             sums.handles += refine_activations(nodes)
     nodes = readers.of_crowded()
     if roots != [running]:  # Autograd runs the newest node first, so newer ones have run.
@@ -172,11 +178,12 @@ class _Sum:
     def take(self, grad: Tensor | None) -> Tensor | None:
         """Take one reader's gradient, and return what autograd is to have in its place."""
         self._waiting -= 1
-        if grad is None or grad.dtype not in HALVES or not torch_tensors.is_ordinary(grad):
+        if grad is None or grad.dtype not in HALVES or not _is_dense(grad):
             # A hook may not put a tensor in place of `None`, so the sum goes in the first
             # reader's zeros, if autograd still holds those.
             zeros = None if self._waiting or grad is not None else self._zeros
-            if zeros is not None and torch_tensors.is_held_elsewhere(zeros):
+            is_plain = zeros is not None and torch_tensors.is_ordinary(zeros, self.value)
+            if zeros is not None and is_plain and torch_tensors.is_held_elsewhere(zeros):
                 zeros.copy_(self.finish(zeros))
             return grad
         if self.value is None:
@@ -188,7 +195,7 @@ class _Sum:
         if not self._waiting:
             return self.finish(grad)
         self._follow_stream(grad)
-        self.value.add_(grad)
+        self.value = _add(self.value, grad)
         return None
 
     def finish(self, grad: Tensor) -> Tensor:
@@ -196,7 +203,7 @@ class _Sum:
         self._follow_stream(grad)
         value, self.value, self._zeros = self.value, None, None
         assert value is not None
-        return value.add_(grad).to(grad.dtype)
+        return _add(value, grad).to(grad.dtype)
 
     def _follow_stream(self, grad: Tensor) -> None:
         """Each reader's backward runs on the stream that its forward did."""
@@ -205,6 +212,15 @@ class _Sum:
                 stream.wait_stream(self._stream)
                 self.value.record_stream(stream)
             self._stream = stream
+
+
+def _is_dense(grad: Tensor) -> bool:
+    return type(grad) is Tensor and grad.layout is torch.strided and not grad.is_nested
+
+
+def _add(total: Tensor, grad: Tensor) -> Tensor:
+    """Under `vmap`, a gradient may have a dimension that the sum so far lacks."""
+    return total.add_(grad) if torch_tensors.is_ordinary(grad) else total + grad
 
 
 def _depth(readers: list[Node]) -> int:
