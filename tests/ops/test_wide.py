@@ -121,3 +121,9 @@ def test_a_fixed_filter_follows_its_input(frozen, half, device):
         assert F.conv2d(image, nn.Parameter(window.clone()), groups=3).dtype == half
         found = variance(image, window)
     assert error(found, variance(image.double(), window.double())) < 0.02
+
+
+def test_a_strict_program_keeps_its_half_layers(device):
+    x, weight = torch.ones(2, 1, 1), torch.ones(1, 1, 1)
+    with hw.autocast(hw.Policy(strict=True)):
+        assert F.linear(x, weight[0]).dtype == F.conv1d(x, weight).dtype == torch.bfloat16

@@ -159,7 +159,9 @@ def _default_rule(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str | N
         return "float32"
     if not is_outer_product(op, args, kwargs, floats):
         return None
-    return "float32" if op.name in _LAYERS else "follow"
+    if op.name not in _LAYERS:
+        return "follow"
+    return None if op.is_narrow else "float32"
 
 
 @provides("rule_for", _CONVOLUTIONS)
@@ -174,7 +176,7 @@ def _convolution_rule(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> str
     is_outer = weight.numel() == weight.shape[0] and "transpose" not in op.name
     is_fixed = not (weight.requires_grad or torch_tensors.is_transforming())
     is_wide = (args[0] if args else kwargs["input"]).dtype == torch.float32
-    return "float32" if is_wide and (is_outer or is_fixed) else None
+    return "float32" if is_wide and (is_outer or is_fixed) and not op.is_narrow else None
 
 
 def is_outer_product(op: Op, args: Args, kwargs: Kwargs, floats: list[Tensor]) -> bool:
