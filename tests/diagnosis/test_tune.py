@@ -341,7 +341,7 @@ def test_each_example_has_its_own_target():
 
 
 def test_a_layer_whose_input_is_too_large_is_not_made_wide():
-    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 4))
     assert hw.tune(model, [(1e4 * torch.randn(4, 16),)]).modules == {"0": "float32"}
 
 

@@ -26,7 +26,7 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch):
         logits = self.network(batch[0])
-        self.types.append((logits @ logits.T).dtype)
+        self.types.append(logits.dtype)
         return F.cross_entropy(logits, batch[1])
 
     def validation_step(self, batch):
@@ -55,7 +55,7 @@ def fit(model, policy, data=None, path=None, **options):
 def test_it_follows_float32_with_clipping_and_accumulation(policy, clipping):
     options = {"gradient_clip_algorithm": clipping, "accumulate_grad_batches": 2}
     options["gradient_clip_val"] = 0.3 if clipping == "norm" else 0.02
-    ours, exact = Classifier(), Classifier()
+    ours, exact, policy = Classifier(), Classifier(), policy.replace(outputs="half")
     trainers = fit(ours, policy, **options), fit(exact, None, **options)
     assert ours.types == [policy.dtype] * 8
     assert_follows(ours, exact, Classifier(), policy)
@@ -105,7 +105,9 @@ def test_resuming_is_exact(policy):
 
 
 def test_prediction_without_training_and_module_rules():
-    policy = hw.Policy("float16", weights="master", modules={"network.3": "float32"})
+    policy = hw.Policy(
+        "float16", weights="master", modules={"network.3": "float32"}, outputs="half"
+    )
     model = Classifier()
     ours = torch.cat(quiet_lightning(policy).predict(model, loader()))
     exact = torch.cat(quiet_lightning(None).predict(Classifier(), loader()))
@@ -227,7 +229,7 @@ def test_an_overridden_backward_runs_or_is_refused():
             loss.backward()
 
     model = Custom()
-    fit(model, "bfloat16", loader(1))
+    fit(model, hw.Policy(outputs="half"), loader(1))
     assert model.types == [torch.bfloat16, "backward"]
     with pytest.raises(hw.PrecisionError, match=r"Custom overrides backward.*on_after_backward"):
         fit(Custom(), "float16")

@@ -192,7 +192,7 @@ def test_each_policy_gets_its_own_graph(way):
 def test_blocks_that_are_compiled_apart_keep_their_own_rules(is_prepared):
     model = nn.ModuleList(Block() for _ in range(4))
     model.forward = lambda x: [block(x).dtype for block in model]
-    policy = hw.Policy("float16", modules={"2.linear": "float32"})
+    policy = hw.Policy("float16", modules={"2.linear": "float32"}, outputs="half")
     if is_prepared:
         hw.prepare(model, policy=policy)
     for block in model:

@@ -63,7 +63,7 @@ class _Archive(io.BufferedReader):
 
     is_opening = True
 
-    def read_example_file(self, size: int | None = -1) -> bytes:
+    def read(self, size: int | None = -1) -> bytes:
         if self.is_opening and size and size > MAX_INDEX_BYTES:
             raise ValueError(_TOO_MANY)
         return super().read(size)
