@@ -95,7 +95,7 @@ onload = () => {
   found.spill = [big, phone, unsafe].map(spill);
   found.phoneTrack = box(".hw-track", phone).width > 280;
   found.injected = Boolean(top.hit || unsafe.images.length || notebook.images.length);
-  found.name = unsafe.querySelector("dd").textContent;
+  found.name = unsafe.querySelector("dd code").textContent;
   found.ink = frames[3].getComputedStyle(notebook.querySelector(".hw-message")).color;
   found.outside = frames[3].getComputedStyle(notebook.querySelector("i")).position;
   seen.textContent = JSON.stringify(found);
