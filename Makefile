@@ -61,7 +61,7 @@ compare: $(HAS_DEV) ## compare results, bit for bit, with the last release or AR
 bench: $(HAS_BENCH) ## measure speed and memory against stock PyTorch
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-bench-models: $(HAS_BENCH) ## time whole steps of seven models; ARGS=--quick compiles nothing
+bench-models: $(HAS_BENCH) ## time whole steps of eight models; ARGS=--quick compiles nothing
 	$(BIN)/python benchmarks/whole_steps.py $(ARGS)
 
 bench-host: $(HAS_BENCH) ## time steps that are all Python and dispatch, as a waiting GPU sees them

@@ -31,6 +31,22 @@ def gpt2(batch: int = 4, length: int = 128, is_pretrained: bool = True) -> Task:
     return model.train(), loss_of
 
 
+def llama(batch: int = 4, length: int = 128, layers: int = 8, width: int = 576) -> Task:
+    """SmolLM2-135M's shape, with 8 of its 30 layers."""
+    config = transformers.LlamaConfig(
+        vocab_size=49_152,
+        hidden_size=width,
+        intermediate_size=width * 8 // 3,
+        num_hidden_layers=layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    tokens = torch.randint(config.vocab_size, (batch, length))
+    return model, lambda model: model(tokens, labels=tokens, use_cache=False).loss
+
+
 def bert(batch: int = 4) -> Task:
     model = transformers.BertForMaskedLM(transformers.BertConfig())
     tokens = torch.randint(1000, 30_522, (batch, 128))
@@ -121,6 +137,7 @@ def recommender(batch: int = 4096) -> Task:
 
 MODELS: dict[str, Callable[[], Task]] = {
     "distilgpt2": gpt2,
+    "Llama": llama,
     "BERT": bert,
     "ViT": vit,
     "ResNet-18": resnet,  # Channels-last is the faster layout for autocast.

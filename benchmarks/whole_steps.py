@@ -1,4 +1,4 @@
-"""A training step of seven models in bfloat16: time, peak memory, and the share of products."""
+"""A training step of eight models in bfloat16: time, peak memory, and the share of products."""
 
 import argparse
 import copy
