@@ -1,6 +1,8 @@
 """Policies under `torch.compile`."""
 
+import collections
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
+from halfwise._core import tensors_in
 
 WAYS = ["prepared", "prepared, in a function", "autocast inside", "autocast outside"]
 
@@ -127,6 +130,43 @@ def test_gpt2():
     expected = results(lambda: model(x, labels=x).loss, model)
     assert error(actual[1:], exact[1:]) < 1.5 * error(expected[1:], exact[1:])
     assert abs(actual[0] / exact[0] - 1) < 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    logits: torch.Tensor
+    states: tuple
+
+
+def model_output():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    return lambda y: outputs.CausalLMOutput(logits=y, hidden_states=(y, y))
+
+
+Pair = collections.namedtuple("Pair", "logits count")
+CONTAINERS = {
+    "dict": lambda: lambda y: {"logits": y, "more": [y, None]},
+    "OrderedDict": lambda: lambda y: collections.OrderedDict(logits=y),
+    "tuple": lambda: lambda y: (y, [y], 1),
+    "namedtuple": lambda: lambda y: Pair(y, 1),
+    "dataclass": lambda: lambda y: Record(y, (y,)),
+    "ModelOutput": model_output,
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_compiled_caller_gets_float32_results_in_any_container(name):
+    pack = CONTAINERS[name]()
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return pack(super().forward(x))
+
+    model, x = hw.prepare(Model(4, 4), policy=hw.Policy(outputs="half")), torch.randn(2, 4)
+    actual, expected = compiled(lambda x: model(x))(x), model(x)
+    assert type(actual) is type(expected)
+    assert {tensor.dtype for tensor in tensors_in(actual)} == {torch.float32}
+    torch.testing.assert_close(tensors_in(actual), tensors_in(expected))
 
 
 ROWS = torch.zeros(5000, dtype=torch.long)

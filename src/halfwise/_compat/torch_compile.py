@@ -21,6 +21,9 @@ _Action, _Strategy, _set_strategy = (
     for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
 )
 
+# Whether Dynamo can list the attributes of an object that the traced code has made.
+TRACES_ATTRIBUTES = bool(torch.__version__ >= "2.13")
+
 
 # Marking functions
 
