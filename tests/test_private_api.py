@@ -101,8 +101,9 @@ assert len(hw._compat.MISSING) > 40
 with pytest.raises(RuntimeError, match="halfwise needs torch._.*Upgrade halfwise"):
     hw.prepare(torch.nn.Linear(2, 2))
 """
-    # PyTorch itself cannot look up an op without `torch._ops`.
-    without({p for p in paths if not p.startswith("torch._ops.")}, program)
+    # PyTorch itself cannot look up an op, or define one, without these.
+    needed = "torch._ops.", "torch._C._dispatch_has_kernel"
+    without({p for p in paths if not p.startswith(needed)}, program)
 
 
 def test_a_missing_name_costs_only_its_own_feature():

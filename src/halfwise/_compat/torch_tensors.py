@@ -1,6 +1,7 @@
 """The private or version-dependent parts of PyTorch's tensors."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,14 @@ _is_key_included = private("torch._C._dispatch_tls_is_dispatch_key_included")
 _is_alias_of = private("torch._C._is_alias_of", lambda tensor, other: tensor is other)
 _BEFORE_DISPATCH = private("torch._C.DispatchKey.PreDispatch", needed_by="a policy")
 _PLAIN = frozenset({Tensor, nn.Parameter})
+_compilation = private("torch._guards.CompileContext.try_get", lambda: None)
+# What a tracer puts in place of a plain tensor.
+TRACED_TYPES = frozenset(
+    {
+        private("torch._subclasses.fake_tensor.FakeTensor"),
+        private("torch._subclasses.functional_tensor.FunctionalTensor"),
+    }
+)
 
 
 def is_ordinary(*tensors: Tensor | None) -> bool:
@@ -38,6 +47,21 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
     return True
 
 
+def is_compiled(*tensors: Tensor | None) -> bool:
+    """Tell whether these stand for dense tensors in a graph that may hold `halfwise::` ops.
+
+    That is a graph of `torch.compile`, outside any transform. An exported one must run without us.
+    """
+    if torch.compiler.is_dynamo_compiling() or _compilation() is None:
+        return False
+    if torch.compiler.is_exporting() or is_transforming() or forward_ad._current_level >= 0:
+        return False
+    return all(
+        t is None or (type(t) in TRACED_TYPES and t.layout is torch.strided and not t.is_nested)
+        for t in tensors
+    )
+
+
 def is_watched() -> bool:
     """Tell whether a dispatch mode, a tracer or a transform has to see each ATen op."""
     return bool(
@@ -48,6 +72,15 @@ def is_watched() -> bool:
         or _is_key_included(_BEFORE_DISPATCH)
         or torch.compiler.is_compiling()
     )
+
+
+def likely_size(tensor: Tensor) -> int:
+    """Return the number of elements, to choose a kernel by. A dynamic shape gives its first value.
+
+    Comparing the symbolic size itself would compile the graph again on each side of the threshold.
+    """
+    size: Any = tensor.numel()
+    return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None) or 0
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

@@ -26,8 +26,9 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     """`F.cross_entropy` of half logits and class indices, in float32; else `NotImplemented`."""
+    tensors = input, target, weight
     if not (
-        torch_tensors.is_ordinary(input, target, weight)
+        (torch_tensors.is_ordinary(*tensors) or torch_tensors.is_compiled(*tensors))
         and input.dim() >= 2
         and input.numel()
         and target.dtype == torch.int64
@@ -55,7 +56,7 @@ def cross_entropy(
 @provides("wide_kernel", F.cross_entropy)
 def _of_wide_logits(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A wide output layer's logits are float32, and the stock op would make two more such."""
-    is_large = type(size := input.numel()) is int and size >= _LEAST_WIDE
+    is_large = torch_tensors.likely_size(input) >= _LEAST_WIDE
     return cross_entropy(input, *args, **kwargs) if is_large else NotImplemented
 
 

@@ -12,7 +12,9 @@ from halfwise.ops._floats import float_tensors, widest
 
 def needs_rerun(*grads: Tensor | None) -> bool:
     """Tell whether a backward pass that was given these has to be made of PyTorch ops."""
-    return torch.is_grad_enabled() or not torch_tensors.is_ordinary(*grads)
+    return torch.is_grad_enabled() or not (
+        torch_tensors.is_ordinary(*grads) or torch_tensors.is_compiled(*grads)
+    )
 
 
 def counted(kernel: Callable[..., Any], formula: Callable[..., Any], *arguments: Any) -> Any:

@@ -12,13 +12,18 @@ from torch import Tensor
 from halfwise._core import type_name
 from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
+from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty
-from halfwise.kernels._observe import observed
-from halfwise.kernels._tensors import TYPE_CODES, addressable
+from halfwise.kernels._tensors import TYPE_CODES, addressable, working_type
 from halfwise.kernels.cross_entropy import reference
 
 
-@observed
+def _fake_forward(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    rows, dtype = logits.shape[0], working_type(logits.dtype)
+    return logits.new_empty(rows, dtype=dtype), logits.new_empty((rows, 3), dtype=dtype)
+
+
+@graph_op(_fake_forward)
 def cross_entropy_forward(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float
 ) -> tuple[Tensor, Tensor]:
@@ -37,7 +42,7 @@ def cross_entropy_forward(
     return reference.forward(*inputs)
 
 
-@observed
+@graph_op(lambda grad_losses, logits, *_: logits.new_empty(logits.shape))
 def cross_entropy_backward(
     grad_losses: Tensor,
     logits: Tensor,
