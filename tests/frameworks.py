@@ -46,6 +46,15 @@ def language_model(dropout=0.0):
     return GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
 
 
+def llama(**changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 88}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes | counts | changes)).eval()
+
+
 def examples():
     """Rows that count upwards, with unequal numbers of labels so that their weighting shows."""
     ids = (torch.arange(24)[:, None] + torch.arange(11)) % VOCABULARY

@@ -1,4 +1,4 @@
-// The norms of a half tensor that is dense and not empty.
+// The norms of a half tensor that is dense and not empty. That of a `RowNorm` may be float32.
 #pragma once
 
 #include "kernels.h"

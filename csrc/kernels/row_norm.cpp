@@ -239,14 +239,14 @@ class Rows {
 }  // namespace
 
 void row_norm_forward(const RowNorm& norm, const float* bias, double eps, void* out, int threads) {
-  with_half(norm.type, [&](auto zero) {
+  with_type(norm.type, [&](auto zero) {
     using T = decltype(zero);
     Rows<T>(norm, threads).forward(bias, float(eps), static_cast<T*>(out));
   });
 }
 
 void row_norm_backward(const RowNorm& norm, const void* grad, const NormGrads& out, int threads) {
-  with_half(norm.type, [&](auto zero) {
+  with_type(norm.type, [&](auto zero) {
     using T = decltype(zero);
     Rows<T>(norm, threads).backward(static_cast<const T*>(grad), out);
   });

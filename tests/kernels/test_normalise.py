@@ -230,6 +230,16 @@ def test_tensors_without_values(context):
         assert [t is None or t.shape for t in actual] == [t is None or t.shape for t in expected]
 
 
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("shape", [(130, 5), (130, 65), (3, 8193)])
+def test_rows_may_be_float32(shape, centred, backend):
+    given = make(rows(shape, centred), torch.float32)
+    for found, wanted in zip(run(*given), exact(*given), strict=True):
+        if found is not None:
+            assert found.dtype == torch.float32
+            assert roundings(found, wanted) < 16
+
+
 def test_bad_arguments(any_kernels):
     x, plan = torch.randn(4, 6, 5).half(), ChannelNorm(2, True, EPS)
     running = torch.ones(6), torch.ones(6)

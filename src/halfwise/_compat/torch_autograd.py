@@ -166,7 +166,9 @@ def slice_of(node: Any) -> tuple[int, int, int] | None:
 
 
 def saved_input(node: Any) -> Tensor | None:
-    """Return the input that a stock node saved, unless a hook holds it: some unpack only once."""
+    """Return the input that a node saved, unless a hook holds it: some unpack only once."""
+    if isinstance(node, FunctionNode):
+        return None if node._raw_saved_tensors[0].unpack_hook else node.saved_tensors[0]
     return None if node._raw_saved_self.unpack_hook else node._saved_self
 
 
@@ -211,6 +213,11 @@ top_saved_tensor_hooks: Callable[[], Hooks | None] = functools.partial(
 )
 
 
+def recomputes(hooks: Hooks) -> bool:
+    """Tell whether these are a checkpoint's, in its forward pass or in its recomputation."""
+    return getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 def open_checkpoints() -> list[Any]:
     """Return the frames of the non-reentrant checkpoints whose forward pass is running.
 
@@ -223,8 +230,9 @@ def open_checkpoints() -> list[Any]:
     for hooks in reversed(stack):
         _push_saved_tensors_default_hooks(*hooks)
     frames = []
-    for pack, _ in stack:
-        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+    for hooks in stack:
+        if recomputes(hooks):
+            pack = hooks[0]
             cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
             if "frame" in cells:
                 frames.append(cells["frame"].cell_contents)

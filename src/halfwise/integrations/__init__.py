@@ -6,6 +6,7 @@ Each framework is imported when its name here is first used.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from halfwise.integrations import _transformers_norms as _transformers_norms
 from halfwise.integrations._transformers_models import LanguageLoss as LanguageLoss
 
 __all__ = ["LightningPrecision", "prepare_accelerator", "prepare_trainer"]

@@ -18,6 +18,7 @@ from halfwise.ops._floats import (
     map_call,
     widest,
 )
+from halfwise.ops._gated import forget_source
 from halfwise.ops._gather import as_index, take as take_along
 from halfwise.ops._handlers import General, Handler, Settings
 from halfwise.ops._huge_pages import LARGE, cast_gradient, converted
@@ -37,7 +38,8 @@ for _module in pkgutil.iter_modules(__path__):
 __all__ = [
     "FLOATS", "HALVES", "LARGE", "General", "Handler", "Op", "Settings", "as_index",
     "beyond_length", "cast_gradient", "chance_for", "converted", "cpu_multiplies", "describe",
-    "finite_mask", "float_tensors", "half_type", "handler_for", "is_outer_product", "map_call",
+    "finite_mask", "float_tensors", "forget_source",
+    "half_type", "handler_for", "is_outer_product", "map_call",
     "refine_activations", "take_along", "tempered_log_softmax", "tempered_softmax", "warn_native",
     "widest",
 ]  # fmt: skip

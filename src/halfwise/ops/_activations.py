@@ -19,6 +19,7 @@ from torch.autograd.graph import Node
 from halfwise._compat import torch_autograd, torch_tensors
 from halfwise.kernels.gelu import gelu as gelu_kernel
 from halfwise.ops._floats import HALVES, wants_gradient
+from halfwise.ops._gated import note_source
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Op, implements, provides
 from halfwise.ops._rerun import needs_rerun, rerun_gradients
@@ -44,12 +45,15 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, parts: _Parts, original: Tensor | None) -> Tensor:
         ctx.parts = parts
+        result = parts.result(input)
         if original is None:
+            ctx.activation = parts.result
             ctx.save_for_backward(input)
+            note_source(result, parts.result, input)
         else:
             ctx.save_for_backward(original)
             ctx.mark_dirty(input)
-        return parts.result(input)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

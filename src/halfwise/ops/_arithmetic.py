@@ -11,6 +11,7 @@ from torch import Tensor
 from halfwise._compat import torch_tensors
 from halfwise.ops._constants import blurs, loses_constant, rule_for_constants
 from halfwise.ops._floats import FLOATS, HALVES, cast, half_type, has_wide_integers
+from halfwise.ops._gated import gated_product
 from halfwise.ops._gates import with_half_gate
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Floats, Op, describe, provides
@@ -119,7 +120,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             if multiplies and isinstance(left, Tensor) and isinstance(args[1], Tensor):
                 args = with_half_gate(*args)
             return otherwise(args, kwargs, context)
-        dtype, kind = left.dtype, type(right := args[1])
+        dtype, kind, may_be_gated = left.dtype, type(right := args[1]), False
         if kind in _PLAIN:
             # A tensor with no dimensions counts as a number, which may not fit.
             if (other := right.dtype) is dtype:
@@ -129,6 +130,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
                     and (dtype in HALVES if left is right else dtype is torch.float16)
                     and _is_square(left, right)
                 )
+                may_be_gated = multiplies and dtype in HALVES and left.requires_grad
             else:
                 is_plain = not in_place and dtype in FLOATS and other in FLOATS
                 is_plain = is_plain and left.ndim and right.ndim
@@ -139,7 +141,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             is_plain = is_number and (dtype not in HALVES or _is_plain(name, right, dtype))
         if is_plain:
             try:
-                return func(left, right)
+                return gated_product(func, left, right) if may_be_gated else func(left, right)
             except RuntimeError:  # A sparse kernel may lack the half type.
                 pass
         return otherwise(args, kwargs, context)

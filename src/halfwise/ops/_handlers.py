@@ -50,11 +50,27 @@ class Settings(NamedTuple):
     wide_up_to: float = 0  # in an output layer, the most features of a half product that is wide
 
 
+class Shared(Protocol):
+    """A set of tensors, by id."""
+
+    def __contains__(self, key: object, /) -> bool: ...
+
+    def offer(self, tensor: Tensor) -> None:
+        """Add a tensor that has just been made."""
+
+    def read(self, tensor: Tensor, half: torch.dtype) -> Tensor:
+        """Return the cast of one that was offered."""
+
+
 class Context(Protocol):
     """What a handler asks of the runtime."""
 
     # For each weight, by id, that half ops read just once in a pass: see `note_read`.
     read_once: dict[int, int]
+
+    @property
+    def shared(self) -> Shared:
+        """The tensors whose readers share one cast."""
 
     def note_read(self, weight: Tensor, most_inputs: int) -> None:
         """Note that torch's autocast can cast this weight, for inputs with fewer elements."""

@@ -112,6 +112,8 @@ class Formulas:
             return x * rstd, rstd
         shape = [1 if dim in dims else size for dim, size in enumerate(self._view)]
         rstd = rstd.reshape(shape)
+        if input.dtype == torch.float32:  # Then `x` is no copy.
+            x = x.clone()
         return (x if mean is None else x.sub_(mean.reshape(shape))).mul_(rstd), rstd
 
     def _wide(self, tensor: Tensor) -> Tensor:

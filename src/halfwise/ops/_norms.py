@@ -13,9 +13,11 @@ from torch import Tensor
 from halfwise._compat import torch_tensors
 from halfwise.kernels.normalise import ChannelNorm, RowNorm
 from halfwise.kernels.transpose import layout_of
-from halfwise.ops._floats import HALVES
+from halfwise.ops._floats import HALVES, half_type
+from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._normalise import normalise, repeated
 from halfwise.ops._op import Op, implements, provides
+from halfwise.ops._shortcuts import plain_rule
 from halfwise.policy import Args, Kwargs
 
 _PARAMETER_TYPES = HALVES | {torch.float32}
@@ -36,20 +38,24 @@ def layer_norm(
     options = _row_options(normalized_shape, True, eps)
     if (result := repeated(options, input, weight, bias, None, None)) is not None:
         return result
-    if not _serves_rows(input, normalized_shape, eps, weight, bias):
+    if input.dtype not in HALVES or not _serves_rows(input, normalized_shape, eps, weight, bias):
         return NotImplemented
     plan = RowNorm(tuple(normalized_shape), True, eps)
     return normalise(plan, input.contiguous(), weight, bias, None, options)
 
 
 @implements(F.rms_norm, torch.rms_norm)
-def rms_norm(
+def rms_norm(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`F.rms_norm` and `torch.rms_norm`."""
+    return _rms_norm(input, *args, **kwargs) if input.dtype in HALVES else NotImplemented
+
+
+def _rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Any:
-    """`F.rms_norm` and `torch.rms_norm`."""
     eps = _RMS_EPS if eps is None else eps
     options = _row_options(normalized_shape, False, eps)
     if (result := repeated(options, input, weight, None, None, None)) is not None:
@@ -59,6 +65,32 @@ def rms_norm(
     plan = RowNorm(tuple(normalized_shape), False, eps)
     out = normalise(plan, input.contiguous(), weight, None, None, options)
     return out.contiguous(memory_format=layout_of(input)) if input.is_cpu else out
+
+
+@provides("wide_kernel", F.rms_norm, torch.rms_norm)
+@provides("unrounded_kernel", F.rms_norm, torch.rms_norm)
+def _float32_rms_norm(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only on CUDA is the stock op fused. Elsewhere it saves two tensors of the input's size."""
+    if input.dtype is not torch.float32 or input.is_cuda or not half_type(input):
+        return NotImplemented
+    return _rms_norm(input, *args, **kwargs)
+
+
+@provides("handler", F.rms_norm, torch.rms_norm)
+def _rms_handler(op: Op, general: General, otherwise: Handler) -> Handler:
+    """Several projections usually read the norm of a float32 stream, and can share one cast."""
+    is_plain = plain_rule(general) == "follow"
+
+    def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
+        is_wide = is_plain and args and args[0].dtype is torch.float32
+        result = _float32_rms_norm(*args, **kwargs) if is_wide else NotImplemented
+        if result is NotImplemented:
+            result = otherwise(args, kwargs, context)
+        if torch.is_grad_enabled() and result.dtype is torch.float32:
+            context.shared.offer(result)
+        return result
+
+    return handler
 
 
 @implements(F.group_norm, torch.group_norm)
@@ -177,7 +209,7 @@ def _row_options(shape: Any, centred: bool, eps: Any) -> Any:
 
 
 def _serves(input: Tensor, shape: Any, eps: Any, parameters: Sequence[Tensor | None]) -> bool:
-    if input.dtype not in HALVES or input.numel() < 2 or not isinstance(eps, float | int):
+    if input.numel() < 2 or not isinstance(eps, float | int):
         return False
     device = input.device
     for p in parameters:
@@ -201,6 +233,7 @@ def _serves_rows(input: Tensor, shape: Any, eps: Any, *parameters: Tensor | None
 def _serves_channels(input: Tensor, eps: Any, *parameters: Tensor | None) -> bool:
     return (
         torch_tensors.is_ordinary(input, *parameters)
+        and input.dtype in HALVES
         and input.dim() >= 2
         and _serves(input, (input.shape[1],), eps, parameters)
     )

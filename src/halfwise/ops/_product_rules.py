@@ -55,6 +55,8 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
                 and not (first and type(args[0]) is not nn.Parameter)
                 and not (is_convolution and most != _ANY_SIZE and _may_be_unsound(left, args[3:4]))
             ):
+                if context.shared and id(left) in context.shared:
+                    args = with_shared_input(args, context)
                 try:
                     return func(*args)
                 except RuntimeError:  # Autocast leaves float64 alone, and is off in an island.
@@ -99,7 +101,14 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             if (right := context.narrow(right, half, keeps)) is None:
                 return otherwise(args, kwargs, context)
             args = (*args[: first + 1], right, *args[first + 2 :])
+        if context.shared and id(left) in context.shared:
+            args = with_shared_input(args, context)
         return func(*args)
+
+    def with_shared_input(args: Args, context: Context) -> Args:
+        if (half := half_type(args[first])) is None:
+            return args
+        return *args[:first], context.shared.read(args[first], half), *args[first + 1 :]
 
     return handler
 

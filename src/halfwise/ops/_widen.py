@@ -87,7 +87,7 @@ class _SaveNarrow(torch.autograd.graph.saved_tensors_hooks):
     """
 
     def __init__(self, copies: list[tuple[Tensor, Tensor]]) -> None:
-        save, load = torch_autograd.top_saved_tensor_hooks() or (_save, _load)
+        save, load = hooks_in_force()
         # The graph keeps both hooks alive, so they may hold no tensor once the op has run.
         self._by_address = by_address = {
             copy.untyped_storage().data_ptr(): (original, copy)
@@ -123,6 +123,11 @@ class _SaveNarrow(torch.autograd.graph.saved_tensors_hooks):
     def __exit__(self, *exception: object) -> None:
         self._by_address.clear()
         super().__exit__(*exception)
+
+
+def hooks_in_force() -> torch_autograd.Hooks:
+    """Return the hooks that save and load a tensor now, or a pair that acts as autograd would."""
+    return torch_autograd.top_saved_tensor_hooks() or (_save, _load)
 
 
 def _save(tensor: Tensor) -> tuple[Tensor, int]:

@@ -13,8 +13,8 @@ class Adapter(NamedTuple):
 
     # Returns a function to run in place of the module's `forward`, or `None`.
     forward: Callable[[nn.Module, Policy], Callable[..., Tensor] | None]
-    attach: Callable[[nn.Module], None]
-    detach: Callable[[nn.Module], None]
+    attach: Callable[[nn.Module], None] = lambda module: None
+    detach: Callable[[nn.Module], None] = lambda module: None
 
 
 # Filled as `halfwise` is imported.

@@ -16,7 +16,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from halfwise import kernels
 from halfwise._compat import torch_autograd, torch_dispatch, torch_storage, torch_tensors
-from halfwise.ops import LARGE, cast_gradient, converted
+from halfwise.ops import LARGE, cast_gradient, converted, forget_source
+from halfwise.runtime._shared_casts import SharedCasts
 
 # The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
 _KEPT = "_halfwise_copy"
@@ -82,6 +83,7 @@ class Copies:
         self.unread: dict[Any, dict[int, int]] = {}
         # Most weights are read once. So at first a weight, its version and its cast are only noted.
         self._first_reads: dict[int, tuple[Tensor, UntypedStorage, int, Tensor]] = {}
+        self.shared = SharedCasts(_read)
 
     def read(self, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
         """Return `tensor.to(half)`, or `None` for a weight that is beyond the range of `half`.
@@ -111,6 +113,8 @@ class Copies:
                         cast,
                     )
                 return cast
+        if id(tensor) in self.shared:
+            return self.shared.read(tensor, half)
         base = torch_tensors.viewed(tensor)
         is_parameter = type(base) is not Tensor and isinstance(base, nn.Parameter)
         if not (is_parameter or (base.requires_grad and base.is_leaf)):
@@ -153,6 +157,8 @@ class Copies:
         """Drop these tensors' copies. With `for_good`, make no others in this scope."""
         self._shelve()
         for tensor in tensors:
+            forget_source(tensor)
+            self.shared.forget(tensor)
             if torch_tensors.is_ordinary(tensor):
                 storage = tensor.untyped_storage()
                 if for_good:
@@ -164,6 +170,7 @@ class Copies:
         """Drop every copy, since code is about to run that the mode does not see."""
         self._first_reads.clear()
         self.unread.clear()
+        self.shared.clear()
         for made in self._made.values():
             if made:
                 made.clear()

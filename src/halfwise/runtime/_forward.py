@@ -139,7 +139,7 @@ class Forward:
         self._is_float16 = rules.policy.dtype is torch.float16
         # What a call needs if it leaves the scope as it is. Without it, the call goes the long way.
         self._bare: Callable[[], Any] | None = (
-            None if self.custom or self.fused or self.attribute != "forward" else self.handle.owner
+            None if self.custom or self.attribute != "forward" else self.handle.owner
         )
         real = self.custom or self.fused or getattr(type(module), self.attribute)
         for name in ("__name__", "__qualname__", "__code__", "__globals__"):
@@ -179,6 +179,8 @@ class Forward:
             and _frame_callback() is None
             and not (self._is_float16 and torch_modules.has_forward_hooks(module))
         ):
+            if self.fused:
+                return self.fused(*args, **kwargs)
             return type(module).forward(module, *args, **kwargs)
         if (mode := current_mode()) and mode.scope.owner is self.rules:
             return self._call_inside(mode, args, kwargs)

@@ -49,6 +49,7 @@ class Mode(TorchFunctionMode):
         self.copies = Copies()
         self.results = Results()
         self.padded_calls: list[PaddedCall] = []
+        self.shared = self.copies.shared
         self.narrow: Callable[..., Tensor | None] = self.copies.read
         self.set_scope(scope)
 

@@ -1,4 +1,7 @@
-"""Layer, RMS, group, instance and batch norm of half tensors, with float32 statistics."""
+"""Layer, RMS, group, instance and batch norm of half tensors, with float32 statistics.
+
+Layer and RMS norm also take float32, the usual type of a residual stream.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty_like, is_large
 from halfwise.kernels._observe import observed
 from halfwise.kernels._survey import survey
-from halfwise.kernels._tensors import HALF_CODES, address_or_null
+from halfwise.kernels._tensors import HALF_CODES, TYPE_CODES, address_or_null
 from halfwise.kernels.normalise import reference
 from halfwise.kernels.normalise.reference import (
     ChannelNorm as ChannelNorm,
@@ -83,7 +86,7 @@ class NormLaunch:
     """The native kernels' arguments for one form of input. It takes addresses on trust."""
 
     def __init__(self, plan: Plan, input: Tensor, count: int) -> None:
-        self.plan, self._count, self._code = plan, count, HALF_CODES[input.dtype]
+        self.plan, self._count, self._code = plan, count, TYPE_CODES[input.dtype]
         self._has_mean = _has_mean(plan)
         self._shape = plan.shape if isinstance(plan, RowNorm) else (input.shape[1],)
         self._sizes = _sizes(plan, input)
@@ -133,7 +136,7 @@ class NormLaunch:
 
     def learn_backward(self, grad: Tensor, input: Tensor, *others: Tensor | None) -> None:
         """Trust the form of these arguments from now on. `norm_backward` has just taken them."""
-        is_same = _sizes(self.plan, input) == self._sizes and HALF_CODES[input.dtype] == self._code
+        is_same = _sizes(self.plan, input) == self._sizes and TYPE_CODES[input.dtype] == self._code
         layout = _layout(self.plan, input)
         are_dense = all(tensor.is_contiguous(memory_format=layout) for tensor in (grad, input))
         is_ready = all(_floats(tensor) is tensor for tensor in others)
@@ -143,7 +146,7 @@ class NormLaunch:
 
 def _check(plan: Plan, input: Tensor, *parameters: Tensor | None) -> tuple[tuple[int, ...], int]:
     """Return the shape of a parameter, and the number of statistics."""
-    if input.dtype not in HALF_CODES:
+    if input.dtype not in (TYPE_CODES if isinstance(plan, RowNorm) else HALF_CODES):
         raise TypeError(f"input must be float16 or bfloat16, not {type_name(input.dtype)}")
     sizes, elements = tuple(input.shape), input.numel()
     if isinstance(plan, RowNorm):
