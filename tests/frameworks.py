@@ -85,6 +85,57 @@ def trainer_for(policy, model=None, loss_scale="auto", given=None, kind=None, **
     return trainer
 
 
+def sharp_llama(kind="ForCausalLM", **changes):
+    """Its weights are large, so that any difference in arithmetic shows in its results."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "initializer_range": 0.3, "pad_token_id": 0}
+    return getattr(transformers, f"Llama{kind}")(transformers.LlamaConfig(**sizes | changes))
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(32)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
+
+
+def trl_data(name):
+    import datasets
+
+    def say(step):
+        return "".join(f" w{2 + i * step % 30}" for i in range(12)) + " w1"
+
+    def row(i):
+        pair = {"prompt": f"w3 w{4 + i}", "chosen": say(7 + i), "rejected": say(11 + i)}
+        one = {"prompt": pair["prompt"], "completion": say(7 + i)}
+        rows = {"DPO": pair, "Reward": pair, "SFT": one, "KTO": {**one, "label": i % 2 == 0}}
+        return rows.get(name, {"prompt": pair["prompt"]})
+
+    return datasets.Dataset.from_list([*map(row, range(4))])
+
+
+def trl_trainer(name, policy, model=None, given=None, **options):
+    """Return one of TRL's trainers with its default settings, which include `bf16=True`."""
+    import trl
+
+    defaults = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    defaults |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
+    arguments = getattr(trl, f"{name}Config")(
+        "run", use_cpu=True, report_to="none", **defaults | options
+    )
+    data = trl_data(name)
+    given = {"train_dataset": data, "eval_dataset": data, **(given or {})}
+    trainer = getattr(trl, f"{name}Trainer")(
+        model=model or sharp_llama(), args=arguments, processing_class=tokenizer(), **given
+    )
+    return hw.integrations.prepare_trainer(trainer, policy) if policy else trainer
+
+
 def quiet_lightning(policy, loss_scale="auto", **options):
     import lightning
 

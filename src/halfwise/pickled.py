@@ -5,7 +5,7 @@ wherever its code moves.
 """
 
 from halfwise._migrations.masters import IdleHook
-from halfwise.integrations import LanguageLoss
+from halfwise.integrations import LanguageLoss, SavePretrained
 from halfwise.runtime import Forward, HookedCall, ModelRules
 from halfwise.training import HeldMethod, History, Scaler, Stepper, Tracker
 
@@ -17,6 +17,7 @@ __all__ = [
     "IdleHook",
     "LanguageLoss",
     "ModelRules",
+    "SavePretrained",
     "Scaler",
     "Stepper",
     "Tracker",

@@ -8,6 +8,7 @@ from accelerate.state import AcceleratorState, GradientState
 def _fresh_accelerate(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+    monkeypatch.setenv("CI", "1")  # Otherwise each of TRL's trainers reports itself to the Hub.
     _reset()
     yield
     _reset()

@@ -2,12 +2,14 @@
 
 import gc
 import pickle
+import types
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator, AutocastKwargs
+from accelerate import Accelerator, AutocastKwargs, DistributedType
+from accelerate.state import AcceleratorState
 from accelerate.utils import TorchDynamoPlugin
 from frameworks import assert_follows, batches, every_policy, network, weights
 from torch import nn
@@ -156,9 +158,24 @@ def test_it_pickles_and_frees_its_models():
     assert "forward" in vars(pickle.loads(pickle.dumps(accelerator)).prepare(network()))
 
 
-def test_accelerates_own_precision_is_refused():
-    with pytest.raises(ValueError, match=r"own mixed precision is on \(bf16\).*mixed_precision="):
-        prepare_accelerator(Accelerator(cpu=True, mixed_precision="bf16"))
+def test_accelerates_own_precision_is_taken_over():
+    exact = Run(None).train(batches(2))
+    AcceleratorState._reset_state()
+    Accelerator(cpu=True, mixed_precision="bf16")  # Every later one inherits the setting.
+    assert torch.equal(weights(Run("float32").train(batches(2)).model), weights(exact.model))
+    assert not torch.equal(weights(Run(None).train(batches(2)).model), weights(exact.model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "message"),
+    [("DEEPSPEED", 2, "DeepSpeed.*use FSDP2"), ("FSDP", 1, "not FSDP1"), ("FSDP", 2, "stochastic")],
+)
+def test_back_ends_that_cannot_work_are_refused(kind, version, message):
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.distributed_type = DistributedType(kind)
+    accelerator.state.fsdp_plugin = types.SimpleNamespace(fsdp_version=version)
+    with pytest.raises(ValueError, match=message):
+        prepare_accelerator(accelerator, hw.Policy(weights="stochastic"))
 
 
 def test_calls_in_the_wrong_order_are_refused():

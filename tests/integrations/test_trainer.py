@@ -1,9 +1,12 @@
 """A policy in the Transformers `Trainer`."""
 
+import copy
+
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from frameworks import (
     VOCABULARY,
     Record,
@@ -11,13 +14,15 @@ from frameworks import (
     every_policy,
     examples,
     language_model,
+    sharp_llama,
     trainer_for,
     weights,
 )
-from transformers import GPT2LMHeadModel, Trainer, TrainerCallback
+from transformers import CLIPConfig, CLIPModel, GPT2LMHeadModel, Trainer, TrainerCallback
 
 import halfwise as hw
 from halfwise.integrations import prepare_trainer
+from halfwise.runtime import forward_of
 from halfwise.training import LossScale
 
 SGD = {"optim": "sgd", "learning_rate": 0.5}
@@ -151,13 +156,38 @@ def test_a_trial_of_a_hyperparameter_search_keeps_the_policy():
     assert "forward" in vars(trainer.model)
 
 
-def test_saved_models_load_without_halfwise():
-    trainer = trained(hw.Policy(weights="master"))
-    model = trainer.model
-    trainer.save_model("saved")
-    saved = GPT2LMHeadModel.from_pretrained("saved")
-    assert saved.dtype == torch.float32
-    assert torch.equal(weights(saved), weights(model))
+@pytest.mark.parametrize(
+    ("mode", "loaded", "is_partial"),
+    [
+        ("master", torch.float32, False),
+        ("float32", torch.bfloat16, False),
+        ("float32", torch.bfloat16, True),
+        ("stochastic", torch.float32, False),
+        ("stochastic", torch.bfloat16, False),
+    ],
+)
+def test_saved_models_load_with_every_digit(mode, loaded, is_partial):
+    model = language_model().to(loaded)
+    model.config.dtype = loaded
+    model.transformer.wte.requires_grad_(not is_partial)
+    options = {"max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    trained(hw.Policy(weights=mode), model, **options).save_model("saved")
+    copy.deepcopy(model).save_pretrained("direct")
+    assert not torch.equal(weights(model), weights(model).bfloat16().float())
+    for folder in "saved", "run/checkpoint-1", "direct":
+        saved = GPT2LMHeadModel.from_pretrained(folder)
+        assert saved.dtype == saved.config.dtype == torch.float32
+        assert torch.equal(weights(saved), weights(model))
+
+
+def test_each_part_of_a_saved_config_has_the_right_type():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "dtype": "bfloat16"}
+    sizes["num_attention_heads"] = 1
+    config = CLIPConfig(text_config=sizes | {"vocab_size": 8}, vision_config=sizes)
+    hw.prepare(CLIPModel(config).bfloat16()).save_pretrained("saved")
+    assert CLIPConfig.from_pretrained("saved").text_config.dtype == torch.float32
+    hw.prepare(CLIPModel(config).bfloat16().requires_grad_(False)).save_pretrained("frozen")
+    assert CLIPConfig.from_pretrained("frozen").dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
@@ -183,12 +213,53 @@ def test_an_optimizer_that_steps_in_backward_gets_no_overflow(half):
     assert (0 < steps.pop() < 8) == (half == "float16")
 
 
-@pytest.mark.parametrize("option", ["bf16", "fp16", "bf16_full_eval"])
-def test_the_trainers_own_precision_is_refused(option):
-    model = language_model()
-    with pytest.raises(ValueError, match=f"own mixed precision is on.*{option}=False"):
-        trainer_for("float16", model, **{option: True})
-    assert "forward" not in vars(model)
+@pytest.mark.parametrize("policy", ["float32", "float16"])
+def test_the_trainers_own_precision_is_taken_over(policy):
+    ours = trainer_for(None, bf16=True)
+    ours.evaluate()  # Accelerate wraps the model in autocast now.
+    ours.accelerator.scaler = torch.amp.GradScaler("cpu")  # As fp16=True gives it on a GPU.
+    prepare_trainer(ours, policy).train()
+    assert ours.accelerator.scaler is None
+    other = Accelerator(cpu=True)
+    assert other.mixed_precision == "bf16"
+    assert other.native_amp
+    assert torch.equal(weights(ours.model), weights(trained(policy).model))
+
+
+def test_a_checkpoint_with_a_grad_scaler_resumes():
+    stock = trainer_for(None, save_strategy="steps", save_steps=1, max_steps=1)
+    stock.train()
+    torch.save(torch.amp.GradScaler("cpu").state_dict(), "run/checkpoint-1/scaler.pt")
+    ours = trainer_for("float16", fp16=True, max_steps=2)
+    assert ours.train(resume_from_checkpoint="run/checkpoint-1").global_step == 2
+
+
+def test_a_subclass_keeps_the_types_and_policies_of_its_other_models():
+    trainer = trainer_for(None)
+    trainer.teachers = {
+        "large": sharp_llama().bfloat16(),
+        "own": hw.prepare(sharp_llama(), policy="float16"),
+    }
+    trainer.criterion = torch.nn.CrossEntropyLoss()
+    policy = hw.Policy(modules={"transformer.h.0": "float32"})
+    prepare_trainer(trainer, policy)
+    large, own = trainer.teachers.values()
+    assert forward_of(large).rules.policy == policy
+    assert all(w.dtype == torch.bfloat16 and w.requires_grad for w in large.parameters())
+    assert forward_of(own).rules.policy.dtype == torch.float16
+    assert forward_of(trainer.criterion) is None
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("bf16_full_eval", "would round the trained weights"), ("deepspeed", "DeepSpeed.*use FSDP2")],
+)
+def test_settings_that_cannot_work_are_refused(option, message):
+    trainer = trainer_for(None)
+    setattr(trainer.args, option, True)
+    with pytest.raises(ValueError, match=message):
+        prepare_trainer(trainer)
+    assert "forward" not in vars(trainer.model)
 
 
 def test_wrong_calls_are_refused():

@@ -1,32 +1,41 @@
 """Each framework on two loopback ranks, against the same run in float32."""
 
 import os
+from unittest import mock
 
+import datasets
 import lightning
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
 from frameworks import (
     assert_follows,
     batches,
+    examples,
     language_model,
     network,
     quiet_lightning,
+    sharp_llama,
     trainer_for,
+    trl_data,
+    trl_trainer,
     weights,
 )
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from ranks import Pool, assert_same_bits
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 import halfwise as hw
 from halfwise.integrations import prepare_accelerator
+from halfwise.training import LossScale
 
 MASTERS = hw.Policy("float16", weights="master")
 POLICIES = [hw.Policy("float16"), MASTERS, hw.Policy("bfloat16", weights="stochastic")]
@@ -45,6 +54,7 @@ def look_launched(folder):
     os.chdir(folder)
     os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(dist.get_rank())))
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    os.environ["CI"] = "1"  # Otherwise each of TRL's trainers reports itself to the Hub.
 
 
 def own_batches():
@@ -203,3 +213,113 @@ def check_accelerate():
 
 def test_accelerate(two):
     two.run(check_accelerate)
+
+
+def as_on_gpus(check, *args):
+    """On CPUs, Accelerate ignores its FSDP plugin and uses DDP. Have it choose as on GPUs."""
+    stock = AcceleratorState.__init__
+
+    def init(self, *args, fsdp_plugin=None, **kwargs):
+        stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    with mock.patch.object(AcceleratorState, "__init__", init), mock.patch.dict(os.environ):
+        globals()[check](*args)
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def gathered(model, empty):
+    """Load a sharded model's weights into one that is not sharded."""
+    empty.load_state_dict(get_model_state_dict(model, options=StateDictOptions(True)))
+    return empty
+
+
+def check_trainer_with_fsdp2(policy, kind):
+    def start(policy, **changes):
+        options = {"learning_rate": 0.5, "adam_epsilon": 1.0, "max_steps": 2, "save_steps": 1}
+        options |= {"fsdp": True, "fsdp_config": {"state_dict_type": kind}}
+        scale = LossScale(initial=4.0, growth_interval=2)
+        return trainer_for(policy, sharp_llama(vocab_size=97), scale, **options | changes)
+
+    def train(trainer, checkpoint=None):
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return gathered(trainer.model, sharp_llama(vocab_size=97))
+
+    whole, seen = start(policy, bf16=True, save_strategy="steps"), set()
+    whole.evaluate(examples()[:2])  # This shards the model before it has an optimizer.
+    layer = whole.model.model.layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda layer, args, _: seen.add(layer.weight.dtype))
+    model = train(whole)
+    assert seen == {policy.dtype if policy.weights == "master" else torch.float32}
+    resumed = start(policy)
+    assert torch.equal(weights(train(resumed, "run/checkpoint-1")), weights(model))
+    assert resumed.optimizer.last_step == whole.optimizer.last_step
+    if kind == "FULL_STATE_DICT":
+        assert torch.equal(weights(model.from_pretrained("run/checkpoint-2")), weights(model))
+        assert_follows(model, train(start(None)), sharp_llama(vocab_size=97), policy)
+
+
+@pytest.mark.parametrize(
+    ("policy", "kind"), [(MASTERS, "FULL_STATE_DICT"), (hw.Policy(), "SHARDED_STATE_DICT")]
+)
+def test_the_trainer_with_fsdp2(two, policy, kind):
+    two.run(as_on_gpus, check_trainer_with_fsdp2.__name__, policy, kind)
+
+
+def check_accelerate_with_fsdp2():
+    def start(policy):
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
+        accelerator = Accelerator(cpu=True, fsdp_plugin=plugin, gradient_accumulation_steps=2)
+        prepare_accelerator(
+            accelerator, policy, loss_scale=LossScale(initial=4.0, growth_interval=2)
+        )
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+        return accelerator, *accelerator.prepare(model, optimizer, ExponentialLR(optimizer, 0.9))
+
+    def train(accelerator, model, optimizer, scheduler):
+        for step, (x, y) in enumerate(own_batches()):
+            with accelerator.accumulate(model):
+                accelerator.backward(spoiled(F.cross_entropy(model(x), y), step))
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.3)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            assert step % 2 == 0 or accelerator.optimizer_step_was_skipped == (step == 1)
+        return gathered(model, network())
+
+    exact = train(*start("float32"))
+    whole, resumed = start(MASTERS), start(MASTERS)
+    assert_follows(train(*whole), exact, network(), MASTERS)
+    whole[0].save_state("state")
+    resumed[0].load_state("state")
+    assert torch.equal(weights(train(*resumed)), weights(train(*whole)))
+    assert resumed[2].last_step == whole[2].last_step
+
+
+def test_accelerate_with_fsdp2(two):
+    two.run(as_on_gpus, check_accelerate_with_fsdp2.__name__)
+
+
+def check_dpo_with_fsdp2():
+    if dist.get_rank() == 0:
+        trl_data("DPO").save_to_disk("pairs")  # TRL's ranks share their results beside it.
+    sharp_llama().save_pretrained("start")
+    dist.barrier()
+    given = {"train_dataset": datasets.load_from_disk("pairs"), "eval_dataset": None}
+    for precompute in False, True:
+        options = {"fsdp": True, "max_steps": 1, "precompute_ref_log_probs": precompute}
+        trainer = trl_trainer("DPO", MASTERS, "start", given, **options)
+        trainer.train()
+        assert trainer.state.log_history[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
+        assert trainer.state.log_history[0]["grad_norm"] > 0
+
+
+def test_dpo_with_fsdp2(two):
+    two.run(as_on_gpus, check_dpo_with_fsdp2.__name__)

@@ -130,6 +130,15 @@ def fsdp_param_dtype(module: Any) -> torch.dtype | None:
     return module._get_fsdp_state()._mp_policy.param_dtype
 
 
+def drop_precision_policy(module: Any, policy: Any) -> None:
+    """Make a sharded module that has not run cast nothing, if it was given this policy."""
+    state = module._get_fsdp_state()
+    if state._mp_policy == policy:
+        state._mp_policy = type(policy)()
+        for holder in (*_groups(module), *_entries(module)):
+            holder.mp_policy = state._mp_policy
+
+
 def keep_bfloat16_wire(module: Any) -> None:
     """Honour `reduce_dtype=bfloat16`. FSDP drops it if it expects gradients of that type anyway."""
     if module._get_fsdp_state()._mp_policy.reduce_dtype == torch.bfloat16:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from halfwise.integrations import _transformers_norms as _transformers_norms
 from halfwise.integrations._transformers_models import LanguageLoss as LanguageLoss
+from halfwise.integrations._transformers_saving import SavePretrained as SavePretrained
 
 __all__ = ["LightningPrecision", "prepare_accelerator", "prepare_trainer"]
 

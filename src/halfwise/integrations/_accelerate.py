@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from accelerate import Accelerator
@@ -11,6 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from halfwise.integrations._accelerate_settings import (
+    check_settings,
+    release_model,
+    switch_off_precision,
+    without_fsdp_casts,
+)
 from halfwise.integrations._owner import owner_of
 from halfwise.policy import PolicyLike, as_policy
 from halfwise.runtime import autocast, stand_ins
@@ -18,13 +24,6 @@ from halfwise.training import LossScale, PreparedOptimizer, Step, as_loss_scale,
 
 AnyAccelerator = TypeVar("AnyAccelerator", bound=Accelerator)
 
-_OWN_STEPS = "It runs its own steps. Launch one process, or plain data-parallel ones."
-_UNSUPPORTED = {
-    "DEEPSPEED": _OWN_STEPS,
-    "FSDP": "It replaces the optimizer's weights. Call fully_shard and halfwise.prepare yourself.",
-    "MEGATRON_LM": _OWN_STEPS,
-    "XLA": _OWN_STEPS,
-}
 _METHODS = (
     "autocast",
     "backward",
@@ -41,7 +40,7 @@ def prepare_accelerator(
     *,
     loss_scale: str | float | LossScale | None = "auto",
 ) -> AnyAccelerator:
-    """Make an `Accelerator` train under a policy. It takes the place of `mixed_precision=`.
+    """Make an `Accelerator` train under a policy. It overrides `mixed_precision=`.
 
     Args:
         accelerator: changed in place, and returned. Call this before its `prepare`.
@@ -49,8 +48,7 @@ def prepare_accelerator(
         loss_scale: as for `halfwise.prepare`.
 
     Raises:
-        ValueError: it has its own mixed precision on, has already prepared something, or uses a
-            set-up that is not supported.
+        ValueError: it has already prepared something, or uses a set-up that is not supported.
 
     Example:
         >>> accelerator = prepare_accelerator(Accelerator(), "float16")
@@ -81,21 +79,13 @@ class Adapter:
         self._scale = loss_scale
         self._stock = type(accelerator)
         self._models: list[weakref.ref[nn.Module]] = []  # `free_memory` must free them.
-        if accelerator.mixed_precision != "no":
-            raise ValueError(
-                f"Accelerate's own mixed precision is on ({accelerator.mixed_precision}), and "
-                "halfwise takes its place. Turn it off: mixed_precision='no', or "
-                "accelerate launch --mixed_precision no."
-            )
-        if (kind := accelerator.distributed_type.value) in _UNSUPPORTED:
-            raise ValueError(
-                f"halfwise does not work with Accelerate's {kind} back end. {_UNSUPPORTED[kind]}"
-            )
+        check_settings(accelerator, self.policy)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_models": []}
 
     def install(self) -> None:
+        switch_off_precision(self.accelerator)
         for name in _METHODS:
             setattr(self.accelerator, name, getattr(self, name))
 
@@ -103,14 +93,19 @@ class Adapter:
         """Put a model under the policy, once."""
         if not isinstance(model, nn.Module):
             return
-        model = self._bare(model)
+        model = self.bare(model)
         if not any(known() is model for known in self._models):
+            release_model(self.accelerator, model)
             self._models.append(weakref.ref(prepare(model, policy=self.policy)))
 
     def prepare(self, *args: Any, device_placement: list[Any] | None = None) -> Any:
         for item in args:  # An optimizer may be listed before its model.
             self.adopt(item)
-        return self._stock.prepare(self.accelerator, *args, device_placement=device_placement)
+        with without_fsdp_casts(self.accelerator):
+            result = self._stock.prepare(self.accelerator, *args, device_placement=device_placement)
+        if self.accelerator.is_fsdp2:
+            self._adopt_shards(result if len(args) > 1 else [result])
+        return result
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -119,7 +114,7 @@ class Adapter:
         accelerator = self.accelerator
         if not evaluation_mode and accelerator.num_processes > 1 and _is_ready_without_ddp(model):
             # It was prepared to evaluate. Accelerate would leave it so, and each rank train alone.
-            vars(self._bare(model))["_is_accelerate_prepared"] = False
+            vars(self.bare(model))["_is_accelerate_prepared"] = False
             accelerator._models[:] = [other for other in accelerator._models if other is not model]
         result = self._stock.prepare_model(accelerator, model, device_placement, evaluation_mode)
         _rebind_copies(result)
@@ -155,8 +150,16 @@ class Adapter:
         handler = autocast_handler or self.accelerator.autocast_handler
         return autocast(self.policy, handler is None or bool(handler.enabled))
 
-    def _bare(self, model: nn.Module) -> nn.Module:
+    def bare(self, model: nn.Module) -> nn.Module:
+        """Return a model without its wrappers for DDP and compilation."""
         return self.accelerator.unwrap_model(model, keep_torch_compile=False)
+
+    def _adopt_shards(self, items: Sequence[Any]) -> None:
+        """Prepare a model and its optimizers again, since sharding has replaced their weights."""
+        optimizers = [item.optimizer for item in items if isinstance(item, _Optimizer)]
+        for item in items:
+            if isinstance(item, nn.Module):
+                prepare(self.bare(item), *optimizers, policy=self.policy, loss_scale=self._scale)
 
     def _model_of(self, optimizer: Optimizer) -> nn.Module:
         models = [model for known in self._models if (model := known()) is not None]

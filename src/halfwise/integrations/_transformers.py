@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from transformers import Trainer
 
 from halfwise.integrations._accelerate import Adapter
+from halfwise.integrations._accelerate_settings import NO_DEEPSPEED
+from halfwise.integrations._trainer_models import adopt_models
+from halfwise.integrations._trl import adapt_references, check_references
 from halfwise.policy import Policy, PolicyLike, as_policy
 from halfwise.runtime import autocast
 from halfwise.training import LossScale
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
-
-_OWN_PRECISION = ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval")
 
 
 def prepare_trainer(
@@ -22,10 +23,11 @@ def prepare_trainer(
     *,
     loss_scale: str | float | LossScale | None = "auto",
 ) -> AnyTrainer:
-    """Make a Transformers `Trainer` run under a policy. It takes the place of `fp16=` and `bf16=`.
+    """Make a Transformers `Trainer` run under a policy. It overrides `fp16=` and `bf16=`.
 
     Args:
-        trainer: a `Trainer` or any subclass. It and its model are changed in place.
+        trainer: a `Trainer` or any subclass, such as TRL's. It, its arguments and all its models
+            are changed in place.
         policy: a `Policy`, a dtype or a dtype's name.
         loss_scale: as for `halfwise.prepare`.
 
@@ -33,15 +35,18 @@ def prepare_trainer(
         The trainer.
 
     Raises:
-        ValueError: it has its own mixed precision on, has already trained, or uses a set-up that
-            is not supported.
+        ValueError: it has already trained, or uses a set-up that is not supported.
 
     Example:
         >>> prepare_trainer(Trainer(model, arguments, train_dataset=data), "float16").train()
     """
     _check(trainer)
     policy = as_policy(policy)
-    _adapt(trainer, policy, loss_scale)
+    adapter = _adapt(trainer, policy, loss_scale)
+    # Some trainers cast the model itself to half if these are set.
+    trainer.args.bf16 = trainer.args.fp16 = False
+    trainer._load_scaler = _ignore_scaler
+    adapt_references(trainer, adapter)
     trainer.autocast_smart_context_manager = functools.partial(_context, trainer, policy)
     trainer.create_accelerator_and_postprocess = functools.partial(
         _renew, trainer, policy, loss_scale
@@ -49,10 +54,15 @@ def prepare_trainer(
     return trainer
 
 
-def _adapt(trainer: Any, policy: Policy, loss_scale: object) -> None:
+def _adapt(trainer: Any, policy: Policy, loss_scale: object) -> Adapter:
     adapter = Adapter(trainer.accelerator, policy, loss_scale)
-    adapter.adopt(trainer.model)
+    adopt_models(trainer, adapter)
     adapter.install()
+    return adapter
+
+
+def _ignore_scaler(checkpoint: str | None) -> None:
+    """A checkpoint of a run with `fp16=True` holds a `GradScaler`, and this run has none."""
 
 
 def _renew(trainer: Any, policy: Policy, loss_scale: object) -> None:
@@ -85,11 +95,13 @@ def _check(trainer: Any) -> None:
             f"prepare_trainer takes a transformers.Trainer, not {kind.__module__}.{kind.__name__}. "
             "For Lightning, use Trainer(plugins=LightningPrecision(policy))."
         )
-    for name in _OWN_PRECISION:
+    if trainer.args.deepspeed or trainer.is_deepspeed_enabled:
+        raise ValueError(NO_DEEPSPEED)
+    for name in ("fp16_full_eval", "bf16_full_eval"):
         if getattr(trainer.args, name, False):
             raise ValueError(
-                f"The Trainer's own mixed precision is on ({name}=True), and halfwise takes its "
-                f"place. Set {name}=False in its arguments."
+                f"{name}=True would round the trained weights to half. Set {name}=False: "
+                "evaluation runs under the policy anyway."
             )
     if trainer.args.n_gpu > 1:
         raise ValueError(
@@ -98,3 +110,4 @@ def _check(trainer: Any) -> None:
         )
     if trainer.accelerator._optimizers:
         raise ValueError("This Trainer has already trained. Call prepare_trainer before train.")
+    check_references(trainer)
