@@ -1,5 +1,7 @@
-// Dropout. The mask is the one that PyTorch would draw, so a seed means the same in every type.
+// Dropout. An eager mask is the one that PyTorch would draw, so a seed means the same in every
+// type. That of a compiled graph is a hash of its seed.
 #include "kernels/dropout.h"
+#include "kernels/random.h"
 #include "kernels/work.h"
 #include "simd/memory.h"
 
@@ -74,6 +76,24 @@ void draw_mask(Twister* state, double chance, uint8_t* out, int64_t count) {
   for (int64_t i = 0; i < kState; ++i) twister.words[i] = words[end - kState + i];
   twister.next = next - (end - kState);
   twister.left = kState + 1 - twister.next;
+}
+
+void hash_mask(int64_t seed, int64_t limit, uint8_t* out, int64_t count, int threads) {
+  const Random random(seed, 0, 0);
+  parallel_ranges(count, kTaskSize, threads_for(count, threads), [&](int64_t begin, int64_t end) {
+    constexpr int64_t kRun = 512;
+    alignas(64) int32_t words[kRun];
+    const int32_t bound = limit;
+    for (int64_t first = begin; first < end; first += kRun) {
+      const int64_t size = min(kRun, end - first);
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const Words bits = random.words(first + i) & 0x3fffffff;
+        __builtin_memcpy(words + i, &bits, sizeof bits);
+      }
+      uint8_t* __restrict run = out + first;
+      for (int64_t i = 0; i < size; ++i) run[i] = words[i] < bound;
+    }
+  });
 }
 
 void apply_mask(const Span& input, const uint8_t* keep, float scale, void* out, int threads) {

@@ -5,7 +5,7 @@ import torch
 
 from halfwise import kernels
 from halfwise.kernels import _dispatch, dropout
-from halfwise.kernels.dropout import apply_mask
+from halfwise.kernels.dropout import apply_mask, dropout_mask
 
 
 @pytest.fixture(params=kernels.instruction_sets())
@@ -139,3 +139,13 @@ def test_bad_arguments(any_kernels):
 def test_thread_count(same_on_any_threads):
     x, keep = torch.randn(100_003).bfloat16(), torch.rand(100_003) < 0.5
     same_on_any_threads(lambda: apply_mask(x, keep, 1.1))
+
+
+@pytest.mark.parametrize("count", [1, 15, 513, 100_003])
+def test_a_seeded_mask_is_the_same_on_every_kernel(backend, count):
+    seed = torch.tensor(-(2**61) + 12345)
+    with kernels.use("reference"):
+        expected = dropout_mask(seed, count, 0.7)
+    assert torch.equal(dropout_mask(seed, count, 0.7), expected)
+    assert dropout_mask(seed, count, 1.0).all()
+    assert not dropout_mask(seed, count, 0.0).any()

@@ -85,6 +85,11 @@ def is_higher_order(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
+def wants_eager_random_numbers() -> bool:
+    """Tell whether the user has asked Inductor for the numbers that uncompiled code would draw."""
+    return bool(getattr(sys.modules.get("torch._inductor.config"), "fallback_random", False))
+
+
 def is_wrapper(module: nn.Module) -> bool:
     """Tell whether this is what `torch.compile` puts around a module."""
     frames = sys.modules.get("torch._dynamo.eval_frame")

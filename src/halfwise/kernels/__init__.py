@@ -16,6 +16,7 @@ from halfwise.kernels._dispatch import (
     native_calls,
     use,
 )
+from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty, new_like
 from halfwise.kernels._observe import observers
 from halfwise.kernels._survey import Memo, routine_kernels, survey
@@ -23,7 +24,7 @@ from halfwise.kernels._tensors import are_plain, readable
 from halfwise.kernels._triton import describe as describe_gpu
 
 __all__ = [
-    "Memo", "active", "are_forced", "are_plain", "binary", "describe_gpu", "empty",
+    "Memo", "active", "are_forced", "are_plain", "binary", "describe_gpu", "empty", "graph_op",
     "instruction_sets", "is_tiny", "load_error", "native_calls", "new_like", "observers",
     "readable", "routine_kernels", "survey", "use",
 ]  # fmt: skip

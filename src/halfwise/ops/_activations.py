@@ -120,8 +120,8 @@ def gelu(input: Tensor, *args: Any, approximate: Any = "none", **kwargs: Any) ->
     """`F.gelu` of a half tensor, or `NotImplemented`."""
     if args or kwargs or approximate not in ("none", "tanh") or input.dtype not in HALVES:
         return NotImplemented
-    is_large = type(size := input.numel()) is int and size >= _LEAST_GELU
-    if is_large and input.is_cpu and torch_tensors.is_ordinary(input):
+    is_large = input.is_cpu and torch_tensors.likely_size(input) >= _LEAST_GELU
+    if is_large and (torch_tensors.is_ordinary(input) or torch_tensors.is_compiled(input)):
         return _Gelu.apply(input, _OWN_GELU[approximate], None)
     return _run(input, _GELU[approximate])
 

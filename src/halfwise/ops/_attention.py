@@ -20,7 +20,7 @@ from halfwise.kernels.attention import (
 )
 from halfwise.kernels.dropout import draw_mask
 from halfwise.ops import _products
-from halfwise.ops._elementwise import chance_for, is_chance, keep_scale
+from halfwise.ops._elementwise import chance_for, is_chance, keep_scale, traced_mask
 from halfwise.ops._floats import half_type
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Op, implements, provides
@@ -59,11 +59,12 @@ def attention(
         result = _apply_attention(query, key, value, keep, launch, native, places)
         return _laid_out(result, (query, key, value, None), enable_gqa)
     tensors = query, key, value, *(() if attn_mask is None else (attn_mask,))
+    is_eager = torch_tensors.is_ordinary(*tensors)
     if not (
-        torch_tensors.is_ordinary(*tensors)
+        (is_eager or torch_tensors.is_compiled(*tensors))
         and all(tensor.is_cpu for tensor in tensors)
         and is_chance(dropout_p)
-        and (dropout_p or _is_slow_in_half(query) or query.numel() <= _SMALL)
+        and (dropout_p or _is_slow_in_half(query) or (is_eager and query.numel() <= _SMALL))
         and isinstance(scale, float | int | None)
         and kernels.active() != "reference"
     ):
@@ -84,8 +85,8 @@ def attention(
     keep, dropout_p = None, dropout_p and chance_for(query, dropout_p)
     if dropout_p:
         keep = query.new_empty((*query.shape[:3], key.shape[2]), dtype=torch.bool)
-        draw_mask(keep, 1 - dropout_p)
-    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+        keep = (draw_mask if is_eager else traced_mask)(keep, 1 - dropout_p)
+    scale = int(query.shape[3]) ** -0.5 if scale is None else float(scale)
     plan = Attention(scale, keep_scale(dropout_p), bool(is_causal))
     result = _Attention.apply(query, key, value, attn_mask, keep, plan)
     if form and not is_unbatched and dropout_p == options[0] and (form, options) not in _LAUNCHES:
@@ -95,9 +96,15 @@ def attention(
 
 def _laid_out(result: Tensor, given: tuple[Any, ...], enable_gqa: Any) -> Tensor:
     """The result has the query's layout only where the stock op would fuse. Users `view` it."""
-    if result.is_contiguous() or torch_kernels.fuses_attention(given, enable_gqa=enable_gqa):
+    if result.is_contiguous():
         return result
-    return result.contiguous()
+    if type(result) not in torch_tensors.TRACED_TYPES:
+        is_fused = torch_kernels.fuses_attention(given, enable_gqa=enable_gqa)
+    else:  # A traced tensor cannot be asked that. The compiler drops this unused call.
+        query, key, value = (tensor.detach() for tensor in given[:3])
+        stock = F.scaled_dot_product_attention(query, key, value, given[3], enable_gqa=enable_gqa)
+        is_fused = not stock.is_contiguous()
+    return result if is_fused else result.contiguous()
 
 
 class _Attention(torch.autograd.Function):

@@ -34,16 +34,18 @@ def embedding_bag(
 ) -> Any:
     """`F.embedding_bag` for sums and means, or `NotImplemented`."""
     tensors = [t for t in (input, weight, offsets, per_sample_weights) if t is not None]
+    is_eager = torch_tensors.is_ordinary(*tensors) and all(map(kernels.readable, tensors))
+    # A graph cannot look at offsets, or leave out padding.
+    is_regular = offsets is None and padding_idx is None and all(t.is_cpu for t in tensors)
     if not (
-        torch_tensors.is_ordinary(*tensors)
-        and all(map(kernels.readable, tensors))
+        (is_eager or (is_regular and torch_tensors.is_compiled(*tensors) and input.numel()))
         and input.dtype in _INDICES
         and weight.dim() == 2
         and max_norm is None
         and not (scale_grad_by_freq or sparse)
         and mode in ("sum", "mean")
         and (padding_idx is None or _is_row(padding_idx, len(weight)))
-        and (weight.numel() > _SMALL_TABLE * input.numel() or _is_trained(weight))
+        and (_is_trained(weight) or weight.numel() > _SMALL_TABLE * input.numel())
     ):
         return NotImplemented
     factors = per_sample_weights
@@ -53,6 +55,8 @@ def embedding_bag(
         if not factors.is_floating_point():
             return NotImplemented
         factors = factors.reshape(-1).float()
+    if not is_eager:
+        return _equal_bags(input, weight, factors, mode) if input.dim() == 2 else NotImplemented
     sizes, rows = _bag_sizes(input, offsets, include_last_offset), input.reshape(-1)
     low, high = rows.aminmax()
     if sizes is None or low < 0 or high >= len(weight):
@@ -66,6 +70,15 @@ def embedding_bag(
     if mode == "mean":
         factors = sizes.float().reciprocal().index_select(0, bags)
     return _Route.apply(weight, rows, bags, factors, len(sizes))
+
+
+def _equal_bags(input: Tensor, weight: Tensor, factors: Tensor | None, mode: str) -> Tensor:
+    """Sum a bag for each row of `input`, without reading it. The kernel refuses a bad index."""
+    (count, length), rows = input.shape, input.reshape(-1).long()
+    bags = torch.arange(count, device=input.device).repeat_interleave(length)
+    if mode == "mean":
+        factors = torch.full_like(rows, length, dtype=torch.float32).reciprocal()
+    return _Route.apply(weight, rows.masked_fill(rows < 0, weight.shape[0]), bags, factors, count)
 
 
 def _is_row(index: Any, rows: int) -> bool:
@@ -95,14 +108,15 @@ class _Route(torch.autograd.Function):
     def forward(
         ctx: Any, table: Tensor, sources: Tensor, targets: Tensor, factors: Tensor | None, size: int
     ) -> Tensor:
-        ctx.size = len(table)
+        ctx.size = table.shape[0]
         ctx.save_for_backward(sources, targets, factors)
         return route_rows(table, sources, targets, factors, size)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sources, targets, factors = ctx.saved_tensors
-        route = _Route.apply if torch_tensors.is_ordinary(grad) else formula.route_rows
+        is_served = torch_tensors.is_ordinary(grad) or torch_tensors.is_compiled(grad)
+        route = _Route.apply if is_served else formula.route_rows
         return route(grad, targets, sources, factors, ctx.size), None, None, None, None
 
 

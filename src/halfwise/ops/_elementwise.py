@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from halfwise import kernels
-from halfwise._compat import torch_tensors
-from halfwise.kernels.dropout import apply_mask, draw_mask
+from halfwise._compat import torch_compile, torch_tensors
+from halfwise.kernels.dropout import apply_mask, draw_mask, dropout_mask
 from halfwise.ops._floats import HALVES
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Op, implements, provides
@@ -28,7 +28,11 @@ def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = Fa
 
     The stock half kernel rounds its scale, which at p = 0.1 makes every bfloat16 value 0.16% short.
     """
-    if not (training is True and is_chance(p) and p and _is_served(input) and chance_for(input, p)):
+    if not (training is True and is_chance(p) and p and input.is_cpu):
+        return NotImplemented
+    if not torch_tensors.is_ordinary(input):
+        return _traced(input, p, inplace) if torch_tensors.is_compiled(input) else NotImplemented
+    if not (input.numel() and chance_for(input, p)):
         return NotImplemented
     if input.dtype not in HALVES and (
         inplace or input.dtype != torch.float32 or input.numel() < _LEAST_FLOAT32_DROPOUT
@@ -42,6 +46,23 @@ def dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: Any = Fa
     keep = draw_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
     result = _Masked.apply(input, keep, keep_scale(p))
     return input.copy_(result) if inplace else result
+
+
+def _traced(input: Tensor, p: float, inplace: Any) -> Any:
+    """Only the mask is ours. The compiler fuses the product with its neighbours."""
+    if input.dtype not in HALVES and input.dtype != torch.float32:
+        return NotImplemented
+    keep = traced_mask(torch.empty_like(input, dtype=torch.bool), 1 - p)
+    result = (input.float() * keep * keep_scale(p)).to(input.dtype)
+    return input.copy_(result) if inplace else result
+
+
+def traced_mask(like: Tensor, chance: float) -> Tensor:
+    """Return what `draw_mask` would, for a graph. Drawing a seed lets backward make it again."""
+    if torch_compile.wants_eager_random_numbers():
+        return like.bernoulli_(chance)
+    seed = torch.randint(1 << 62, (), device=like.device)
+    return dropout_mask(seed, like.numel(), chance).as_strided(like.shape, like.stride())
 
 
 @provides("handler", F.dropout)
@@ -97,7 +118,3 @@ class _Masked(torch.autograd.Function):
         if not torch_tensors.is_ordinary(grad):
             return grad * (keep.float() * ctx.scale), None, None
         return _Masked.apply(grad, keep, ctx.scale), None, None
-
-
-def _is_served(input: Tensor) -> bool:
-    return input.is_cpu and torch_tensors.is_ordinary(input) and input.numel() > 0

@@ -58,7 +58,10 @@ def embedding(
     if sparse:  # Its repeated rows are summed later, by the optimizer.
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         return F.embedding(input, weight, *options)
-    if scale_grad_by_freq or not torch_tensors.is_ordinary(input, weight):
+    if scale_grad_by_freq or not (
+        torch_tensors.is_ordinary(input, weight)
+        or (max_norm is None and torch_tensors.is_compiled(input, weight))
+    ):
         return NotImplemented
     result = _Embedding.apply(weight, input, padding_idx, max_norm, norm_type)
     if result.grad_fn and weight.dtype == torch.float32 and is_large(weight):
@@ -68,7 +71,7 @@ def embedding(
 
 def select(input: Tensor, index: Tensor, dim: int) -> Tensor:
     """`index_select` with an index of any shape, and a gradient that sums in float32."""
-    if torch_tensors.is_ordinary(input, index):
+    if torch_tensors.is_ordinary(input, index) or torch_tensors.is_compiled(input, index):
         return _Select.apply(input, index, dim)
     return _select_stock(input.float(), index, dim).to(input.dtype)
 
@@ -122,14 +125,16 @@ class _Embedding(_Select):
         if (total := handed_gradient(ctx)) is None:
             return _Select.backward(ctx, grad)
         (index,) = ctx.saved_tensors
-        rows, places = index.reshape(-1).long().unique(return_inverse=True)
-        sums = _sum(grad.reshape(-1, ctx.shape[1]), places, len(rows), 0, None)
+        rows, sums = index.reshape(-1).long(), grad.reshape(-1, ctx.shape[1])
+        if not torch_tensors.is_compiled(grad):  # A graph cannot tell how many rows differ.
+            rows, places = rows.unique(return_inverse=True)
+            sums = _sum(sums, places, len(rows), 0, None)
         total.index_add_(0, rows, _without_padding(sums, rows, 0, ctx.padding_idx))
         return total, None, None, None, None
 
 
 def _sum(slices: Tensor, index: Tensor, size: int, dim: int, padding_idx: int | None) -> Tensor:
-    if torch_tensors.is_ordinary(slices):
+    if torch_tensors.is_ordinary(slices) or torch_tensors.is_compiled(slices):
         return _Sum.apply(slices, index, size, dim, padding_idx)
     shape = (*slices.shape[:dim], size, *slices.shape[dim + 1 :])
     wide = _without_padding(slices, index, dim, padding_idx).float()
@@ -162,7 +167,8 @@ def for_large_tables(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Return a lookup's kernel for float32: it writes a large table's gradient faster."""
 
     def lookup(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-        gains = weight.is_cpu and weight.numel() >= _LARGE_TABLE and wants_gradient([weight])
+        gains = weight.is_cpu and torch_tensors.likely_size(weight) >= _LARGE_TABLE
+        gains = gains and wants_gradient([weight])
         return kernel(input, weight, *args, **kwargs) if gains else NotImplemented
 
     return lookup

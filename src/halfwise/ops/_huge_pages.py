@@ -17,9 +17,9 @@ _LOOKUP = "halfwise_lookup"
 def is_large(tensor: Tensor) -> bool:
     """Tell whether results of this tensor's size are worth putting on huge pages."""
     size = tensor.numel()  # A traced one is no `int`, and comparing it would add a guard.
-    return (
-        type(size) is int and size >= LARGE and tensor.is_cpu and torch_tensors.is_ordinary(tensor)
-    )
+    if not (type(size) is int and size >= LARGE and tensor.is_cpu):
+        return False
+    return torch_tensors.is_ordinary(tensor) or torch_tensors.is_compiled(tensor)
 
 
 def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:

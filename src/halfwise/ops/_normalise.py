@@ -8,7 +8,14 @@ from torch import Tensor
 
 from halfwise import kernels
 from halfwise._compat import torch_autograd, torch_dispatch, torch_tensors
-from halfwise.kernels.normalise import ChannelNorm, NormLaunch, RowNorm, norm_backward, norm_forward
+from halfwise.kernels.normalise import (
+    ChannelNorm,
+    NormLaunch,
+    RowNorm,
+    graph,
+    norm_backward,
+    norm_forward,
+)
 from halfwise.ops._norm_blocks import second_derivative
 from halfwise.ops._norm_formulas import Formulas
 
@@ -38,6 +45,8 @@ def normalise(
     options: Any = None,
 ) -> Tensor:
     """Run a norm whose arguments have been checked. With `options`, `repeated` knows it after."""
+    if type(input) in torch_tensors.TRACED_TYPES:
+        return _in_graph(plan, input, weight, bias, running)
     with torch_dispatch.without_autocast():
         if torch.is_grad_enabled() and (
             input.requires_grad
@@ -52,6 +61,35 @@ def normalise(
         if (form := kernels.survey(tensors)[0]) and (form, options) not in _LAUNCHES:
             _LAUNCHES[form, options] = NormLaunch.again(plan, *tensors)
     return result
+
+
+def _in_graph(plan: Any, input: Tensor, weight: Any, bias: Any, running: Any) -> Any:
+    if isinstance(plan, ChannelNorm) and not plan.training:
+        return NotImplemented  # It sums nothing, so the compiler can fuse it away.
+    flat = graph.FlatPlan.of(plan)
+    out, *updated = _TracedNorm.apply(input, weight, bias, flat, *(running or (None, None)))
+    for old, new in zip(running or (), updated, strict=False):
+        old.copy_(new)
+    return out
+
+
+class _TracedNorm(torch.autograd.Function):
+    """Also returns the new running statistics. A graph has no second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Any, bias: Any, flat: Any, *running: Any) -> Any:
+        out, mean, rstd, *updated = graph.norm_forward(flat, input, weight, bias, *running)
+        ctx.flat = flat
+        ctx.save_for_backward(input, weight, mean, rstd)
+        ctx.mark_non_differentiable(*updated)
+        return out, *updated
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        wanted = [*ctx.needs_input_grad[:3]]
+        input, weight, mean, rstd = ctx.saved_tensors
+        grads = graph.norm_backward(ctx.flat, grad, input, weight, mean, rstd, wanted)
+        return *(g if w else None for g, w in zip(grads, wanted, strict=True)), None, None, None
 
 
 class _Norm(torch.autograd.Function):

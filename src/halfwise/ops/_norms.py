@@ -222,7 +222,7 @@ def _serves(input: Tensor, shape: Any, eps: Any, parameters: Sequence[Tensor | N
 
 def _serves_rows(input: Tensor, shape: Any, eps: Any, *parameters: Tensor | None) -> bool:
     return (
-        torch_tensors.is_ordinary(input, *parameters)
+        (torch_tensors.is_ordinary(input, *parameters) or _is_for_graph(input, *parameters))
         and isinstance(shape, tuple | list)
         and {type(size) for size in shape} == {int}
         and input.shape[-len(shape) :] == tuple(shape)
@@ -232,11 +232,16 @@ def _serves_rows(input: Tensor, shape: Any, eps: Any, *parameters: Tensor | None
 
 def _serves_channels(input: Tensor, eps: Any, *parameters: Tensor | None) -> bool:
     return (
-        torch_tensors.is_ordinary(input, *parameters)
+        (torch_tensors.is_ordinary(input, *parameters) or _is_for_graph(input, *parameters))
         and input.dtype in HALVES
         and input.dim() >= 2
         and _serves(input, (input.shape[1],), eps, parameters)
     )
+
+
+def _is_for_graph(input: Tensor, *parameters: Tensor | None) -> bool:
+    """Inductor fuses a norm with its neighbours, which on a GPU, or in float32, is the faster."""
+    return input.is_cpu and input.dtype in HALVES and torch_tensors.is_compiled(input, *parameters)
 
 
 def _serves_running(

@@ -39,9 +39,11 @@ def max_pool2d(
     numbers = [_per_axis(value) for value in (kernel_size, stride, padding)]
     if ceil_mode or return_indices or _per_axis(dilation) != (1, 1) or not all(numbers):
         return NotImplemented
-    if not (input.is_cpu and torch_tensors.is_ordinary(input) and input.dim() == 4):
+    is_served = torch_tensors.is_ordinary(input) or torch_tensors.is_compiled(input)
+    if not (is_served and input.is_cpu and input.dim() == 4):
         return NotImplemented
-    if input.shape[1] < 2 or input.numel() < _LEAST_POOLED:  # The kernel works across channels.
+    # The kernel works across channels.
+    if input.shape[1] < 2 or torch_tensors.likely_size(input) < _LEAST_POOLED:
         return NotImplemented
     plan = Pool(tuple(input.shape[2:]), *numbers)
     return _MaxPool.apply(input, plan) if pooled_size(plan) else NotImplemented

@@ -15,7 +15,7 @@ from torch import Tensor
 from halfwise import kernels
 from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
 from halfwise._core import is_set
-from halfwise.ops._floats import HALVES
+from halfwise.ops._floats import HALVES, wants_gradient
 from halfwise.ops._huge_pages import LARGE
 from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun
@@ -91,13 +91,15 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
 
 def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False) -> Any:
     """Return `left @ right + bias`, or `NotImplemented`. If `flips`, `right` is transposed."""
-    if not (left.is_cpu and torch_tensors.is_ordinary(left, right, bias)):
+    is_eager = left.is_cpu and torch_tensors.is_ordinary(left, right, bias)
+    if not (is_eager or _is_for_graph(left, right, bias)):
         return NotImplemented
     shape, dtype = left.shape, left.dtype
     if len(shape) < 2 or right.dim() != 2:
         return NotImplemented
     depth, columns = right.shape[:: -1 if flips else 1]
-    size, weights = math.prod(shape), depth * columns
+    size = math.prod(shape) if is_eager else torch_tensors.likely_size(left)
+    weights = depth * columns
     if not (
         shape[-1] == depth
         and size
@@ -110,10 +112,21 @@ def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False
         return NotImplemented
     results = size // depth * columns
     if max(weights, results) >= LARGE or not cpu_multiplies(dtype):
-        return _Product.apply(left, right, bias, flips)
+        return (_Product if is_eager else _TracedProduct).apply(left, right, bias, flips)
     if bias is not None and results >= _LEAST_WITH_BIAS and torch_kernels.fuses_bias(right):
-        return _Linear.apply(left, right, bias, flips)
+        return (_Linear if is_eager else _TracedProduct).apply(left, right, bias, flips)
     return NotImplemented
+
+
+def _is_for_graph(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
+    """Outside training, Inductor can do more with the stock op, such as packing its weight."""
+    return (
+        left.is_cpu
+        and torch_tensors.is_compiled(left, right, bias)
+        and type(right.numel()) is int
+        and wants_gradient([left, right])
+        and cpu_multiplies(left.dtype)
+    )
 
 
 class _Linear(torch.autograd.Function):
@@ -162,29 +175,104 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         left, right = ctx.saved_tensors
-        rows = grad.reshape(-1, grad.shape[-1])
-        grad_left = grad_right = grad_bias = None
-        with torch_dispatch.without_autocast():
-            live = _live_rows(rows) if ctx.is_large and not needs_rerun(grad) else None
-            rows = rows if live is None else rows.index_select(0, live)
-            if ctx.needs_input_grad[2]:  # First, while the gradient is in the cache.
-                grad_bias = rows.sum(0)
-            if right is not None:
-                right = right if ctx.flips else right.t()
-                if live is None:
-                    grad_left = product(rows, right).view(*grad.shape[:-1], -1)
-                else:
-                    grad_left = grad.new_zeros((*grad.shape[:-1], right.shape[1]))
-                    grad_left.flatten(0, -2).index_copy_(0, live, product(rows, right))
-            if left is not None:
-                left = left.flatten(0, -2)
-                left = left if live is None else left.index_select(0, live)
-                # Autograd keeps a gradient without a copy only in its weight's layout, and adds
-                # a tied weight's other gradient to it in place only if it is not a view.
-                transposed = ctx.right_is_transposed
-                grad_right = product(rows.t(), left) if transposed else product(left.t(), rows)
-                grad_right = grad_right if transposed == ctx.flips else grad_right.t()
-        return grad_left, grad_right, grad_bias, None
+        options = ctx.flips, ctx.right_is_transposed, ctx.needs_input_grad[2]
+        return *_gradients(
+            grad, left, right, *options, ctx.is_large and not needs_rerun(grad)
+        ), None
+
+
+class _TracedProduct(torch.autograd.Function):
+    """`_Product` and `_Linear` in a compiled graph."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor | None, flips: bool) -> Tensor:
+        needs_left, needs_right, needs_bias, _ = ctx.needs_input_grad
+        ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
+        matrix = right.t() if flips else right
+        ctx.options = flips, matrix.stride(0) == 1 and matrix.stride(1) != 1, needs_bias
+        ctx.is_large = right.numel() >= LARGE
+        return product_forward(left, matrix, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.is_large:
+            return *_gradients(grad, *ctx.saved_tensors, *ctx.options), None
+        grads = product_backward(grad, *ctx.saved_tensors, *ctx.options)
+        return *(
+            g if need else None for g, need in zip(grads, ctx.needs_input_grad[:3], strict=True)
+        ), None
+
+
+@kernels.graph_op(lambda left, right, _: left.new_empty((*left.shape[:-1], right.shape[1])))
+def product_forward(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `left @ right + bias`, as an eager call would."""
+    with torch_dispatch.without_autocast():
+        is_small = max(right.numel(), left.numel() // len(right) * right.shape[1]) < LARGE
+        if bias is not None and is_small:
+            return torch_kernels.fused_linear(left, right.t(), bias)
+        output = kernels.empty((*left.shape[:-1], right.shape[1]), left.dtype)
+        _multiply(left.flatten(0, -2), right, bias, output.flatten(0, -2))
+        return output
+
+
+def _fake_gradients(
+    grad: Tensor, left: Any, right: Any, flips: bool, transposed: bool, needs_bias: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    columns, by_right = grad.shape[-1], grad.new_empty(0)
+    if left is not None:
+        by_right = grad.new_empty((left.shape[-1], columns)[:: -1 if transposed else 1])
+        by_right = by_right if transposed == flips else by_right.t()
+    by_left = grad.new_empty(0 if right is None else (*grad.shape[:-1], right.shape[flips]))
+    return by_left, by_right, grad.new_empty(columns * needs_bias)
+
+
+@kernels.graph_op(_fake_gradients)
+def product_backward(
+    grad: Tensor,
+    left: Tensor | None,
+    right: Tensor | None,
+    flips: bool,
+    transposed: bool,
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a large product's gradients. A graph itself could not skip the rows of zeros."""
+    grads = _gradients(grad, left, right, flips, transposed, needs_bias, True)
+    by_left, by_right, by_bias = (grad.new_empty(0) if each is None else each for each in grads)
+    return by_left, by_right, by_bias
+
+
+def _gradients(
+    grad: Tensor,
+    left: Tensor | None,
+    right: Tensor | None,
+    flips: bool,
+    transposed: bool,
+    needs_bias: bool,
+    skips: bool = False,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Each factor is given if the other needs a gradient. `transposed` is the right's layout."""
+    rows = grad.reshape(-1, grad.shape[-1])
+    grad_left = grad_right = grad_bias = None
+    with torch_dispatch.without_autocast():
+        live = _live_rows(rows) if skips else None
+        rows = rows if live is None else rows.index_select(0, live)
+        if needs_bias:  # First, while the gradient is in the cache.
+            grad_bias = rows.sum(0)
+        if right is not None:
+            right = right if flips else right.t()
+            if live is None:
+                grad_left = product(rows, right).view(*grad.shape[:-1], -1)
+            else:
+                grad_left = grad.new_zeros((*grad.shape[:-1], right.shape[1]))
+                grad_left.flatten(0, -2).index_copy_(0, live, product(rows, right))
+        if left is not None:
+            left = left.flatten(0, -2)
+            left = left if live is None else left.index_select(0, live)
+            # Autograd keeps a gradient without a copy only in its weight's layout, and adds
+            # a tied weight's other gradient to it in place only if it is not a view.
+            grad_right = product(rows.t(), left) if transposed else product(left.t(), rows)
+            grad_right = grad_right if transposed == flips else grad_right.t()
+    return grad_left, grad_right, grad_bias
 
 
 def _live_rows(rows: Tensor) -> Tensor | None:
@@ -204,6 +292,8 @@ def _live_rows(rows: Tensor) -> Tensor | None:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """Return the product of two matrices, rounded once, by the kernel that suits this CPU."""
     if left.dtype not in HALVES or not torch_tensors.is_ordinary(left, right):
+        if torch_tensors.is_compiled(left, right) and cpu_multiplies(left.dtype):
+            return torch.mm(left, right)
         return (left.float() @ right.float()).to(left.dtype)
     if len(left) * right.shape[1] < LARGE and cpu_multiplies(left.dtype):
         return torch.mm(left, right)

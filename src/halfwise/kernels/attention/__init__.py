@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from halfwise.kernels._dispatch import kernels_for
+from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty_like, is_large
-from halfwise.kernels._observe import observed
 from halfwise.kernels._survey import survey
 from halfwise.kernels._tensors import HALF_CODES
 from halfwise.kernels.attention import reference
@@ -16,7 +16,17 @@ from halfwise.kernels.attention.reference import Attention as Attention
 Grads = tuple[Tensor, Tensor, Tensor]
 
 
-@observed
+def _fake_forward(_: Attention, query: Tensor, key: Tensor, value: Tensor, *masks: Any) -> Tensor:
+    if masks[1] is None and query.shape[3] == value.shape[3]:
+        return _fake_like(query)
+    return query.new_empty((*query.shape[:3], value.shape[3]))
+
+
+def _fake_like(input: Tensor) -> Tensor:
+    return _with_dense_rows(torch.empty_like(_with_dense_rows(input)))
+
+
+@graph_op(_fake_forward)
 def attention_forward(
     plan: Attention,
     query: Tensor,
@@ -40,7 +50,7 @@ def attention_forward(
     return reference.forward(plan, query, key, value, mask, keep)
 
 
-@observed
+@graph_op(lambda plan, grad, *inputs: tuple(map(_fake_like, inputs[:3])))
 def attention_backward(
     plan: Attention,
     grad: Tensor,

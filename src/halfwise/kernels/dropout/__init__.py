@@ -9,9 +9,11 @@ from torch import Tensor
 
 from halfwise._compat import torch_dispatch
 from halfwise.kernels import _dispatch
-from halfwise.kernels._memory import empty_like
+from halfwise.kernels._graph_ops import graph_op
+from halfwise.kernels._memory import empty, empty_like
 from halfwise.kernels._observe import observed
 from halfwise.kernels._tensors import TYPE_CODES, addressable, dense, laid_out_as
+from halfwise.kernels.update.random_bits import random_words
 
 # PyTorch draws fewer than this in the time that it takes to borrow its generator.
 _FEWEST = 2048
@@ -53,6 +55,18 @@ def _draws_as_torch_does(kernels: Any) -> bool:
         expected = torch.empty_like(mask).bernoulli_(0.7, generator=theirs)
         is_same = _draw(kernels, mask, 0.7, ours) and torch.equal(mask, expected)
         return is_same and torch.equal(ours.get_state(), theirs.get_state())
+
+
+@graph_op(lambda seed, count, _: seed.new_empty(count, dtype=torch.bool))
+def dropout_mask(seed: Tensor, count: int, chance: float) -> Tensor:
+    """Return `count` booleans, each true with this chance. They are a hash of the seed."""
+    if seed.shape != () or seed.dtype != torch.int64 or not 0 <= chance <= 1:
+        raise ValueError("a seed is one int64, and a chance is from 0 to 1")
+    mask, limit = empty((count,), torch.bool), round(chance * (1 << 30))
+    if kernels := _dispatch.kernels_for(seed, mask):
+        kernels.hash_mask(int(seed), limit, mask.data_ptr(), count, torch.get_num_threads())
+        return mask
+    return (random_words(mask, seed, 0, 0) & (1 << 30) - 1) < limit
 
 
 @observed

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise.kernels._dispatch import kernels_for
+from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty_like
-from halfwise.kernels._observe import observed
 from halfwise.kernels._tensors import HALF_CODES, address_or_null, laid_out_as
 
 
-@observed
+@graph_op(lambda input, *_: torch.empty_like(input))
 def gelu(input: Tensor, approximate: str, grad: Tensor | None = None) -> Tensor:
     """Return the result, or, given the result's gradient, the input's. Either is rounded once."""
     if input.dtype not in HALF_CODES:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from halfwise.kernels._dispatch import kernels_for
+from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty
-from halfwise.kernels._observe import observed
 from halfwise.kernels._tensors import HALF_CODES, addressable
 from halfwise.kernels.max_pool import reference
 from halfwise.kernels.max_pool.reference import Pool as Pool
@@ -27,7 +27,12 @@ def pooled_size(plan: Pool) -> tuple[int, ...] | None:
     return tuple((size + 2 * pad - window) // stride + 1 for size, window, stride, pad in axes)
 
 
-@observed
+def _fake_forward(plan: Pool, input: Tensor) -> tuple[Tensor, Tensor]:
+    pooled: Any = pooled_size(plan)
+    return _images(input, pooled, input.dtype), _images(input, pooled, torch.int16)
+
+
+@graph_op(_fake_forward)
 def max_pool_forward(plan: Pool, input: Tensor) -> tuple[Tensor, Tensor]:
     """Return the result, and the int16 place in its window that each value came from."""
     pooled = _checked(plan, input, plan.size)
@@ -41,7 +46,7 @@ def max_pool_forward(plan: Pool, input: Tensor) -> tuple[Tensor, Tensor]:
     return channels_last(out), channels_last(choices)
 
 
-@observed
+@graph_op(lambda plan, grad, _: _images(grad, plan.size, grad.dtype))
 def max_pool_backward(plan: Pool, grad: Tensor, choices: Tensor) -> Tensor:
     """Return the input's gradient, rounded once."""
     pooled = _checked(plan, grad, pooled_size(plan))
@@ -64,7 +69,7 @@ def _checked(plan: Pool, images: Tensor, size: Any) -> tuple[int, ...]:
 
 
 def _images(like: Tensor, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return empty((len(like), *size, like.shape[1]), dtype).movedim(-1, 1).detach()
+    return empty((like.shape[0], *size, like.shape[1]), dtype).movedim(-1, 1).detach()
 
 
 def _problem(plan: Pool, images: Tensor, pooled: tuple[int, ...]) -> Any:

@@ -1,6 +1,7 @@
 """Sums of slices by index: the gradient of `take` and `embedding`, `index_add`, and bags."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from halfwise._core import type_name
 from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
+from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty
 from halfwise.kernels._observe import observed
 from halfwise.kernels._tensors import TYPE_CODES, address_or_null, addressable, working_type
@@ -15,7 +17,13 @@ from halfwise.kernels.take import reference
 from halfwise.kernels.take.index import MODES, check_index
 
 
-@observed
+def _fake_sums(grad: Tensor, _: Tensor, size: int, dim: int, **options: Any) -> Tensor:
+    shape = [*grad.shape]
+    shape[dim] = size
+    return grad.new_empty(shape)
+
+
+@graph_op(_fake_sums)
 def take_backward(
     grad: Tensor,
     index: Tensor,
@@ -70,7 +78,7 @@ def add_slices(base: Tensor, source: Tensor, index: Tensor, dim: int, alpha: flo
     return sums.mul_(alpha).add_(base).to(base.dtype)
 
 
-@observed
+@graph_op(lambda table, *rest: table.new_empty((rest[-1], table.shape[1])))
 def route_rows(
     table: Tensor, sources: Tensor, targets: Tensor, factors: Tensor | None, size: int
 ) -> Tensor:
