@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 
+import host
 import models
 import torch
 import torch.nn.functional as F
@@ -75,9 +76,38 @@ def whole_steps() -> Iterator[Row]:
             yield f"{name}, {weights} weights", "autocast", ratio, None
 
 
+def captured(step: Callable[[], None]) -> Callable[[], None]:
+    """Return a function that replays the step from a CUDA graph."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return lambda step=step: graph.replay()  # The step holds the weights and their state.
+
+
+def cuda_graphs() -> Iterator[Row]:
+    with torch.device("cuda"):
+        model, tokens = host.Decoder(256), torch.randint(64, (32, 24))
+
+    def loss_of(model: torch.nn.Module) -> torch.Tensor:
+        return F.cross_entropy(model(tokens), tokens)
+
+    ours = captured(our_step(copy.deepcopy(model), loss_of, hw.Policy(HALF)))
+    peers = {
+        "autocast": stock_step(copy.deepcopy(model), loss_of, HALF),
+        "autocast in a CUDA graph": captured(stock_step(model, loss_of, HALF, is_captured=True)),
+    }
+    for peer, step in peers.items():
+        ratio = compare(queued(ours), queued(step))
+        yield "recurrent decoder, 32 x 24 tokens, in a CUDA graph", peer, ratio, 0.95
+
+
 def rows() -> Iterator[Row]:
     torch.manual_seed(0)
-    for benchmark in embedding, cross_entropy, whole_steps:
+    for benchmark in embedding, cross_entropy, whole_steps, cuda_graphs:
         yield from benchmark()
 
 

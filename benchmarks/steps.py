@@ -17,10 +17,14 @@ from halfwise._core import peak_bytes
 
 
 def stock_step(
-    model: nn.Module, loss_of: Loss, dtype: torch.dtype, scales: bool = False
+    model: nn.Module,
+    loss_of: Loss,
+    dtype: torch.dtype,
+    scales: bool = False,
+    is_captured: bool = False,
 ) -> Callable[[], None]:
     device = next(model.parameters()).device.type
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=is_captured)
     scaler = torch.amp.GradScaler(device, 1024.0, enabled=scales or dtype == torch.float16)
 
     def step() -> None:

@@ -94,6 +94,18 @@ def test_against_torch_optim_in_float64(backend, assert_rounded, kind, rule):
         assert slot.copy is None or torch.equal(slot.copy, slot.weight.to(slot.copy.dtype))
 
 
+@pytest.mark.parametrize("rate_type", [F32, torch.float64], ids=str)
+@pytest.mark.parametrize("options", [ADAM, SGD], ids=["adamw", "momentum"])
+def test_a_rate_in_a_tensor_gives_the_bits_of_its_number(backend, options, rate_type):
+    rate, results = torch.tensor([0, 0.013], dtype=rate_type)[1], []
+    for lr in rate, rate.item():
+        torch.manual_seed(0)
+        slot = make_slot("float32", torch.randn(99), options)
+        step([slot], options | {"lr": lr})
+        results.append(written(slot))
+    assert_same(*results)
+
+
 def three_steps(kind, options, shape=(5, 3, 7, 11), layout=torch.contiguous_format):
     torch.manual_seed(1)
     value = torch.randn(shape).contiguous(memory_format=layout)

@@ -253,6 +253,7 @@ def test_a_step_never_reads_a_value_from_the_device(kind, policy):
     with torch.device("meta"):
         model, x = network(), torch.empty(4, 8)
     model, optimizer = prepared(model, policy, kind, max_grad_norm=1.0)
+    optimizer.param_groups[0]["lr"] = torch.empty(1, device="meta")
     for _ in range(2):
         optimizer.zero_grad()
         optimizer.backward(model(x).sum())

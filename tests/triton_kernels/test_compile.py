@@ -49,7 +49,8 @@ def assembly(request, monkeypatch):
     list(zip(KINDS, ["sgd", "adam", "nesterov", "adamw", "momentum"], strict=True)),
 )
 def test_update(assembly, kind, rule):
-    step([make_slot(kind, torch.ones(8), RULES[rule], KINDS[kind][0])], RULES[rule])
+    options = RULES[rule] | ({"lr": torch.tensor(0.1)} if rule in ("adamw", "nesterov") else {})
+    step([make_slot(kind, torch.ones(8), options, KINDS[kind][0])], options)
     ptx = assembly["_update"]
     assert "ld.global.v" in ptx
     assert "st.global.v" in ptx

@@ -74,7 +74,7 @@ def test_a_cuda_graph_replays(backend):
         actual = run_everything(logits, target)
     expected = run_everything(logits.normal_(), target)
     graph.replay()
-    torch.testing.assert_close(actual, expected)
+    assert_same(actual, expected)
 
 
 def test_take_gives_the_same_bits_every_time(backend):

@@ -1,6 +1,7 @@
 """What several packages share. Nothing here knows of policies or of the runtime."""
 
 from halfwise._core._bisection import Group, blame, least_passing, pruned, shortest_prefix
+from halfwise._core._capture import WARM_UP, is_capturing, refuse_capture
 from halfwise._core._contents import arrays, tensors_within
 from halfwise._core._distance import MOST_DRIFT, as_array, distance, has_nan, is_blank
 from halfwise._core._environment import is_set
@@ -34,12 +35,15 @@ from halfwise._core._snapshot import Snapshot, containers_of
 from halfwise._core._tolerance import MARGIN, checked_number, figure, lost_gain, too_noisy, unmet
 
 __all__ = [
-    "LIBRARIES", "MARGIN", "MOST_DRIFT", "Draft", "Found", "Group", "Metric", "PrecisionError",
+    "LIBRARIES", "MARGIN", "MOST_DRIFT", "WARM_UP",
+    "Draft", "Found", "Group", "Metric", "PrecisionError",
     "PrecisionWarning", "Progress", "Snapshot", "arrays", "as_array", "as_metric", "blame",
     "checked_number", "containers_of", "device_name", "distance", "drafting", "figure",
-    "first_line", "flattened", "has_arithmetic", "has_nan", "is_among", "is_blank", "is_set",
+    "first_line", "flattened", "has_arithmetic", "has_nan", "is_among", "is_blank", "is_capturing",
+    "is_set",
     "least_passing", "lost_gain", "map_tensors", "naming_full_disk", "peak_bytes", "printable",
-    "progress_bar", "pruned", "refuse_overwrite", "replacing", "saved_random_state", "seeded",
+    "progress_bar", "pruned", "refuse_capture",
+    "refuse_overwrite", "replacing", "saved_random_state", "seeded",
     "shortest_prefix", "suggest", "tensors_in", "tensors_within", "too_noisy", "type_name", "unmet",
     "user_line", "warn",
 ]  # fmt: skip

@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from halfwise import kernels
 from halfwise._compat import torch_autograd, torch_dispatch, torch_storage, torch_tensors
+from halfwise._core import is_capturing
 from halfwise.ops import LARGE, cast_gradient, converted, forget_source
 from halfwise.runtime._shared_casts import SharedCasts
 
@@ -303,7 +304,7 @@ def _is_plain(weight: Tensor) -> bool:
         or torch_dispatch.has_torchs_dispatch_mode()
     ):
         return False
-    return not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
+    return weight.is_cpu or not is_capturing()
 
 
 def _form(weight: Tensor, half: torch.dtype) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from halfwise._compat import (
     torch_tensors,
 )
 from halfwise._compat.torch_compile import at_trace_time, never_a_frame, not_a_frame
-from halfwise._core import map_tensors, tensors_in
+from halfwise._core import is_capturing, map_tensors, tensors_in
 from halfwise.ops import HALVES, converted
 from halfwise.policy import Args, Policy
 from halfwise.runtime import _traced
@@ -91,6 +91,8 @@ class ModelRules(Rules):
 
     def check_range(self, root: nn.Module) -> None:
         """Run in float32 each module that has a weight beyond float16's range."""
+        if is_capturing():  # Nothing can be read, so a CUDA graph keeps the types that it finds.
+            return
         with outside_policy(writes_weights=False):
             versions = sum(
                 map(torch_tensors.version, filter(torch_tensors.is_ordinary, root.parameters()))

@@ -37,7 +37,7 @@ def agree(verdict: Verdict, scalers: Collection[Scaler], groups: list[Any]) -> V
         parts += [scaler.on(norm.device), scaler.good_steps]
     agreed = least(torch.stack([part.to(norm) for part in parts]), groups)
     for scaler, (value, good_steps) in zip(scalers, agreed[4:].view(-1, 2), strict=True):
-        scaler.value, scaler.good_steps = value.float(), good_steps.long()
+        scaler.set(value.float(), good_steps.long())
     is_good = agreed[0].bool()
     return dataclasses.replace(
         verdict,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from halfwise._compat import torch_autograd, torch_distributed, torch_tensors
-from halfwise._core import PrecisionError, user_line
+from halfwise._core import PrecisionError, refuse_capture, user_line
 from halfwise.policy import Policy
 from halfwise.runtime import outside_policy, refine_backward, running, running_backward
 from halfwise.training._buffers import Recording
@@ -54,6 +54,7 @@ class Backward(Graph):
                     stale = Norms.of(owner.weights())
             owner.leave_batch()
             batch = owner.batch = self.batch or Batch()
+        owner.note_backward()
         self.batch = self.batch or batch
         self.members[owner], owner.was_zeroed, owner.last_backward = stale, False, self.number
         while self._early:
@@ -250,13 +251,26 @@ class PreparedBackward(Backward):
 
     def _stays_sound(self, grad: Tensor | None) -> bool:
         """Tell whether all so far, and this gradient, are finite. This waits for the device."""
+        self._refuse_capture()
         if self._is_sound and grad is not None:
             self._is_sound = bool(Norms.of_gradients([None], [grad.detach()]).are_finite())
         return bool(self._is_sound)
 
+    def _refuse_capture(self) -> None:
+        if self._strays:
+            refuse_capture(
+                "a parameter that no prepared optimizer holds would be given bad gradients",
+                "Pass its optimizer to hw.prepare, or freeze it.",
+            )
+        refuse_capture(
+            "a post-accumulate hook must not be given a bad gradient, which the host has to see",
+            "Remove the hook, and do its work after optimizer.backward.",
+        )
+
     @torch.no_grad()
     def _release(self, batch: Batch) -> None:
         """Run the hooks that were held, or else keep bad gradients from stock optimizers."""
+        self._refuse_capture()
         batch.add_evidence(Norms.of([*self._strays, *(leaf for leaf, _ in self._held)]))
         batch.has_strays |= bool(self._strays)
         if batch.judge(None, self._stepper.scaler).is_good:

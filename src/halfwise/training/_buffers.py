@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from halfwise._compat import torch_modules, torch_tensors
 from halfwise._compat.torch_distributed import local
+from halfwise._core import is_capturing, refuse_capture
 from halfwise.ops import FLOATS
 
 # From this many elements on, the passes of a batch share one copy of a buffer.
@@ -210,6 +211,7 @@ class _Resized:
         self.order, self._tensor, self._before = order, tensor, before
 
     def undo(self, keeps: Tensor | bool, versions: Versions) -> None:
+        refuse_capture("the forward pass resizes a buffer", "Run it eagerly until the size is set.")
         if not keeps:
             self._tensor.data = self._before.clone()
 
@@ -232,11 +234,9 @@ class _Bindings:
 
     def undo(self, keeps: Tensor | bool, versions: Versions) -> None:
         module = self._module()
-        if (
-            module is None
-            or not _differ(self._before[0], torch_modules.buffers_of(module))
-            or keeps
-        ):
+        if module is None or not _differ(self._before[0], torch_modules.buffers_of(module)):
+            return
+        if not is_capturing() and keeps:
             return
         # A cache's length, or a statistic's count, goes back with it.
         places = torch_modules.buffers_of(module), vars(module)
@@ -244,6 +244,10 @@ class _Bindings:
             for name in before.keys() & place.keys():
                 if place[name] is after.get(name):
                     place[name] = before[name]
+        refuse_capture(
+            f"{type(module).__name__} replaces a buffer, and replays would read the old one",
+            "Write to the buffer in place, as with copy_.",
+        )
 
 
 def _statistics_of(module: nn.Module) -> list[Any]:
@@ -279,9 +283,11 @@ def _kind(buffer: Tensor, is_norm: bool, is_training: bool) -> _Kind | None:
 
 
 def _shared_copy(buffer: Tensor, shared: MutableMapping[int, _Values]) -> _Values:
-    values = shared.get(id(buffer))
+    # A graph must make its own copy on each replay, and that copy is of no use outside it.
+    key = -id(buffer) if is_capturing() else id(buffer)
+    values = shared.get(key)
     if values is None or values.versions_after != [torch_tensors.version(buffer)]:
-        values = shared[id(buffer)] = _Values([buffer])
+        values = shared[key] = _Values([buffer])
     return values
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfwise._compat import torch_distributed
-from halfwise._core import map_tensors, tensors_in
+from halfwise._core import map_tensors, refuse_capture, tensors_in
 from halfwise.runtime import running
 from halfwise.training._agreement import least
 from halfwise.training._graph import Graph, nodes_of
@@ -30,6 +30,10 @@ def true_gradients(stepper: Any, outputs: Any, inputs: Any, kwargs: dict[str, An
         if graph.scale is None:
             return torch.autograd.grad(outputs, inputs, **kwargs)
         if scaler.is_dynamic:
+            refuse_capture(
+                "optimizer.grad is repeated when it overflows, which the host has to see",
+                "Use bfloat16, or give prepare a fixed loss_scale.",
+            )
             kwargs = {**kwargs, "retain_graph": True}  # for another try
         # Where backward mixes the ranks' gradients, they must all repeat it, at one scale.
         is_shared = graph.mixes_ranks and torch_distributed.is_running()

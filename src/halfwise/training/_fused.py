@@ -9,13 +9,14 @@ from torch import Tensor, optim
 from halfwise import kernels
 from halfwise._compat import torch_tensors
 from halfwise._compat.torch_distributed import is_running, local
+from halfwise._core import WARM_UP, refuse_capture
 from halfwise.kernels.update import Columns, UpdatePlan, adam_step, sgd_step
-from halfwise.kernels.update.state import Gate
+from halfwise.kernels.update.state import Gate, Rate
 from halfwise.runtime import keep, kept_copy
 
 _WEIGHT_TYPES = {torch.float32, torch.bfloat16}
 _NO_STATE: dict[str, Any] = {}
-_STOCK_ONLY = ("amsgrad", "dampening", "differentiable", "capturable")
+_STOCK_ONLY = ("amsgrad", "dampening", "differentiable")
 
 
 def can_fuse(optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
@@ -23,7 +24,7 @@ def can_fuse(optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
     tensors: list[Any] = [*weights, *[weight.grad for weight in weights]]
     return (
         type(optimizer) in (optim.Adam, optim.AdamW, optim.SGD)  # A subclass has its own ideas.
-        and not any(group.get(key) for group in optimizer.param_groups for key in _STOCK_ONLY)
+        and not any(any(map(group.get, _STOCK_ONLY)) for group in optimizer.param_groups)
         and {weight.dtype for weight in weights} <= _WEIGHT_TYPES
         and torch_tensors.is_ordinary()
         and kernels.are_plain([*map(local, tensors)] if is_running() else tensors)
@@ -63,7 +64,7 @@ def fused_step(
 def _adam(group: dict[str, Any]) -> tuple[str, tuple[str, ...], dict[str, Any]]:
     """Return the kernel's name, the keys of its state, and its options in order."""
     beta1, beta2 = map(float, group["betas"])
-    options = {"lr": float(group["lr"]), "beta1": beta1, "beta2": beta2, "eps": group["eps"]}
+    options = {"lr": _rate(group["lr"]), "beta1": beta1, "beta2": beta2, "eps": group["eps"]}
     options["weight_decay"] = float(group["weight_decay"])
     options.update(
         decoupled=bool(group["decoupled_weight_decay"]), maximize=bool(group["maximize"])
@@ -73,9 +74,18 @@ def _adam(group: dict[str, Any]) -> tuple[str, tuple[str, ...], dict[str, Any]]:
 
 
 def _sgd(group: dict[str, Any]) -> tuple[str, tuple[str, ...], dict[str, Any]]:
-    options: dict[str, Any] = {key: float(group[key]) for key in ("lr", "momentum", "weight_decay")}
+    options: dict[str, Any] = {"lr": _rate(group["lr"])}
+    options.update(momentum=float(group["momentum"]), weight_decay=float(group["weight_decay"]))
     options.update(nesterov=bool(group["nesterov"]), maximize=bool(group["maximize"]))
     return "sgd", ("momentum_buffer",) if group["momentum"] else (), options
+
+
+def _rate(lr: Any) -> Rate:
+    """Leave a tensor unread. PyTorch's optimizers take one of any shape that has one element."""
+    if not isinstance(lr, Tensor):
+        return float(lr)
+    lr = lr.detach().reshape(())
+    return lr if lr.is_floating_point() else lr.float()
 
 
 def _columns(
@@ -106,18 +116,25 @@ def _settle_state(
     """Make a weight's state, or give it the weight's type, layout and device."""
     # A copy, so that Ctrl-C cannot leave an entry half made.
     state = dict(optimizer.state.get(weight, ()))
-    if counts:
-        step = state.get("step", 0.0)
+    step = state.get("step", 0.0)
+    is_counted = isinstance(step, Tensor) and step.dtype == torch.float32
+    moves_count = counts and not (is_counted and step.device == weight.device)
+    unfit = [key for key in keys if not _fits(state.get(key), weight)]
+    if not (unfit or moves_count):
+        return
+    refuse_capture("the optimizer has yet to make a weight's state", WARM_UP)
+    if moves_count:
         state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
-    for key in keys:
-        value = state.get(key)
-        if value is None:
-            state[key] = torch.zeros_like(weight)
-        elif (value.dtype, value.stride(), value.device) != (
-            weight.dtype,
-            weight.stride(),
-            weight.device,
-        ):
-            state[key] = torch.empty_like(weight).copy_(value)
-    if keys:
-        optimizer.state[weight].update(state)
+    for key in unfit:
+        old = state.get(key)
+        state[key] = (
+            torch.zeros_like(weight) if old is None else torch.empty_like(weight).copy_(old)
+        )
+    optimizer.state[weight].update(state)
+
+
+def _fits(state: Tensor | None, weight: Tensor) -> bool:
+    if state is None or (state.dtype, state.device) != (weight.dtype, weight.device):
+        return False
+    strides = state.stride()  # A weight with gaps between its elements has a dense state.
+    return strides == weight.stride() or strides == torch.empty_like(weight, device="meta").stride()

@@ -8,9 +8,11 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from halfwise._core import PrecisionError, warn
+from halfwise._compat.torch_distributed import is_running
+from halfwise._core import PrecisionError, is_capturing, refuse_capture, warn
 from halfwise.training._loss_scale import Scaler
 from halfwise.training._owners import owners_of
+from halfwise.training._replays import Replayed, Replays
 from halfwise.training._verdict import Verdict
 
 # Skips in a row that a lower scale cannot mend.
@@ -43,8 +45,7 @@ class _Pending:
     def __init__(self, verdict: Verdict, trackers: list[Any]) -> None:
         self.verdict, self.trackers = verdict, trackers
         self.callbacks: list[Callable[[], None]] = []
-        parts = verdict.is_good, verdict.loss_is_finite, verdict.scale, verdict.grad_norm
-        self._figures = torch.stack([part.to(verdict.grad_norm) for part in parts])
+        self._figures = torch.stack(verdict.figures())
         self._event = None
         if not (self._figures.is_cpu or self._figures.is_meta):
             stream = torch.accelerator.current_stream(self._figures.device)
@@ -70,8 +71,9 @@ class History:
         self.applied = self.skipped = self.hopeless = 0
         self.last = Step(False, scaler.settings.initial, 0.0, "no step has been taken")
         # Set while a scheduler advances, and with it any that it is made of.
-        self.is_advancing = False
-        self._pending: collections.deque[_Pending] = collections.deque()
+        self.is_advancing = self.has_scheduler = False
+        self.replays: Replays | None = None
+        self._pending: collections.deque[_Pending | Replayed] = collections.deque()
         self._is_awaited = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,14 +81,26 @@ class History:
         state = {name: getattr(self, name) for name in ("applied", "skipped", "hopeless", "last")}
         return History, (self.scaler,), state
 
+    @property
+    def is_replayed(self) -> bool:
+        """Whether a step has been captured in a CUDA graph, and so may run unseen."""
+        return self.replays is not None and bool(self.replays.steps)
+
     def add(self, verdict: Verdict, trackers: list[Any]) -> None:
         """Log a step. On the CPU it is read at once; elsewhere, once it has arrived."""
+        norm = verdict.grad_norm
+        if self.replays is not None and (self.is_replayed or self.replays.device == norm.device):
+            self.replays.latest = None
+        elif not norm.is_cpu:
+            self.replays = Replays(norm)
         self._pending.append(_Pending(verdict, trackers))
         while self._pending and self._pending[0].has_arrived():
             self._read(self._pending.popleft())
 
     def add_idle(self, scale: Tensor) -> None:
         """Log a step that had no gradients."""
+        if is_capturing():
+            return
         value = float(scale) if scale.is_cpu else self.last.scale
         idle = Step(False, value, 0.0, "no parameter of this optimizer has a gradient")
         self.then(lambda: setattr(self, "last", idle), is_urgent=False)
@@ -101,16 +115,25 @@ class History:
 
     def before_step(self) -> None:
         """Let a waiting scheduler set the rate. The device has a whole batch queued meanwhile."""
-        if self._is_awaited:
+        if (self._is_awaited or self.is_replayed) and not is_capturing():
             self.wait()
 
     def wait(self) -> None:
         """Read every step so far."""
+        refuse_capture("it reads what became of a step", "Make that call after a replay.")
         while self._pending:
             self._read(self._pending.popleft())
         self._is_awaited = False
+        if self.replays is not None and self.replays.steps:
+            applied, skipped, steps = self.replays.read()
+            self.applied, self.skipped = self.applied + applied, self.skipped + skipped
+            self.hopeless *= not applied
+            self._pending += steps
+            while self._pending:
+                self._read(self._pending.popleft())
+            self.replays.check_settings()
 
-    def _read(self, pending: _Pending) -> None:
+    def _read(self, pending: _Pending | Replayed) -> None:
         is_good, loss_is_finite, scale, norm = pending.figures()
         reason = None if is_good else self._reason(pending, bool(loss_is_finite), scale)
         self.last = Step(bool(is_good), scale, norm, reason)
@@ -126,13 +149,13 @@ class History:
         if not is_good and not can_lower:
             self._object(bool(loss_is_finite))
 
-    def _reason(self, pending: _Pending, loss_is_finite: bool, scale: float) -> str:
+    def _reason(self, pending: _Pending | Replayed, loss_is_finite: bool, scale: float) -> str:
         names = _names(pending.verdict.culprits(), pending.trackers)
         # Backward runs from the last layer to the first, so the last is the nearest to the cause.
         listed = ", ".join(names[-3:]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         if not loss_is_finite:
             return "the loss is not finite" + (f", nor the gradient of {listed}" if names else "")
-        listed = listed or "a parameter on another rank"
+        listed = listed or "a parameter" + " on another rank" * is_running()
         if not self.scaler.is_used:
             return f"the gradient of {listed} is not finite"
         return f"the gradient of {listed} overflowed at loss scale {scale:g}"

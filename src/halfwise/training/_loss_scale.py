@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfwise import kernels
 from halfwise._compat import torch_tensors
+from halfwise._core import WARM_UP, refuse_capture
 from halfwise.ops import HALVES
 from halfwise.policy import choose
 
@@ -88,6 +89,15 @@ def unscaled(grad: Tensor, scale: Tensor) -> Tensor:
     return grad / scale
 
 
+def counter(value: Tensor | float, device: torch.device | str = "cpu") -> Tensor:
+    """Return a new tensor that any later step can change in place, as a CUDA graph must."""
+    with torch.inference_mode(False):
+        if isinstance(value, Tensor):
+            return value.to(device, copy=True)
+        dtype = torch.int64 if isinstance(value, int) else torch.float32
+        return torch.tensor(value, dtype=dtype, device=device)
+
+
 class Scaler:
     """The scale's current value. It lives on the device, so the host never waits to update it."""
 
@@ -98,9 +108,7 @@ class Scaler:
         self.is_dynamic = settings.floor < settings.ceiling
         self.is_used = self.is_dynamic or settings.initial != 1
         self.awaits_float16 = is_auto and not self.is_used
-        # Both are replaced, never changed in place: a batch keeps the value that it ran at.
-        self.value = torch.tensor(settings.initial, dtype=torch.float32, device="cpu")
-        self.good_steps = torch.tensor(0, device="cpu")
+        self.value, self.good_steps = counter(float(settings.initial)), counter(0)
         self._loaded = {"scale": None, "good_steps": 0}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,6 +120,7 @@ class Scaler:
     def meet_float16(self) -> None:
         """Start an `"auto"` scale: a program can use float16 whatever its model's policy is."""
         if self.awaits_float16:
+            refuse_capture("float16 has appeared, and the loss scale has yet to start", WARM_UP)
             started = Scaler(LossScale(), True)
             started.load_state_dict(self._loaded)
             vars(self).update(vars(started))
@@ -119,8 +128,20 @@ class Scaler:
     def on(self, device: torch.device) -> Tensor:
         """Return the scale on `device`, where it then stays."""
         if self.value.device != device:
-            self.value, self.good_steps = self.value.to(device), self.good_steps.to(device)
+            refuse_capture("the loss scale is not yet on the loss's device", WARM_UP)
+            moved = counter(self.value, device), counter(self.good_steps, device)
+            self.value, self.good_steps = moved
         return self.value
+
+    def now(self, device: torch.device | None = None) -> Tensor:
+        """Return the scale in a tensor that updates leave alone, for a batch to keep."""
+        value = self.value if device is None else self.on(device)
+        return value.clone() if self.is_used else value
+
+    def set(self, value: Tensor | float, good_steps: Tensor | int) -> None:
+        if self.is_used:
+            self.value.fill_(value)
+            self.good_steps.fill_(good_steps)
 
     def update(self, is_good: Tensor, overflowed: Tensor) -> None:
         """Take note of a batch. One that is neither had a bad loss, which no scale can mend."""
@@ -130,8 +151,8 @@ class Scaler:
         good_steps = self.good_steps + is_good
         grows = good_steps >= self.settings.growth_interval
         value = torch.where(overflowed, value / 2, torch.where(grows, value * 2, value))
-        self.value = value.clamp(self.settings.floor, self.settings.ceiling)
-        self.good_steps = good_steps.masked_fill(grows | overflowed, 0)
+        torch.clamp(value, self.settings.floor, self.settings.ceiling, out=self.value)
+        torch.mul(good_steps, ~(grows | overflowed), out=self.good_steps)
 
     def is_lowest(self, scale: float) -> bool:
         return scale <= self.settings.floor * (1 + 1e-6)
@@ -152,5 +173,4 @@ class Scaler:
         self._loaded = {key: state[key] for key in self._loaded}
         if self.is_dynamic and state["scale"] is not None:
             value = min(max(state["scale"], self.settings.floor), self.settings.ceiling)
-            self.value = self.value.new_tensor(value)
-            self.good_steps = self.good_steps.new_tensor(state["good_steps"])
+            self.set(value, state["good_steps"])

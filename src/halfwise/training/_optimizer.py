@@ -10,9 +10,11 @@ from torch import Tensor, optim
 
 from halfwise._compat import torch_optim
 from halfwise._compat.torch_compile import uncompiled
+from halfwise._core import is_capturing
 from halfwise.runtime import Handle, outside_policy, running_backward
 from halfwise.training import _state
 from halfwise.training._backward import PreparedBackward
+from halfwise.training._capture import has_rate_on_device
 from halfwise.training._derivatives import true_gradients
 from halfwise.training._history import Step
 from halfwise.training._schedulers import hold, schedulers_of
@@ -117,6 +119,7 @@ class PreparedOptimizer(optim.Optimizer):
         """Reset the gradients."""
         with outside_policy():
             self._stepper.leave_batch()
+            self._stepper.note_zeroing(set_to_none)
             self._optimizer.zero_grad(set_to_none=set_to_none)
             self._stepper.was_zeroed = True
 
@@ -146,7 +149,11 @@ class _Step:
         if (
             name == torch_optim.SCHEDULERS_MARK
         ):  # Each new scheduler asks, and then leaves this alone.
-            self.stepper.may_have_new_scheduler = True
+            stepper = self.stepper
+            stepper.may_have_new_scheduler = True
+            # If a CUDA graph takes the steps, there may be no later chance to find it.
+            if stepper.history.is_replayed or has_rate_on_device(stepper.optimizer()):
+                _hold_schedulers(stepper, stepper.optimizer())
             return True
         if name == "__signature__":
             optimizer = self.optimizer.get()
@@ -179,14 +186,20 @@ class _GuardedStep(_Step):
 
     def run(self, caller: optim.Optimizer, closure: Any, args: Any, kwargs: Any) -> Any:
         stepper, optimizer = self.stepper, self.optimizer.get()
-        faces = [optimizer, *stepper.wrappers]
-        for each in faces:
+        for each in optimizer, *stepper.wrappers:
             torch_optim.mark_stepped(each)
         if stepper.may_have_new_scheduler and "initial_lr" in optimizer.param_groups[0]:
-            for scheduler in schedulers_of(*faces):
-                hold(scheduler, stepper.history)
-            stepper.may_have_new_scheduler = False
+            stepper.may_have_new_scheduler = not _hold_schedulers(stepper, optimizer)
         return Update(stepper, optimizer, caller, self._patched).run(closure, args, kwargs)
+
+
+def _hold_schedulers(stepper: Stepper, optimizer: optim.Optimizer) -> bool:
+    """Have the optimizer's schedulers follow its steps. Return False if that has to wait."""
+    if is_capturing():
+        return False
+    for scheduler in schedulers_of(optimizer, *stepper.wrappers):
+        hold(scheduler, stepper.history)
+    return True
 
 
 def stepper_of(optimizer: optim.Optimizer) -> Stepper | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from halfwise._compat import torch_autograd, torch_modules, torch_tensors
+from halfwise._core import is_capturing
 from halfwise.runtime import (
     Ending,
     ModelRules,
@@ -68,9 +69,10 @@ class Tracker:
 
     def take_loose(self, graph: Graph | None = None) -> list["Pass"]:
         """Return the passes that belong to a graph's batch, or with none, all that are waiting."""
-        passes = list(self.loose)
+        is_captured = is_capturing()  # A graph can undo only the passes that it replays.
+        passes = [each for each in list(self.loose) if each.is_captured == is_captured]
         self.loose.clear()
-        waiting = [each for each in list(self.recent) if not each.is_taken]
+        waiting = [p for p in list(self.recent) if not p.is_taken and p.is_captured == is_captured]
         if graph is None or not waiting:
             return passes + waiting
         is_inside = False
@@ -121,6 +123,7 @@ class Pass:
         self.tracker, self.module = weakref.ref(tracker), weakref.ref(module)
         self.has_float16 = has_float16 and wants_gradient
         self.was_differentiated = self.is_taken = False
+        self.is_captured = is_capturing()
         # The autograd nodes that it makes, which each thread numbers for itself.
         self.thread, self.numbers = (
             threading.get_ident(),

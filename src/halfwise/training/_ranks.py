@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfwise._compat import torch_distributed, torch_modules
 from halfwise._compat.torch_distributed import replicated_weights
-from halfwise._core import PrecisionError
+from halfwise._core import PrecisionError, refuse_capture
 from halfwise.distributed import Reducer, reduce_hook
 from halfwise.ops import HALVES
 from halfwise.runtime import forward_of
@@ -141,6 +141,7 @@ class _PowerSGD:
     """PowerSGD carries its error to the next batch, where an overflow would stay for good."""
 
     def __init__(self, state: Any) -> None:
+        refuse_capture("PowerSGD keeps its state on the host", "Use another communication hook.")
         self.order, self._state = next_in_order(), state
         self._errors = dict(state.error_dict)  # It replaces these, and writes to the factors.
         factors = state.p_memory_dict, state.q_memory_dict

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfwise._compat.torch_distributed import is_fsdp, is_running, saved_partial_sums
-from halfwise._core import saved_random_state
+from halfwise._core import refuse_capture, saved_random_state
 from halfwise.runtime import outside_policy
 from halfwise.training._agreement import least
 from halfwise.training._verdict import Norms
@@ -19,6 +19,10 @@ def evaluate(closure: Callable[[], Any], stepper: Any) -> Any:
     if not scaler.is_dynamic:
         with torch.enable_grad():
             return closure()
+    refuse_capture(
+        "a closure is repeated when it overflows, which the host has to see",
+        "Call the closure yourself, and then step() without it.",
+    )
     earlier: dict[Tensor, Tensor | None] = {}
 
     def keep(leaf: Tensor) -> None:
@@ -26,7 +30,7 @@ def evaluate(closure: Callable[[], Any], stepper: Any) -> Any:
         if leaf not in earlier:
             earlier[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
 
-    scale_before = scaler.value, scaler.good_steps
+    scale_before = scaler.now(), scaler.good_steps.clone()
     changes_before = {stepper.batch: len(stepper.batch.changes)} if stepper.batch else {}
     # Rewinding the generators makes dropout repeat too.
     restorers = [saved_random_state({w.device for w in stepper.weights()}, torch_only=True)]
@@ -45,7 +49,7 @@ def evaluate(closure: Callable[[], Any], stepper: Any) -> Any:
             batch = stepper.batch
             if not scaler.lower():
                 # No scale mends this batch, and the next one should not pay for it.
-                scaler.value, scaler.good_steps = scale_before
+                scaler.set(*scale_before)
                 batch.moves_scale = False
                 return loss
             for leaf, grad in earlier.items():

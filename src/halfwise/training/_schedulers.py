@@ -7,8 +7,10 @@ from typing import Any, final
 from torch import optim
 from torch.optim.lr_scheduler import LRScheduler
 
+from halfwise._core import refuse_capture
 from halfwise._migrations.schedulers import unwrap_scheduler
 from halfwise.runtime import Handle
+from halfwise.training._capture import has_rate_on_device
 from halfwise.training._history import History
 
 # The second is timm's.
@@ -46,6 +48,7 @@ class HeldMethod:
         # The steps that had been applied and skipped at the last call.
         self._seen = seen or (history.applied, history.skipped)
         self.patched = patched
+        history.has_scheduler = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.history.wait()
@@ -59,6 +62,10 @@ class HeldMethod:
         if self.history.is_advancing:  # It is part of a scheduler that has been let through.
             return call()
         if self._name in _ADVANCING:
+            refuse_capture("replays would not advance a scheduler", "Step it after each replay.")
+            # No Python runs as a replay begins, so a rate that a graph may read is set now.
+            if self.history.is_replayed or has_rate_on_device(scheduler.optimizer):
+                self.history.wait()
             return self.history.then(functools.partial(self._advance, call))
         self.history.wait()
         result = call()
@@ -76,6 +83,8 @@ class HeldMethod:
                 call()
             finally:
                 history.is_advancing = False
+            if history.replays is not None:
+                history.replays.check_schedule()
 
 
 def is_scheduler(value: object) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import optim
 
 from halfwise._migrations.masters import loading_masters
+from halfwise.training._capture import put_rates_back, rates_on_device
 from halfwise.training._owners import module_of
 from halfwise.training._step import Stepper
 from halfwise.training._stochastic import Widened
@@ -34,7 +35,9 @@ def save(stepper: Stepper) -> dict[str, Any]:
 
 def load(stepper: Stepper, state: dict[str, Any]) -> None:
     """Load what `save` returned, or the state of the same optimizer from before `prepare`."""
+    stepper.history.wait()
     optimizer, state = stepper.optimizer(), dict(state)
+    rates = rates_on_device(optimizer)
     ours = state.pop(_KEY, None)
     if groups := state.get("param_groups"):
         ours = _figures_in(groups[0]) if ours is None else ours
@@ -48,6 +51,7 @@ def load(stepper: Stepper, state: dict[str, Any]) -> None:
     with widened.swapped(), masters as state:
         optimizer.load_state_dict(state)
     widened.commit(seed=None)
+    put_rates_back(optimizer, rates)
     _restore(stepper, ours)
 
 
@@ -79,9 +83,11 @@ def _take_figures(stepper: Stepper, optimizer: optim.Optimizer) -> None:
 def _restore(stepper: Stepper, ours: dict[str, Any] | None) -> None:
     stepper.history.wait()
     _reserve_keys(stepper.optimizer())
+    with torch.no_grad():
+        stepper.addresses.take_back(stepper.optimizer())
     if ours is not None:
         stepper.scaler.load_state_dict(ours)
-        stepper.count = torch.tensor(ours["steps"], device="cpu")
+        stepper.count.fill_(ours["steps"])
         stepper.history.hopeless = ours["hopeless_steps"]
 
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, optim
 
 from halfwise._compat.torch_distributed import is_running
-from halfwise._core import PrecisionError, user_line
+from halfwise._core import PrecisionError, is_capturing, refuse_capture, user_line
 from halfwise.policy import Policy
 from halfwise.training._agreement import agree, mesh_groups
+from halfwise.training._capture import Addresses, is_on_device, settings_reader
 from halfwise.training._graph import Graph
 from halfwise.training._history import History
-from halfwise.training._loss_scale import Scaler
+from halfwise.training._loss_scale import Scaler, counter
 from halfwise.training._owners import claim
 from halfwise.training._passes import Tracker
 from halfwise.training._verdict import Batch, Norms, Verdict
@@ -29,7 +30,7 @@ class Stepper:
 
     def __init__(self, optimizer: optim.Optimizer, policy: Policy, scaler: Scaler) -> None:
         # `count` is of the steps applied, and is on the device. It seeds stochastic rounding.
-        values: Any = policy, None, History(scaler), [], torch.tensor(0, device="cpu")
+        values: Any = policy, None, History(scaler), [], counter(0)
         self.__setstate__({"optimizer": optimizer, **dict(zip(_STORED, values, strict=True))})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,8 +42,11 @@ class Stepper:
         self.max_grad_norm: float | None = state["max_grad_norm"]
         self.history: History = state["history"]
         self.trackers: list[Tracker] = state["trackers"]
-        self.count: Tensor = state["count"]
+        self.count = counter(state["count"], state["count"].device)
         self.batch: Batch | None = None
+        self.addresses = Addresses()
+        # Whether the latest backward pass was in a graph's capture, and whether a step is due.
+        self._has_captured_gradients = self._awaits_captured_step = False
         self.was_zeroed = self.is_stepping = self.gave_gradients = False
         # What schedulers may have been made on, besides the optimizer.
         self.wrappers: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
@@ -75,8 +79,26 @@ class Stepper:
             return True
         grads = (weight.grad for weight in self.weights() if weight.grad is not None)
         if self.batch is not None and self.batch.has_unscaled_float16:  # This is worth a wait.
+            refuse_capture("float16 has no loss scale here", "Call optimizer.backward(loss).")
             return any(grad.to_dense().any() for grad in grads)
         return next(grads, None) is not None
+
+    def note_backward(self) -> None:
+        """Called as a backward pass reaches this optimizer's weights, once it has a batch."""
+        is_captured = is_capturing()
+        if self.batch is not None and self.batch.is_captured != is_captured:
+            raise _split_batch()
+        if is_captured and not self._has_captured_gradients:
+            self.addresses.keep_gradients(self.weights(), are_zeroed=False)
+        self._has_captured_gradients = self._awaits_captured_step = is_captured
+
+    def note_zeroing(self, set_to_none: bool) -> None:
+        """Called before `zero_grad`."""
+        if not is_capturing():
+            self._awaits_captured_step &= not set_to_none
+        elif not set_to_none:
+            self.addresses.keep_gradients(self.weights(), are_zeroed=True)
+            self._has_captured_gradients = True
 
     def leave_batch(self) -> None:
         batch, self.batch = self.batch, None
@@ -90,7 +112,7 @@ class Stepper:
         """Return the loss scale for a backward pass, if there is to be one."""
         if graph.has_float16 or any(tracker.has_float16 for tracker in self.trackers):
             self.scaler.meet_float16()
-        value = self.scaler.on(device)  # Even unused, it is logged from the device.
+        value = self.scaler.now(device)  # Even unused, it is logged from the device.
         return value if self.scaler.is_used else None
 
     def groups(self) -> list[Any]:
@@ -112,6 +134,8 @@ class Stepper:
         if norms is None and not (self.batch and self.batch.has_strays):
             return None
         batch = self.batch = self.batch or self._batch_without_backward()
+        if (batch.is_captured or self._awaits_captured_step) != is_capturing():
+            raise _split_batch()
         if batch.has_unscaled_float16 and (self.scaler.is_used or self.scaler.awaits_float16):
             raise PrecisionError(
                 f"The step at {user_line()} has gradients that came through float16 with no loss "
@@ -126,7 +150,7 @@ class Stepper:
     def finish(self, verdict: Verdict | None) -> None:
         """End the batch."""
         batch, self.batch, self.was_zeroed = self.batch, None, False
-        self.gave_gradients = False
+        self.gave_gradients = self._awaits_captured_step = False
         for tracker in self.trackers:
             tracker.forget()
         if verdict is None or batch is None:
@@ -134,9 +158,23 @@ class Stepper:
             return
         batch.close(verdict)
         # A distributed checkpoint steps at a rate of 0, only to make the optimizer's state.
-        if batch.trackers or batch.scalers or any(g.get("lr", 1) for g in self.param_groups()):
-            self.count = self.count.to(verdict.is_good.device) + verdict.is_good
-            self.history.add(verdict, [*self.trackers, *batch.trackers])
+        if not (batch.trackers or batch.scalers or self._has_rate()):
+            return
+        if self.count.device != verdict.is_good.device:
+            self.count = counter(self.count, verdict.is_good.device)
+        self.count += verdict.is_good
+        trackers, replays = [*self.trackers, *batch.trackers], self.history.replays
+        if replays is not None and batch.is_captured:
+            self.addresses.keep_step(self)
+            replays.capture(verdict, trackers, settings_reader(self))
+            return
+        if replays is not None and replays.steps:
+            self.addresses.take_back(self.optimizer())
+        self.history.add(verdict, trackers)
+
+    def _has_rate(self) -> bool:
+        rates = (group.get("lr", 1) for group in self.param_groups())
+        return any(is_on_device(rate) or rate for rate in rates)
 
     def _batch_without_backward(self) -> Batch:
         """Return a batch for gradients that were put in `.grad` by hand."""
@@ -151,3 +189,11 @@ class Stepper:
                 if forward.was_differentiated and not self.gave_gradients:
                     batch.has_unscaled_float16 |= forward.has_float16
         return batch
+
+
+def _split_batch() -> PrecisionError:
+    return PrecisionError(
+        f"At {user_line()}, a batch has one part in a CUDA graph and another outside it, so a bad "
+        "one could not be undone. Capture the backward pass and optimizer.step() together. To "
+        "drop an unfinished batch, as after a capture that failed, call optimizer.zero_grad()."
+    )

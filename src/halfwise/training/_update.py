@@ -9,11 +9,12 @@ from torch import Tensor, nn, optim
 
 from halfwise._compat import torch_optim
 from halfwise._compat.torch_distributed import is_sharded
-from halfwise._core import PrecisionError
+from halfwise._core import WARM_UP, PrecisionError, refuse_capture
 from halfwise.kernels.update.state import Gate
 from halfwise.ops import HALVES
 from halfwise.runtime import in_current_scope, outside_policy
 from halfwise.training._buffers import known
+from halfwise.training._capture import check_step, undone_unless
 from halfwise.training._fused import can_fuse, fused_step
 from halfwise.training._retry import evaluate
 from halfwise.training._step import Stepper
@@ -45,6 +46,10 @@ class Update:
         while stepper.chores:
             stepper.chores.popitem()[1]()
         if closure is not None and _drives_closure(self._optimizer):
+            refuse_capture(
+                f"{type(self._optimizer).__name__} decides on the host when to call its closure",
+                "Call the closure yourself, and then step() without it.",
+            )
             repeated = in_current_scope(lambda: evaluate(closure, stepper))
             with outside_policy(), torch.no_grad():
                 return self._run_through(repeated, args, kwargs)
@@ -62,6 +67,15 @@ class Update:
         # A float32 policy promises the bits of stock PyTorch.
         is_fused = stepper.policy.dtype in HALVES and not (self._patched or args or kwargs)
         is_fused = is_fused and can_fuse(optimizer, weights)
+        if verdict is not None and stepper.batch is not None and stepper.batch.is_captured:
+            if has_hooks or self._patched:
+                refuse_capture(
+                    "a step hook or a patched step is Python, which replays would not run",
+                    "Do its work before or after optimizer.step().",
+                )
+            check_step(stepper, weights, is_fused)
+            if not is_fused:
+                return self._capture_own_step(verdict, halves, args, kwargs)
         # Only our kernels can skip on the device. Hooks and other optimizers need the host to know.
         is_good = verdict is None or known(verdict.is_good)
         if (is_good is False) or ((has_hooks or not is_fused) and not is_good):
@@ -77,14 +91,34 @@ class Update:
                 gate = Gate(now.is_good, factor, stepper.count.to(factor.device))
                 fused_step(optimizer, gate, stepper.policy.weights == "master", stepper.plans)
             elif not is_fused and (now is verdict or now is None or now.is_good):
-                widened = Widened(optimizer, halves)
-                with widened.swapped(), _clipped(weights, clip):
-                    result = self._own_step(*args, **kwargs)
-                widened.commit(stepper.count)
+                result = self._widened_step(weights, halves, clip, args, kwargs)
             self._finish(now, halves)
             return result
 
         return self._hooked(update)(self._caller, *args, **kwargs)
+
+    def _capture_own_step(
+        self, verdict: Verdict, halves: list[Tensor], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        weights = verdict.evidence[-1].weights
+        with undone_unless(verdict.is_good, self._optimizer, weights):
+            result = self._widened_step(weights, halves, self._clip(verdict), args, kwargs)
+        self._finish(verdict, halves)
+        return result
+
+    def _widened_step(
+        self,
+        weights: Sequence[Tensor],
+        halves: list[Tensor],
+        clip: Tensor | None,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        widened = Widened(self._optimizer, halves)
+        with widened.swapped(), _clipped(weights, clip):
+            result = self._own_step(*args, **kwargs)
+        widened.commit(self._stepper.count)
+        return result
 
     def _run_through(self, closure: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Step an optimizer that calls the closure itself, perhaps many times, as L-BFGS does."""
@@ -143,6 +177,7 @@ class Update:
         halves = [w for w in weights if w.dtype in HALVES] if policy.dtype in HALVES else []
         for weight in halves:
             if policy.weights != "stochastic" or weight.dtype != torch.bfloat16:
+                refuse_capture("a half weight has yet to be made float32", WARM_UP)
                 widen(weight)
         return [weight for weight in halves if weight.dtype == torch.bfloat16]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfwise._compat import torch_tensors
 from halfwise._compat.torch_distributed import local
+from halfwise._core import is_capturing
 from halfwise.kernels.norms import grad_norms, known_norms
 from halfwise.training._buffers import Change, known, undo
 from halfwise.training._loss_scale import Scaler
@@ -51,6 +52,11 @@ class Verdict:
     grad_norm: Tensor
     evidence: list[Norms]
 
+    def figures(self) -> list[Tensor]:
+        """Return the four figures, in order and in one type."""
+        parts = self.is_good, self.loss_is_finite, self.scale, self.grad_norm
+        return [part.to(self.grad_norm) for part in parts]
+
     def culprits(self) -> list[Any]:
         """Return the weights whose gradients went wrong first. This waits for the device."""
         for norms in self.evidence:
@@ -70,6 +76,8 @@ class Batch:
 
     def __init__(self) -> None:
         self.is_closed = False
+        # Whether it began in a CUDA graph's capture. Its tensors then hold nothing until a replay.
+        self.is_captured = is_capturing()
         # What its forward passes did, to which models, and on which ranks.
         self.changes: list[Change] = []
         self.trackers: dict[Any, None] = {}
@@ -89,7 +97,7 @@ class Batch:
 
     def add(self, scaler: Scaler, loss_is_finite: Tensor) -> None:
         """Take note of a backward pass."""
-        self.scalers[scaler], self._scale = None, scaler.value
+        self.scalers[scaler], self._scale = None, scaler.now()
         before = self._loss_is_finite
         self._loss_is_finite = loss_is_finite if before is None else loss_is_finite & before
 
@@ -117,7 +125,7 @@ class Batch:
         return Verdict(
             is_good & loss_is_finite,
             loss_is_finite,
-            scaler.on(device) if self._scale is None else self._scale,
+            scaler.now(device) if self._scale is None else self._scale,
             torch.linalg.vector_norm(norms.values),
             evidence,
         )
@@ -142,7 +150,8 @@ class Batch:
 
     def abandon(self, scaler: Scaler) -> None:
         """Lower the scale if the batch overflowed: a loop that drops it would drop the next too."""
-        if scaler.is_dynamic and scaler in self.scalers and self.moves_scale and not self.is_closed:
+        is_open = self.moves_scale and not (self.is_closed or self.is_captured)
+        if scaler.is_dynamic and scaler in self.scalers and is_open and not is_capturing():
             self.moves_scale, verdict = False, self.judge(None, scaler)
             scaler.update(
                 torch.zeros_like(verdict.is_good), verdict.loss_is_finite & ~verdict.is_good

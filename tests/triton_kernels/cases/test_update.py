@@ -12,6 +12,7 @@ from cpu_cases.test_update import (
     step,
     test_a_bad_slot_stops_the_whole_step,
     test_a_closed_gate_changes_nothing,
+    test_a_rate_in_a_tensor_gives_the_bits_of_its_number,
     test_a_weight_listed_twice_takes_two_steps,
     test_against_torch_optim_in_float64,
     test_float64,

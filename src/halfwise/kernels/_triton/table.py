@@ -26,15 +26,14 @@ def add_rows(table: list[int], rows: Iterable[Sequence[int]], chunk: int) -> int
     return programs
 
 
-def upload(table: list[int], device: torch.device) -> Tensor | None:
-    """Return the table on the device, or None while a CUDA graph is being captured."""
+def upload(table: list[int], device: torch.device) -> Tensor:
+    """Return the table on the device. A CUDA graph copies it there again on each replay."""
     host = torch.frombuffer(array.array("Q", table), dtype=torch.int64)
     if device.type != "cuda":
         return host
     with current(device):
-        if torch.cuda.is_current_stream_capturing():
-            return None  # A replay would read the host's copy long after it was freed.
-        # PyTorch does not reuse pinned memory until the copies from it have run.
+        # PyTorch does not reuse pinned memory until the copies from it have run. From 2.11, it
+        # never reuses memory that was pinned and copied from during a capture.
         return host.pin_memory().to(device, non_blocking=True)
 
 

@@ -20,8 +20,7 @@ def norms(spans: Sequence[tuple[int, int, int]], device: torch.device) -> Tensor
     """Return the float64 norm of each (type code, address, count of elements)."""
     rows: list[int] = []
     programs = add_rows(rows, [span[::-1] for span in spans], CHUNK)
-    if (table := upload(rows, device)) is None:
-        return None
+    table = upload(rows, device)
     sums = torch.empty(programs, dtype=torch.float64, device=device)
     out = torch.empty(len(spans), dtype=torch.float64, device=device)
     first = Launch(_sum_chunks, programs, (table, 0, len(spans), sums, CHUNK, BLOCK), {})

@@ -13,7 +13,7 @@ from halfwise.kernels._dispatch import native_kernels
 from halfwise.kernels._survey import survey
 from halfwise.kernels._tensors import addresses, dense, tracing
 from halfwise.kernels.update import reference
-from halfwise.kernels.update.state import Gate, Row, Slot, check_slot
+from halfwise.kernels.update.state import Gate, Rate, Row, Slot, check_slot
 
 _ADDRESSES = 6  # A row starts with these, and the rest of it follows from its tensors' form.
 
@@ -73,7 +73,7 @@ def adam_step(
     slots: Sequence[Slot],
     gate: Gate,
     *,
-    lr: float,
+    lr: Rate,
     beta1: float,
     beta2: float,
     eps: float,
@@ -94,7 +94,7 @@ def sgd_step(
     slots: Sequence[Slot],
     gate: Gate,
     *,
-    lr: float,
+    lr: Rate,
     momentum: float,
     weight_decay: float,
     nesterov: bool,
@@ -125,6 +125,8 @@ def _run_kernels(
     """Check every slot, then update those that a kernel can. Return the others."""
     if any(tensor.ndim for tensor in gate):
         raise ValueError("a gate's tensors must have no dimensions")
+    if isinstance(lr := options[0], Tensor) and (lr.ndim or not lr.is_floating_point()):
+        raise ValueError("a learning rate must be a number, or a float tensor with no dimensions")
     is_eager = not tracing()
     served: dict[torch.device, dict[int, tuple[Slot, Row]]] = defaultdict(dict)
     others = []
@@ -161,13 +163,16 @@ def _run(
     if gpu := _triton.kernels_on(__name__, device):
         types = torch.bool, torch.float32, torch.int64
         gate = Gate(*(tensor.to(device, dtype) for tensor, dtype in zip(gate, types, strict=True)))
-        if not (addresses(gate, device) and getattr(gpu, name)(rows, gate, *options)):
+        lr, *rest = options
+        if isinstance(lr, Tensor) and not lr.is_cpu:
+            lr = lr.to(device)
+        if not (addresses(gate, device) and getattr(gpu, name)(rows, gate, lr, *rest)):
             return False
     elif device.type != "cpu" or not (kernels := native_kernels()):
         return False
     elif gate.apply.item():
         update = rows, len(rows), gate.clip.item(), gate.seed.item() % 2**64
-        getattr(kernels, name)(update, options, torch.get_num_threads())
+        getattr(kernels, name)(update, (float(options[0]), *options[1:]), torch.get_num_threads())
     else:
         return True
     torch.autograd.graph.increment_version(written)

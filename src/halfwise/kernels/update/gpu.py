@@ -14,7 +14,7 @@ import triton.language as tl
 from halfwise.kernels._triton.launch import Launch, ceil_div, run
 from halfwise.kernels._triton.table import add_rows, find_chunk, pointer, upload
 from halfwise.kernels.update.gpu_rounding import random_key, random_words, round_with
-from halfwise.kernels.update.state import STORAGE_CODES, Gate, Row
+from halfwise.kernels.update.state import STORAGE_CODES, Gate, Rate, Row
 
 BLOCK = 1024
 CHUNK = 4 * BLOCK
@@ -37,7 +37,7 @@ _STORAGE = {code: [_TYPES[dtype] for dtype in types] for types, code in STORAGE_
 def adam(
     rows: Sequence[Row],
     gate: Gate,
-    lr: float,
+    lr: Rate,
     beta1: float,
     beta2: float,
     eps: float,
@@ -45,29 +45,30 @@ def adam(
     decoupled: bool,
     maximize: bool,
 ) -> bool:
-    shrink, decay = (1 - lr * weight_decay, 0.0) if decoupled else (1.0, weight_decay)
-    numbers = (shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps, beta1 > 0.5)
+    shrink, decay = (weight_decay, 0.0) if decoupled else (0.0, weight_decay)
+    numbers = (beta1, 1 - beta1, beta2, 1 - beta2, eps, beta1 > 0.5)
     logs = [math.log(beta) if beta else -math.inf for beta in (beta1, beta2)]
-    return _step("adam", rows, gate, maximize, decay, numbers, (float(lr), *logs))
+    return _step("adam", rows, gate, lr, maximize, decay, numbers, (float(shrink), *logs))
 
 
 def sgd(
     rows: Sequence[Row],
     gate: Gate,
-    lr: float,
+    lr: Rate,
     momentum: float,
     weight_decay: float,
     nesterov: bool,
     maximize: bool,
 ) -> bool:
     rule = "plain" if momentum == 0 else "nesterov" if nesterov else "momentum"
-    return _step(rule, rows, gate, maximize, weight_decay, (lr, momentum), None)
+    return _step(rule, rows, gate, lr, maximize, weight_decay, (momentum,), None)
 
 
 def _step(
     rule: str,
     rows: Sequence[Row],
     gate: Gate,
+    lr: Rate,
     maximize: bool,
     decay: float,
     numbers: tuple[float, ...],
@@ -80,14 +81,19 @@ def _step(
         groups.setdefault((storage, wide_grad), []).append(entry)
     entries: list[int] = []
     programs = [add_rows(entries, group, CHUNK) for group in groups.values()]
-    if (table := upload(entries, device)) is None:
-        return False
+    table = upload(entries, device)
 
-    launches, rates = [], None
+    launches = []
+    if isinstance(lr, torch.Tensor) and lr.device == device:
+        rates, number = lr, 0.0
+    else:
+        rates, number = None, float(lr)
     if schedule:
-        rates = torch.empty((len(rows), 2), dtype=torch.float32, device=device)
-        counting = (table, len(rows), gate.apply, rates, *schedule, _COUNTS)
+        given, rates = rates, torch.empty((len(rows), 3), dtype=torch.float32, device=device)
+        counting = (table, len(rows), gate.apply, rates, given, number, *schedule, _COUNTS)
         launches.append(Launch(_count_steps, ceil_div(len(rows), _COUNTS), counting, _OPTIONS))
+    else:
+        numbers = (number, *numbers)
     shared = (*gate, rates, -1.0 if maximize else 1.0, float(decay), tuple(map(float, numbers)))
     low = 0
     for ((storage, wide_grad), group), count in zip(groups.items(), programs, strict=True):
@@ -98,26 +104,30 @@ def _step(
     return run(device, *launches)
 
 
-@triton.jit(do_not_specialize=["count", "apply"])
+@triton.jit(do_not_specialize=["count", "apply", "given"])
 def _count_steps(
     table: tl.tensor,
     count: tl.tensor,
     apply: tl.tensor,
     rates: tl.tensor,
+    given: tl.tensor,
     lr: tl.float64,
+    shrink: tl.float64,
     log_beta1: tl.float64,
     log_beta2: tl.float64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Add one to each count of steps, and work out the two factors that depend on it."""
+    """Add one to each count of steps, and work out the factors that depend on it or on the rate."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     # Broadcast before comparing: the interpreter would broadcast the result as integers.
     live = (rows < count) & (tl.broadcast_to(tl.load(apply), rows.shape) != 0)
     counts = tl.load(table + rows * _WIDTH + _STEP, live, 0).to(tl.pointer_type(tl.float32))
     before = tl.load(counts, live, 0.0)
     step = before.to(tl.float64) + 1
-    tl.store(rates + rows * 2, (lr / _bias(step * log_beta1)).to(tl.float32), live)
-    tl.store(rates + rows * 2 + 1, (1 / tl.sqrt(_bias(step * log_beta2))).to(tl.float32), live)
+    rate = tl.zeros_like(step) + (lr if given is None else tl.load(given).to(tl.float64))
+    tl.store(rates + rows * 3, (rate / _bias(step * log_beta1)).to(tl.float32), live)
+    tl.store(rates + rows * 3 + 1, (1 / tl.sqrt(_bias(step * log_beta2))).to(tl.float32), live)
+    tl.store(rates + rows * 3 + 2, (1 - rate * shrink).to(tl.float32), live)
     tl.debug_barrier()  # Several warps may hold the same row, and all must read the old count.
     tl.store(counts, before + 1, live)
 
@@ -129,7 +139,7 @@ def _bias(x: tl.tensor) -> tl.tensor:
     return tl.where(x > -0.01, -x * series, 1 - tl.exp(x))
 
 
-@triton.jit(do_not_specialize=["low", "high", "apply", "clip", "seed"])
+@triton.jit(do_not_specialize=["low", "high", "apply", "clip", "seed", "rates"])
 def _update(
     table: tl.tensor,
     low: tl.tensor,
@@ -153,7 +163,10 @@ def _update(
         index, begin, count = find_chunk(table, low, high, _WIDTH, CHUNK)
         row = table + index * _WIDTH
         if RULE == "adam":
-            factors = numbers, (tl.load(rates + index * 2), tl.load(rates + index * 2 + 1))
+            own = rates + index * 3
+            factors = numbers, (tl.load(own), tl.load(own + 1), tl.load(own + 2))
+        elif rates is not None:
+            factors = tl.load(rates).to(tl.float32), numbers[1]
         else:
             factors = numbers
         job = row, begin, count, tl.load(seed), tl.load(clip) * sign, decay, factors
@@ -233,8 +246,8 @@ def _update_chunk(
 def _adam(
     value: tl.tensor, grad: tl.tensor, mean: tl.tensor, square: tl.tensor, factors: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    shrink, beta1, rest1, beta2, rest2, eps, near_mean = factors[0]
-    step_size, unbias = factors[1]
+    beta1, rest1, beta2, rest2, eps, near_mean = factors[0]
+    step_size, unbias, shrink = factors[1]
     # Start from the nearer end, as torch.lerp does.
     change = grad - mean
     mean = tl.where(near_mean != 0, mean + change * rest1, grad - change * beta1)

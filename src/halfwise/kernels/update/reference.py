@@ -8,14 +8,14 @@ from torch import Tensor
 from halfwise.kernels._tensors import widest_float, working_type
 from halfwise.kernels.update.random_bits import random_words
 from halfwise.kernels.update.rounding import round_with
-from halfwise.kernels.update.state import Gate, Slot
+from halfwise.kernels.update.state import Gate, Rate, Slot
 
 
 @torch.no_grad()
 def adam(
     slot: Slot,
     gate: Gate,
-    lr: float,
+    lr: Rate,
     beta1: float,
     beta2: float,
     eps: float,
@@ -25,6 +25,7 @@ def adam(
 ) -> None:
     assert slot.step is not None
     value, grad, (mean, square) = _read(slot, gate, maximize)
+    lr = _beside(lr, value)
     if weight_decay and decoupled:
         value = value * (1 - lr * weight_decay)
     elif weight_decay:
@@ -46,7 +47,7 @@ def adam(
 def sgd(
     slot: Slot,
     gate: Gate,
-    lr: float,
+    lr: Rate,
     momentum: float,
     weight_decay: float,
     nesterov: bool,
@@ -59,7 +60,14 @@ def sgd(
         velocity = state[0] * momentum + grad
         grad = grad + velocity * momentum if nesterov else velocity
         state = [velocity]
-    _write(slot, gate, value - grad * lr, state)
+    _write(slot, gate, value - grad * _beside(lr, value), state)
+
+
+def _beside(lr: Rate, value: Tensor) -> Rate:
+    """Give a tensor the precision of a Python number, so that both lead to the same bits."""
+    if not isinstance(lr, Tensor):
+        return lr
+    return lr.to(lr.device if lr.is_cpu else value.device, widest_float(value.device))
 
 
 def _bias(beta: float, step: Tensor) -> Tensor:

@@ -36,6 +36,9 @@ class Gate(NamedTuple):
     """Int64, different on each step, for stochastic rounding."""
 
 
+# A learning rate. The host does not read one that is on a GPU.
+Rate = float | Tensor
+
 # A slot's addresses and sizes: `Slot` in csrc/kernels/update.h.
 Row = tuple[int, ...]
 
