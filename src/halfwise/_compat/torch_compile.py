@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -275,6 +275,31 @@ def traced_local(name: str, description: str) -> Any:
     value = variable.value
     _guard(variable.source, lambda now: now == value, description, is_global=False)
     return value
+
+
+def traced_nodes(name: str) -> Any:
+    """Return a variable of the traced function, with the graph's nodes in place of its tensors.
+
+    Any other value in it becomes `None`, and so does a name that the function lacks.
+    """
+
+    def nodes(variable: Any) -> Any:
+        variable = variable.realize()
+        if isinstance(items := vars(variable).get("items"), dict):
+            return {key.vt.as_python_constant(): nodes(value) for key, value in items.items()}
+        if isinstance(items, list):
+            return tuple(map(nodes, items))
+        return getattr(vars(variable).get("proxy"), "node", None)
+
+    variable = _tracer().output.current_tx.symbolic_locals.get(name)
+    return None if variable is None else nodes(variable)
+
+
+def traced_callers() -> Iterator[tuple[CodeType, int]]:
+    """Yield the code and the instruction's offset of each caller of the traced function."""
+    frame = _tracer().output.current_tx
+    while (frame := getattr(frame, "parent", None)) is not None:
+        yield frame.f_code, frame.current_instruction.offset or 0
 
 
 def traced_object(name: str, essence: Callable[[Any], Any], description: str) -> Any:

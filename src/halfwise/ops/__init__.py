@@ -31,6 +31,7 @@ from halfwise.ops._tempered import (
     log_softmax as tempered_log_softmax,
     softmax as tempered_softmax,
 )
+from halfwise.ops._wide import factors
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
@@ -38,8 +39,7 @@ for _module in pkgutil.iter_modules(__path__):
 __all__ = [
     "FLOATS", "HALVES", "LARGE", "General", "Handler", "Op", "Settings", "as_index",
     "beyond_length", "cast_gradient", "chance_for", "converted", "cpu_multiplies", "describe",
-    "finite_mask", "float_tensors", "forget_source",
-    "half_type", "handler_for", "is_outer_product", "map_call",
-    "refine_activations", "take_along", "tempered_log_softmax", "tempered_softmax", "warn_native",
-    "widest",
+    "factors", "finite_mask", "float_tensors", "forget_source", "half_type", "handler_for",
+    "is_outer_product", "map_call", "refine_activations", "take_along", "tempered_log_softmax",
+    "tempered_softmax", "warn_native", "widest",
 ]  # fmt: skip

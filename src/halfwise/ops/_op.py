@@ -129,7 +129,9 @@ def describe(func: Callable[..., Any], is_narrow: bool = False) -> Op:
     if isinstance(func, torch_dispatch.OPERATOR_TYPES):
         namespace, _, spelling = torch_dispatch.operator_name(func).partition("::")
         if namespace != "aten":
-            return Op(func, f"{namespace}::{spelling}", "follow", Kind.UNTOUCHED)
+            spelling = f"{namespace}::{spelling}"
+            if "::" in canonical(spelling):  # It is not a known stand-in for an op of PyTorch's.
+                return Op(func, spelling, "follow", Kind.UNTOUCHED)
     name = canonical(spelling)
     home = getattr(func, "__module__", None) or "torch"
     is_ours = home.partition(".")[0] in ("torch", "halfwise")

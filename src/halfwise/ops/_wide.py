@@ -28,6 +28,12 @@ def addends(op: Op, args: Args, kwargs: Kwargs) -> Floats:
     return [bias] if isinstance(bias, Tensor) and not factors else []
 
 
+def factors(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Floats:
+    """Return what a product multiplies: its inputs, without a bias or a mask."""
+    others = [*addends(op, args, kwargs), op.mask and op.mask(op, args, kwargs)]
+    return [tensor for tensor in floats if not any(tensor is other for other in others)]
+
+
 def features(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> int:
     """Return how many numbers a product gives for each row or pixel."""
     weight = op.argument(args, kwargs, "weight")

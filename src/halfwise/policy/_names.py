@@ -32,6 +32,7 @@ _SPELLINGS = """
     getitem index unsafe_index | softmax safe_softmax | weight_norm weight_norm_interface
     cdist cdist_forward euclidean_dist | pdist pdist_forward | rms_norm fused_rms_norm
     fused_moving_avg_obs_fake_quant fused_moving_avg_obs_fq_helper
+    grouped_mm transformers::grouped_mm_fallback
 """
 _ALIASES = {
     other: name

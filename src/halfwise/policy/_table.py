@@ -128,6 +128,7 @@ _LINES = [
         linear bilinear matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot inner
         chain_matmul linalg_multi_dot conv[123]d conv_transpose[123]d convolution conv_tbc
         scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_*_cell
+        grouped_mm
     """),
     # These two have only half kernels. The other private attention ops follow their inputs, since
     # their callers pass the same inputs to a backward op. None may have its logsumexp rounded.

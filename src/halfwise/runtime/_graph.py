@@ -49,6 +49,12 @@ def run(number: int, kwargs: Kwargs, *args: Any) -> Any:
         restore_flags(before)
 
 
+def call_in(node: torch.fx.Node) -> tuple[Op, Args] | None:
+    """Return the op that a node runs under a policy, and its arguments."""
+    number: Any = node.args[0] if node.target is run else None
+    return None if number is None else (_KNOWN[number].op, node.args[2:])
+
+
 def closing_island(graph: torch.fx.Graph) -> Flags | None:
     """Return the autocast state of a graph's last op, if autocast was off for its device."""
     for node in reversed(graph.nodes):

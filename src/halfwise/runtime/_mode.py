@@ -23,6 +23,7 @@ from halfwise.runtime import _observer
 from halfwise.runtime._copies import Copies, is_worth_keeping
 from halfwise.runtime._encoders import PaddedCall
 from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
+from halfwise.runtime._float32_products import Casts
 from halfwise.runtime._gradient_hooks import running_backward
 from halfwise.runtime._replay import Replays
 from halfwise.runtime._results import Results
@@ -48,6 +49,7 @@ class Mode(TorchFunctionMode):
         self.replays = Replays(entered)
         self.copies = Copies()
         self.results = Results()
+        self.casts = Casts()
         self.padded_calls: list[PaddedCall] = []
         self.shared = self.copies.shared
         self.narrow: Callable[..., Tensor | None] = self.copies.read

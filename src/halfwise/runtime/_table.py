@@ -24,8 +24,10 @@ from halfwise.ops import (
 )
 from halfwise.policy import Args, Kind, Kwargs
 from halfwise.runtime import _observer
+from halfwise.runtime._cast_sites import CASTS
 from halfwise.runtime._copies import GIVE_ADDRESS, may_write_unseen
 from halfwise.runtime._encoders import IS_NESTED, answer_is_nested
+from halfwise.runtime._float32_products import Watching, cast_handler
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._results import expect_backward
 from halfwise.runtime._scope import OUTPUT_LAYER, Scope
@@ -51,11 +53,15 @@ class Table(dict[Callable[..., Any], Handler | None]):
         self._settings, self._locates, self._is_observed = settings, locates, is_observed
         # This holds for all of a strict policy, even where its check is off, as in a composite op.
         self._is_narrow = is_narrow
+        self.watching = Watching(self, QUERY)
 
     def __missing__(self, func: Callable[..., Any]) -> Handler | None:
         op = describe(func, self._is_narrow)
         has_rule = "::" in op.name and General(op, self._settings).entries
-        if op.kind is Kind.UNTOUCHED and not has_rule:
+        handler: Handler | None
+        if func in CASTS:
+            handler = None if self._is_narrow else cast_handler(func)
+        elif op.kind is Kind.UNTOUCHED and not has_rule:
             handler = _untouched(op, self._settings)
         elif self._locates:
             handler = functools.partial(_located, func)

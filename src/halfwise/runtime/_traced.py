@@ -12,7 +12,8 @@ from halfwise._compat.torch_compile import at_trace_time
 from halfwise._core import warn
 from halfwise.ops import describe, float_tensors, warn_native
 from halfwise.policy import Args, Kind, Kwargs, op_rules
-from halfwise.runtime import _graph, _mode
+from halfwise.runtime import _graph, _mode, _traced_casts
+from halfwise.runtime._cast_sites import CASTS, names_float32
 from halfwise.runtime._flags import current_flags, flags_for, restore_flags
 from halfwise.runtime._frame_scopes import current_trace
 from halfwise.runtime._scope import Scope
@@ -35,6 +36,11 @@ def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
     if treatment == "bodies":
         return func(*[_with_mode(arg) if callable(arg) else arg for arg in args], **kwargs)
+    if treatment == "cast":
+        result = func(*args, **kwargs)
+        if names_float32(func, args, kwargs):
+            _traced_casts.note(func)
+        return result
     if treatment == "plain" or (
         treatment == "floats" and not float_tensors((*args, *kwargs.values()))
     ):
@@ -72,6 +78,8 @@ def _treatment(func: Callable[..., Any]) -> str:
         return "always"
     if op.kind is not Kind.UNTOUCHED:
         return "floats"
+    if func in CASTS and not scope.rules.policy.strict:
+        return "cast"
     if "::" in op.name and "linear_cross_entropy" in op.name:
         return "break"  # Dynamo has read through the function whose chunked form we widen.
     is_named = "::" in op.name and op_rules(scope.rules.policy.ops, op.name)
@@ -85,6 +93,8 @@ def _register(func: Callable[..., Any]) -> int:
         # As in eager code: types were checked in forward, and an island there holds here too.
         scope = scope._replace(strict=False)
         flags = _graph.closing_island(forward) or flags
+    if op.kind is Kind.PRODUCT and _traced_casts.keeps_float32(op, scope):
+        flags = flags_for(torch.float32, flags)
     run = functools.partial(_mode.run_in, scope, func)
     return _graph.register(_graph.TracedCall(op, run, flags))
 
