@@ -6,7 +6,10 @@ Each framework is imported when its name here is first used.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from halfwise.integrations import _transformers_norms as _transformers_norms
+from halfwise.integrations import (
+    _bitsandbytes as _bitsandbytes,
+    _transformers_norms as _transformers_norms,
+)
 from halfwise.integrations._transformers_models import LanguageLoss as LanguageLoss
 from halfwise.integrations._transformers_saving import SavePretrained as SavePretrained
 

@@ -19,15 +19,16 @@ from halfwise.runtime._mode import (
     watching_ops,
 )
 from halfwise.runtime._observer import running_op
+from halfwise.runtime._peft import adapter_weights
 from halfwise.runtime._readers import Readers, is_refined, refine_backward
 from halfwise.runtime._scope import Rules, Scope
 from halfwise.runtime._traced import begin as begin_traced, block as traced_block, traced_op
 
 __all__ = [
     "ADAPTERS", "Adapter", "Cast", "Ending", "Forward", "Handle", "HookedCall", "ModelRules",
-    "Readers", "Rules", "Scope", "attach", "autocast", "begin_traced", "current_scope",
-    "current_trace", "detach", "detached", "drop_kept_copy", "entered", "forward_of",
-    "in_current_scope", "is_refined", "keep", "kept_copy", "outside_policy", "refine_backward",
-    "running", "running_backward", "running_op", "stand_ins", "too_large", "traced_block",
-    "traced_op", "unscale_for_hooks", "watching_ops", "zeros_at_padding",
+    "Readers", "Rules", "Scope", "adapter_weights", "attach", "autocast", "begin_traced",
+    "current_scope", "current_trace", "detach", "detached", "drop_kept_copy", "entered",
+    "forward_of", "in_current_scope", "is_refined", "keep", "kept_copy", "outside_policy",
+    "refine_backward", "running", "running_backward", "running_op", "stand_ins", "too_large",
+    "traced_block", "traced_op", "unscale_for_hooks", "watching_ops", "zeros_at_padding",
 ]  # fmt: skip

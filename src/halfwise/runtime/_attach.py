@@ -12,6 +12,7 @@ from halfwise.policy import Policy
 from halfwise.runtime._adapters import adapt, unadapt
 from halfwise.runtime._forward import Forward, HookedCall, ModelRules, forward_of, stand_ins
 from halfwise.runtime._output_layers import output_layers
+from halfwise.runtime._peft import output_path
 from halfwise.runtime._scope import OUTPUT_LAYER, unmatched
 
 
@@ -40,18 +41,19 @@ def attach(
     # A strict program may rely on the type of the results, so only it can ask for wide ones.
     is_wide = policy.outputs == "float32" or (policy.outputs == "auto" and not policy.strict)
     last = output_layers(model) if is_wide and policy.dtype != torch.float32 else set()
+    last_paths = {output_path(path) for module in last for path in paths.get(module, ())}
     chosen = {}
     for module, names in paths.items():
         found = [*map(rules.for_module, names)]
         rule = "float32" if "float32" in found else found[0] or had_patterns.get(module)
         chosen[module] = rule
-        rule = rule or (OUTPUT_LAYER if module in last else None)
+        rule = rule or (OUTPUT_LAYER if output_path(names[0]) in last_paths else None)
         if not isinstance(module, torch.jit.ScriptModule):
             vars(module)[Forward.attribute] = Forward(module, rules, names[0], rule)
             adapt(module)
             if torch_modules.has_forward_pre_hooks(module):
                 vars(module)[HookedCall.attribute] = HookedCall(module, rules, names[0], rule)
-    rules.checked_at = None
+    rules.checked_at = rules.tree = None
     return chosen
 
 

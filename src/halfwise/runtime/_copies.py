@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage, nn
 from halfwise import kernels
 from halfwise._compat import torch_autograd, torch_dispatch, torch_storage, torch_tensors
 from halfwise._core import is_capturing
-from halfwise.ops import LARGE, cast_gradient, converted, forget_source
+from halfwise.ops import HALVES, LARGE, cast_gradient, converted, forget_source
 from halfwise.runtime._shared_casts import SharedCasts
 
 # The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
@@ -85,6 +85,8 @@ class Copies:
         # Most weights are read once. So at first a weight, its version and its cast are only noted.
         self._first_reads: dict[int, tuple[Tensor, UntypedStorage, int, Tensor]] = {}
         self.shared = SharedCasts(_read)
+        # The last frozen half weight that the model widened, its version, and the wide copy.
+        self._widened: tuple[Tensor, int, weakref.ref[Tensor]] | None = None
 
     def read(self, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
         """Return `tensor.to(half)`, or `None` for a weight that is beyond the range of `half`.
@@ -119,6 +121,8 @@ class Copies:
         base = torch_tensors.viewed(tensor)
         is_parameter = type(base) is not Tensor and isinstance(base, nn.Parameter)
         if not (is_parameter or (base.requires_grad and base.is_leaf)):
+            if self._widened and self._widened[2]() is base:
+                tensor = self._original(tensor, base)
             return converted(tensor, half)
         keeps = keeps and is_parameter and base is tensor
         copy = result = None
@@ -142,6 +146,23 @@ class Copies:
         is_trained = tensor.requires_grad and torch.is_grad_enabled()
         return _read(tensor, copy.tensor) if is_trained else copy.tensor.detach()
 
+    def note_widened(self, weight: Tensor, copy: Tensor) -> None:
+        """Let a half op read a frozen half weight in place of its float32 copy, as DoRA makes."""
+        is_frozen = weight.dtype in HALVES and not weight.requires_grad
+        if is_frozen and _is_plain(weight) and _is_plain(copy):
+            self._widened = weight, torch_tensors.version(weight), weakref.ref(copy)
+
+    def _original(self, view: Tensor, copy: Tensor) -> Tensor:
+        """Return the same view of the weight that was widened, if both are still as they were."""
+        assert self._widened is not None
+        weight, version, _ = self._widened
+        if (torch_tensors.version(weight), torch_tensors.version(copy)) != (version, 0):
+            return view
+        if (weight.device, weight.stride()) != (copy.device, copy.stride()):
+            return view
+        start = weight.storage_offset() + view.storage_offset()
+        return weight.detach().as_strided(view.shape, view.stride(), start)
+
     def refresh(self, weights: Iterable[Tensor], half: torch.dtype) -> None:
         """Bring these weights' kept copies up to date in one launch, and not one for each."""
         stale = [
@@ -157,6 +178,7 @@ class Copies:
     def forget(self, tensors: Iterable[Tensor], for_good: bool) -> None:
         """Drop these tensors' copies. With `for_good`, make no others in this scope."""
         self._shelve()
+        self._widened = None
         for tensor in tensors:
             forget_source(tensor)
             self.shared.forget(tensor)
@@ -170,6 +192,7 @@ class Copies:
     def clear(self) -> None:
         """Drop every copy, since code is about to run that the mode does not see."""
         self._first_reads.clear()
+        self._widened = None
         self.unread.clear()
         self.shared.clear()
         for made in self._made.values():
@@ -224,8 +247,12 @@ _read = torch_autograd.direct_apply(_Read)
 
 
 def is_worth_keeping(weight: Tensor) -> bool:
-    """A bias, or a tiny matrix, is cast in less time than it takes to check a kept copy."""
-    return type(size := weight.numel()) is int and weight.ndim > 1 and not kernels.is_tiny(size)
+    """A bias, or a tiny matrix, is cast in less time than it takes to check a kept copy.
+
+    A weight that is held in half is so to save memory.
+    """
+    is_wide_matrix = weight.ndim > 1 and weight.itemsize > 2
+    return is_wide_matrix and type(size := weight.numel()) is int and not kernels.is_tiny(size)
 
 
 def kept_copy(weight: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfwise._compat import torch_autograd, torch_dispatch
 from halfwise.ops import Handler, Op, describe, factors, float_tensors
@@ -67,6 +67,9 @@ class Casts:
             if key in self._made and not self._made[key][1]:
                 del self._made[key]
 
+    def drop(self, tensor: Tensor) -> None:
+        self._made.pop(id(tensor), None)
+
     def is_over(self) -> bool:
         """Count one call that computed something, and tell whether to stop watching."""
         self._calls_left -= 1
@@ -93,6 +96,10 @@ def cast_handler(func: Callable[..., Any]) -> Handler:
 
     def handler(args: Args, kwargs: Kwargs, mode: Any) -> Any:
         result = func(*args, **kwargs)
+        if getattr(result, "dtype", None) is not torch.float32:
+            return result
+        if type(args[0]) is nn.Parameter and result is not args[0] and type(result) is Tensor:
+            mode.copies.note_widened(args[0], result)
         if names_float32(func, args, kwargs):
             frame = sys._getframe(1)
             while frame.f_back and frame.f_code.co_name in ("__torch_function__", "_watched"):
@@ -149,6 +156,8 @@ def _watched(
         and not is_ruled(op, mode.scope)
     )
     casts.read(floats)
+    if op.in_place and floats:
+        casts.drop(floats[0])
     if is_kept:
         for tensor in filter(casts.has, floats):  # A loop may come back to these.
             casts.add(tensor, lasts=True)

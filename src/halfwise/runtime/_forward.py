@@ -22,7 +22,7 @@ from halfwise._compat.torch_compile import at_trace_time, never_a_frame, not_a_f
 from halfwise._core import is_capturing, map_tensors, tensors_in
 from halfwise.ops import HALVES, converted
 from halfwise.policy import Args, Policy
-from halfwise.runtime import _traced
+from halfwise.runtime import _peft, _traced
 from halfwise.runtime._adapters import fused_forward
 from halfwise.runtime._flags import half_types
 from halfwise.runtime._frame_scopes import current_trace
@@ -63,6 +63,7 @@ class ModelRules(Rules):
         self.checked_at: int | None = None
         # Unless something reads a scope's path, modules with one rule have equal scopes.
         self.wants_paths = policy.strict
+        self.tree: torch_modules.ModuleTree | None = None  # as `adopt_adapters` last saw it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelRules, (self.policy,), {"watcher": self.watcher}
@@ -88,6 +89,17 @@ class ModelRules(Rules):
         if self.watcher is None or not (wants_gradient or module.training):
             return None
         return self.watcher.begin(module, wants_gradient, has_float16, is_compiled)
+
+    def adopt_adapters(self) -> None:
+        """Give the layers that PEFT has added since `prepare` the rules of those that they wrap."""
+        if (root := self.root()) is None or (self.tree and self.tree.is_current(root)):
+            return
+        self.tree = torch_modules.ModuleTree(root)
+        for home, wrapper in root.named_modules():
+            if _peft.is_peft(wrapper):
+                for path, module in wrapper.named_modules(prefix=home):
+                    if not stand_ins(module) and (rule := self.for_module(path)):
+                        vars(module)[Forward.attribute] = Forward(module, self, path, rule)
 
     def check_range(self, root: nn.Module) -> None:
         """Run in float32 each module that has a weight beyond float16's range."""
@@ -232,6 +244,8 @@ class Forward:
         wants_gradient = _wants_gradient(args)
         if not wants_gradient and (mode := current_mode()):
             mode.copies.clear()  # A server may stay in a block while a thread loads weights.
+        if rules.policy.modules:
+            rules.adopt_adapters()
         ending = rules.begin(self.module, wants_gradient, _has_float16(rules))
         if rules.policy.weights == "stochastic":
             torch_compile.at_each_compilation(torch_compile.hide_wide_gradients)
@@ -359,6 +373,8 @@ def _begin(wants_gradient: bool) -> bool:
     if outer is not None and outer.owner is rules:
         _traced.begin(_inner_scope(outer, forward), None)
         return False
+    if rules.policy.modules:
+        rules.adopt_adapters()
     begin = functools.partial(rules.begin, None, wants_gradient, _has_float16(rules))
     trace.on_entry[rules, wants_gradient] = begin
     if rules.policy.weights == "stochastic":

@@ -10,6 +10,7 @@ from torch import nn
 
 from halfwise._compat import torch_compile, torch_modules
 from halfwise.policy import ModulePatterns, Policy, unmatched_modules
+from halfwise.runtime import _peft
 from halfwise.runtime._readers import is_refined
 
 # Stands as the rule of an output layer that `modules` does not name. `Policy.outputs` decides.
@@ -39,10 +40,8 @@ class Rules:
     def for_module(self, path: str) -> str | None:
         """Return the rule that `modules` gives this path, if any."""
         if path not in self._modules:
-            # Wrapping a module in `torch.compile` lengthens its paths. Either spelling matches.
-            plain = torch_compile.without_wrappers(path)
-            first, second = (path, plain) if self._names_wrappers else (plain, path)
-            self._modules[path] = self._patterns.rule(first) or self._patterns.rule(second)
+            spellings = _spellings(path)[:: -1 if self._names_wrappers else 1]
+            self._modules[path] = next(filter(None, map(self._patterns.rule, spellings)), None)
         return self._modules[path]
 
     @functools.cached_property
@@ -51,7 +50,7 @@ class Rules:
 
     @functools.cached_property
     def _names_wrappers(self) -> bool:
-        return any(torch_compile.without_wrappers(p) != p for p in self.policy.modules)
+        return any(len(_spellings(p)) > 1 for p in self.policy.modules)
 
     def paths_in(self, root: nn.Module) -> dict[int, str]:
         """Return the path of each module in `root`, by its id."""
@@ -93,8 +92,14 @@ class Rules:
 
 def unmatched(policy: Policy, paths: Iterable[str]) -> list[str]:
     """Describe the policy's module patterns that match none of these paths."""
-    spellings = (p for path in paths for p in (torch_compile.without_wrappers(path), path))
+    spellings = (p for path in paths for p in _spellings(path))
     return unmatched_modules(policy.modules, dict.fromkeys(spellings))
+
+
+def _spellings(path: str) -> list[str]:
+    """`torch.compile` and PEFT lengthen a module's path. Return its forms, the shortest first."""
+    uncompiled = torch_compile.without_wrappers(path)
+    return [*dict.fromkeys([_peft.without_wrappers(uncompiled), uncompiled, path])]
 
 
 def _method_owners() -> Iterator[nn.Module]:

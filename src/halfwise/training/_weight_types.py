@@ -14,7 +14,7 @@ from halfwise._compat.torch_distributed import is_sharded, local
 from halfwise._core import PrecisionError, type_name
 from halfwise.ops import HALVES
 from halfwise.policy import Policy, op_rules
-from halfwise.runtime import drop_kept_copy, too_large
+from halfwise.runtime import adapter_weights, drop_kept_copy, too_large
 from halfwise.training._agreement import least, mesh_groups
 from halfwise.training._owners import amend, note_of, owners_of
 from halfwise.training._shards import check_unused, half_weights, store_shards
@@ -25,6 +25,8 @@ NARROWED = "_halfwise_narrowed"
 _NORMS = (torch_modules.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# Transformers' experts hold all their matrices in these.
+_EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -50,6 +52,7 @@ def store_weights(
         # A stock optimizer may hold those that a prepared one does not.
         owned = [weight for weight in trained if owners_of(weight) or not has_optimizer]
         narrow = {w for w in owned if _is_narrow(w, holders[w], ties.get(w, []), rules, policy)}
+        narrow -= adapter_weights(rules)  # They are small, and hold all that is learned.
     for weight in trained:
         was_narrowed = any(name in getattr(m, NARROWED, ()) for m, name in holders[weight])
         if weight in narrow and weight.dtype != torch.bfloat16:
@@ -147,6 +150,8 @@ def _is_multiplied(module: nn.Module, name: str, policy: Policy) -> bool:
         op = {nn.LSTMCell: "lstm_cell", nn.GRUCell: "gru_cell"}.get(type(module), "rnn_tanh_cell")
     elif isinstance(module, nn.MultiheadAttention) and name.endswith("_proj_weight"):
         op = "linear"
+    elif name in _EXPERT_WEIGHTS and {"has_gate", "is_transposed"} <= vars(module).keys():
+        op = "grouped_mm"
     elif name != "weight":
         return False
     elif isinstance(module, nn.Linear | nn.Bilinear):

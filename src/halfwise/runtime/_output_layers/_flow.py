@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from halfwise.runtime import _peft
 from halfwise.runtime._output_layers._source import (
     forward_function,
     glob,
@@ -66,9 +67,10 @@ class Flow:
         if isinstance(thing, nn.DataParallel | nn.parallel.DistributedDataParallel):
             thing = thing.module
         if isinstance(thing, nn.Module):
+            thing = _peft.unwrapped(thing)
             module, function = thing, forward_function(thing)
         elif isinstance(thing, MethodType):
-            module, function = thing.__self__, thing.__func__  # type: ignore[assignment]
+            module, function = thing.__self__, thing.__func__
         else:
             module, function = self.running[-1][0], thing
         is_method = function is not thing
