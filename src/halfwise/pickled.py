@@ -5,7 +5,7 @@ wherever its code moves.
 """
 
 from halfwise._migrations.masters import IdleHook
-from halfwise.integrations import LanguageLoss, SavePretrained
+from halfwise.integrations import LanguageLoss, ModelMethod
 from halfwise.runtime import Forward, HookedCall, ModelRules
 from halfwise.training import HeldMethod, History, Scaler, Stepper, Tracker
 
@@ -16,8 +16,8 @@ __all__ = [
     "HookedCall",
     "IdleHook",
     "LanguageLoss",
+    "ModelMethod",
     "ModelRules",
-    "SavePretrained",
     "Scaler",
     "Stepper",
     "Tracker",

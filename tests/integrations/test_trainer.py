@@ -1,6 +1,7 @@
 """A policy in the Transformers `Trainer`."""
 
 import copy
+import pickle
 
 import numpy
 import pytest
@@ -18,7 +19,14 @@ from frameworks import (
     trainer_for,
     weights,
 )
-from transformers import CLIPConfig, CLIPModel, GPT2LMHeadModel, Trainer, TrainerCallback
+from transformers import (
+    CLIPConfig,
+    CLIPModel,
+    GPT2LMHeadModel,
+    LlamaForCausalLM,
+    Trainer,
+    TrainerCallback,
+)
 
 import halfwise as hw
 from halfwise.integrations import prepare_trainer
@@ -178,6 +186,19 @@ def test_saved_models_load_with_every_digit(mode, loaded, is_partial):
         saved = GPT2LMHeadModel.from_pretrained(folder)
         assert saved.dtype == saved.config.dtype == torch.float32
         assert torch.equal(weights(saved), weights(model))
+
+
+def test_a_pretrained_model_keeps_its_rules_when_it_switches_to_training():
+    """Transformers then resets the `forward` of each layer for which the Hub may have a kernel."""
+    sharp_llama().save_pretrained("saved")
+    policy = hw.Policy(modules={"*.act_fn": "float32"})
+    model = hw.prepare(LlamaForCausalLM.from_pretrained("saved"), policy=policy)
+    model, ids = pickle.loads(pickle.dumps(model)), torch.arange(32)[None]
+    before = model(ids).logits
+    for switch in model.train, model.eval, model.reset_kernels:
+        switch()
+        assert all(map(forward_of, model.modules()))
+        assert torch.equal(model(ids).logits, before)
 
 
 def test_each_part_of_a_saved_config_has_the_right_type():

@@ -10,8 +10,8 @@ from halfwise.integrations import (
     _bitsandbytes as _bitsandbytes,
     _transformers_norms as _transformers_norms,
 )
+from halfwise.integrations._transformers_methods import ModelMethod as ModelMethod
 from halfwise.integrations._transformers_models import LanguageLoss as LanguageLoss
-from halfwise.integrations._transformers_saving import SavePretrained as SavePretrained
 
 __all__ = ["LightningPrecision", "prepare_accelerator", "prepare_trainer"]
 
