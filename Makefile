@@ -24,7 +24,7 @@ HAS_BUILD_TOOLS := $(STAMPS)/build-tools
 HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
-.PHONY: help demo test pytest test-torches test-gpu lint bench bench-models bench-scale bench-gpu
+.PHONY: help demo test pytest test-slow test-torches test-gpu lint bench bench-models bench-scale bench-gpu
 .PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
@@ -40,13 +40,16 @@ test: lint pytest ## lint, then run the tests
 pytest: $(HAS_DEV) ## run the tests alone
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
+test-slow: ## run the long sweeps, which `make test` leaves out
+	$(MAKE) pytest ARGS="-m slow $(ARGS)"
+
 test-torches: ## run the tests on the oldest and the newest PyTorch; each downloads gigabytes
 	$(MAKE) pytest VENV=build/torch-2.11 TORCH='torch==2.11.*'
 	$(MAKE) pytest VENV=build/torch-2.14 TORCH='torch==2.14.*'
 
 test-gpu: gpu-setup ## run the tests on a CUDA device, in PYTHON's environment and offline
 	$(ON_GPU) OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(PYTHON) -m pytest \
-	  --numprocesses auto --maxprocesses 16 --dist worksteal $(GPU_TESTS) $(ARGS)
+	  --numprocesses auto --maxprocesses 16 --dist worksteal -m '' $(GPU_TESTS) $(ARGS)
 
 lint: $(HAS_DEV) ## check style, types and import layers
 	$(BIN)/ruff check
