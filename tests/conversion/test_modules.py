@@ -351,8 +351,26 @@ def test_a_prepared_model():
     assert torch.equal(prepared(x), before)
     hw.prepare(prepared, policy=hw.Policy(weights="master"))(x)
     assert torch.equal(hw.convert(prepared, [(x,)]).model(x), plain)
-    with pytest.raises(ValueError, match="unprepare"):
-        hw.convert(hw.prepare(model, policy=hw.Policy(weights="stochastic")), [(x,)])
+
+
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_a_model_with_stochastic_weights(is_recurrent):
+    if is_recurrent:
+        model = Tagger(nn.LSTM, batch_first=True)
+    else:
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).eval()
+        model[1].weight = model[0].weight
+    model, x = hw.prepare(model, policy=hw.Policy(weights="stochastic")), torch.randn(2, 5, 8)
+    weights, before = [(w, w.dtype) for w in model.parameters()], model(x)
+    assert any(dtype == torch.bfloat16 for _, dtype in weights)
+    plain, result = (
+        hw.convert(hw.unprepare(copy.deepcopy(model)), [(x,)]),
+        hw.convert(model, [(x,)]),
+    )
+    torch.testing.assert_close(result.model(x), plain.model(x), rtol=0, atol=0)
+    assert result.size_after == plain.size_after
+    assert [(id(w), w.dtype) for w in model.parameters()] == [(id(w), t) for w, t in weights]
+    torch.testing.assert_close(model(x), before, rtol=0, atol=0)
 
 
 def test_the_saved_program_runs_without_halfwise(tmp_path):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from halfwise import pickled
 from halfwise._compat import torch_modules
 from halfwise.ops import HALVES
-from halfwise.runtime import forward_of
-from halfwise.training import NARROWED, watch
+from halfwise.runtime import NARROWED, forward_of
+from halfwise.training import watch
 
 _ATTRIBUTES = ("_halfwise_masters", "_halfwise_tracked", "_halfwise_lazy_hook", "_post_forward")
 

@@ -1,7 +1,7 @@
 """Applies a policy to running code."""
 
 from halfwise.runtime._adapters import ADAPTERS, Adapter
-from halfwise.runtime._attach import attach, detach, detached
+from halfwise.runtime._attach import NARROWED, attach, detach, detached
 from halfwise.runtime._autocast import autocast
 from halfwise.runtime._cast import Cast
 from halfwise.runtime._copies import drop_kept_copy, keep, kept_copy
@@ -25,7 +25,8 @@ from halfwise.runtime._scope import Rules, Scope
 from halfwise.runtime._traced import begin as begin_traced, block as traced_block, traced_op
 
 __all__ = [
-    "ADAPTERS", "Adapter", "Cast", "Ending", "Forward", "Handle", "HookedCall", "ModelRules",
+    "ADAPTERS", "NARROWED",
+    "Adapter", "Cast", "Ending", "Forward", "Handle", "HookedCall", "ModelRules",
     "Readers", "Rules", "Scope", "adapter_weights", "attach", "autocast", "begin_traced",
     "current_scope", "current_trace", "detach", "detached", "drop_kept_copy", "entered",
     "forward_of", "in_current_scope", "is_refined", "keep", "kept_copy", "outside_policy",

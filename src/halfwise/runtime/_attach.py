@@ -15,6 +15,9 @@ from halfwise.runtime._output_layers import output_layers
 from halfwise.runtime._peft import output_path
 from halfwise.runtime._scope import OUTPUT_LAYER, unmatched
 
+# A module's attribute that names its bfloat16 weights. Unlike a weight's note, it is copied.
+NARROWED = "_halfwise_narrowed"
+
 
 def attach(
     model: nn.Module, policy: Policy, rules: ModelRules | None = None
@@ -72,15 +75,23 @@ def detach(module: nn.Module) -> None:
 def detached(model: nn.Module) -> Iterator[None]:
     """Make a model run as if it had never been prepared, for as long as this lasts."""
     found = {module: own for module in model.modules() if (own := stand_ins(module))}
-    if any(s.rules.policy.weights == "stochastic" for own in found.values() for s in own.values()):
-        raise ValueError(
-            "This prepared model holds half weights. Call halfwise.unprepare on it, or on a copy."
-        )
+    narrowed = [
+        (module, name, weight)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+        if name in vars(module).get(NARROWED, ())
+    ]
+    # Optimizers hold the weights themselves, so float32 copies stand in for them.
+    wide = {w: nn.Parameter(w.detach().float(), w.requires_grad) for _, _, w in narrowed}
     try:
         for module in found:
             detach(module)
+        for module, name, weight in narrowed:
+            setattr(module, name, wide[weight])
         yield
     finally:
+        for module, name, weight in narrowed:
+            setattr(module, name, weight)
         for module, own in found.items():
             vars(module).update(own)
             adapt(module)

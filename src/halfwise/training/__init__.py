@@ -22,7 +22,7 @@ from halfwise.training._schedulers import (
 from halfwise.training._step import Stepper as Stepper
 from halfwise.training._unprepare import float32_state_dict, unprepare
 from halfwise.training._update import Update as Update
-from halfwise.training._weight_types import NARROWED as NARROWED, store_weights as store_weights
+from halfwise.training._weight_types import store_weights as store_weights
 
 __all__ = [
     "LossScale",

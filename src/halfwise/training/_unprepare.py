@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from halfwise.ops import HALVES
-from halfwise.runtime import detach, drop_kept_copy, outside_policy
+from halfwise.runtime import NARROWED, detach, drop_kept_copy, outside_policy
 from halfwise.training._owners import drop_note
-from halfwise.training._weight_types import NARROWED, widen
+from halfwise.training._weight_types import widen
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -14,13 +14,10 @@ from halfwise._compat.torch_distributed import is_sharded, local
 from halfwise._core import PrecisionError, type_name
 from halfwise.ops import HALVES
 from halfwise.policy import Policy, op_rules
-from halfwise.runtime import adapter_weights, drop_kept_copy, too_large
+from halfwise.runtime import NARROWED, adapter_weights, drop_kept_copy, too_large
 from halfwise.training._agreement import least, mesh_groups
 from halfwise.training._owners import amend, note_of, owners_of
 from halfwise.training._shards import check_unused, half_weights, store_shards
-
-# A module's attribute that names its bfloat16 weights. Unlike a weight's note, it is copied.
-NARROWED = "_halfwise_narrowed"
 
 _NORMS = (torch_modules.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)

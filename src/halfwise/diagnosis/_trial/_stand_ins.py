@@ -18,9 +18,8 @@ from halfwise._compat import torch_tensors
 from halfwise._core import Found, containers_of
 from halfwise.ops import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime import detach, forward_of
+from halfwise.runtime import NARROWED, detach, forward_of
 from halfwise.testing import Surroundings
-from halfwise.training import NARROWED
 
 
 class StandIns:
