@@ -213,7 +213,7 @@ def test_a_mutated_file_is_a_program_or_a_value_error():
     for _ in range(200):
         path.write_bytes(mutated(rng))
         try:
-            program, _ = _archive.load(path)
+            program = _archive.load(path).program
         except ValueError as error:
             message = str(error)
         else:

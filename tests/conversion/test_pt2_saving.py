@@ -54,7 +54,7 @@ def test_the_storage_behind_a_weight_is_not_saved():
     model.bias = nn.Parameter(data[0])
     program = torch.export.export(model, (torch.ones(8),))
     nodes = {node: dict(node.meta) for node in program.graph.nodes}
-    _saving.save(program, {}, [], Path("m.pt2"))
+    _saving.save(program, None, [], Path("m.pt2"))
     assert data[1].numpy().tobytes() not in everything("m.pt2")
     assert torch.equal(torch.export.load("m.pt2").state_dict["bias"], data[0])
     assert program.state_dict["bias"].data_ptr() == data.data_ptr()

@@ -108,6 +108,13 @@ def containers() -> dict[str, type]:
     return {f"{kind.__module__} {kind.__qualname__}": kind for kind in _pytree.SUPPORTED_NODES}
 
 
+def is_registered(name: str) -> bool:
+    """Tell whether a container's type is known, by the name that a file has for it."""
+    from torch.utils import _pytree
+
+    return name in _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+
+
 def stored_type(name: str) -> torch.dtype | None:
     """Return the type of the numbers in a storage class, such as `FloatStorage`."""
     return torch.storage._storage_type_to_dtype_map().get(name)

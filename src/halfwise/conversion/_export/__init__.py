@@ -43,7 +43,10 @@ class ExportSource:
         self.notes: list[str] = []
         self._dtype, self._time_limit = options.policy.dtype, options.time_limit
         self._files = [model] if isinstance(model, Path) else []
-        model, self._extras = _archive.load(model) if isinstance(model, Path) else (model, {})
+        self._opened = None
+        if isinstance(model, Path):
+            self._opened = _archive.load(model)
+            model, self.notes = self._opened.program, self._opened.notes
         self.converted_to = _mark_of(model)
         self._model = model
         if isinstance(model, nn.Module):
@@ -150,7 +153,7 @@ class ExportSource:
         program = torch_export.rebuilt(old, module, signature, parts, example)
         return Built(
             functools.partial(_callable, program),
-            functools.partial(_saving.save, program, self._extras, self._files),
+            functools.partial(_saving.save, program, self._opened, self._files),
             _bytes(self._state),
             _bytes(state),
             editor.casts,

@@ -6,7 +6,7 @@ there is no second parser to disagree with, and no entry is used that was not ch
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 
 from halfwise._compat import torch_archive, torch_export
 from halfwise._core import first_line, printable
-from halfwise.conversion._export import _fields, _original, _pickles, _stored
+from halfwise.conversion._export import _containers, _fields, _original, _pickles, _stored
 from halfwise.conversion._export._entries import Allowance, Entries, quoted
 from halfwise.conversion._export._stored import OWN_LOAD
 from halfwise.conversion._source import MARK
@@ -22,14 +22,26 @@ from halfwise.conversion._source import MARK
 PROGRAM, SAMPLE = "models/model.json", "data/sample_inputs/model.pt"
 
 
-def load(path: Path) -> tuple[ExportedProgram, dict[str, bytes]]:
-    """Return the program in a file, and its extra files. A fault in it is a `ValueError`."""
+class Opened(NamedTuple):
+    """A program, and what else of its file is written back with it."""
+
+    program: ExportedProgram
+    extras: dict[str, bytes]
+    results: str | None  # how its results nest, if that takes a class which the program lacks
+    notes: list[str]
+
+
+def load(path: Path) -> Opened:
+    """Open a file. A fault in it is a `ValueError`."""
     with path.open("rb") as file, _original.quiet():
         try:
             entries = Entries(file, Allowance(os.fstat(file.fileno()).st_size))
             _check_kind(entries)
             extras = {name: entries.read(name) for name in entries if name.startswith("extra/")}
-            return _program(entries), extras
+            record = _fields.program_record(entries.json(PROGRAM), entries.allowance)
+            notes: list[str] = []
+            results = _containers.stand_in(record, notes)
+            return Opened(_program(entries, record), extras, results, notes)
         except Exception as error:  # A damaged archive can trip any step of PyTorch's builder.
             start = "" if type(error) is ValueError else "PyTorch cannot load it: "
             reason = printable(first_line(error))
@@ -53,8 +65,7 @@ def _check_kind(entries: Entries) -> None:
             )
 
 
-def _program(entries: Entries) -> ExportedProgram:
-    record = _fields.program_record(entries.json(PROGRAM), entries.allowance)
+def _program(entries: Entries, record: Any) -> ExportedProgram:
     nodes = record.graph_module.graph.nodes
     # A converted program's sample is zeros, which take little room in the file.
     is_converted = any(MARK in node.metadata.get("custom", "") for node in nodes)

@@ -1,5 +1,6 @@
 """Writing a `.pt2` file that holds the model, and nothing of its examples or of this machine."""
 
+import functools
 import io
 import json
 import shutil
@@ -14,14 +15,12 @@ from torch.export import ExportedProgram
 
 from halfwise._compat import torch_archive, torch_export
 from halfwise._core import refuse_overwrite, replacing
-from halfwise.conversion._export._archive import PROGRAM, SAMPLE
+from halfwise.conversion._export._archive import PROGRAM, SAMPLE, Opened
 from halfwise.conversion._export._describe import identity
 from halfwise.conversion._export._fields import KEPT_METADATA
 
 
-def save(
-    program: ExportedProgram, extras: dict[str, bytes], originals: list[Path], path: Path
-) -> None:
+def save(program: ExportedProgram, old: Opened | None, originals: list[Path], path: Path) -> None:
     refuse_overwrite(path, originals)
     if path.suffix.lower() == ".onnx":
         raise ValueError(f"{path}: this is a PyTorch program, so name the file .pt2.")
@@ -39,13 +38,18 @@ def save(
     # Without a sample PyTorch drops the program's guards. Users also compile from it, and the
     # compiler fixes its strides, so these are whole tensors and not one zero expanded.
     blanks = torch_export.map_only(Tensor, torch.zeros_like, program.example_inputs)
+    extras, results = (old.extras, old.results) if old else ({}, None)
+    edited = functools.partial(_edited, results)
     with replacing(path, "model") as file, warnings.catch_warnings(action="ignore"):
-        torch_archive.write(torch_archive.savable(program, alone, blanks), extras, _edited, file)
+        torch_archive.write(torch_archive.savable(program, alone, blanks), extras, edited, file)
 
 
-def _edited(name: str, data: bytes) -> bytes:
+def _edited(results: str | None, name: str, data: bytes) -> bytes:
     if name == PROGRAM:
-        return json.dumps(json.loads(data, object_hook=_without_sources)).encode()
+        record = json.loads(data, object_hook=_without_sources)
+        if results:
+            record["graph_module"]["module_call_graph"][0]["signature"]["out_spec"] = results
+        return json.dumps(record).encode()
     return _compressed(data) if name == SAMPLE and data else data
 
 
