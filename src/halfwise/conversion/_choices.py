@@ -7,20 +7,35 @@ from collections.abc import Iterable
 
 from halfwise.conversion._graph import BOUNDARY, Graph, Node, Role, Value, downstream, upstream
 from halfwise.conversion._piecewise import floats, makes_no_jump, variables
+from halfwise.conversion._routers import routers
 from halfwise.conversion._rules import Force, Pins, Rule, pinned
 from halfwise.policy import Trait
 
 
-def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
+def pins(graph: Graph, rules: dict[Node, Rule], static: set[Value], notes: list[str]) -> Pins:
     """Yield each choice, and the nodes that feed it. A policy may waive a choice by naming it."""
 
     def is_waived(node: Node, force: Force) -> bool:
         return rules[node].rule != "float32" and rules[node].force >= force
 
+    every = {node for node in graph.nodes if _chooses(node)}
+    gates = {
+        gate: own
+        for gate, own in routers(graph, static, every).items()
+        if all(rules[node][:2] != ("float32", Force.NAMED) or node.blocked for node in own)
+    }
+
     def cone(values: Iterable[Value], waived: Force) -> list[Node]:
-        return upstream(
-            values, lambda n: not (is_waived(n, waived) and (_rounded(n) or _chooses(n)))
-        )
+        """A router's own product is exact, and what it reads may be rounded."""
+        met: dict[Node, None] = {}
+
+        def passes(node: Node) -> bool:
+            if node in gates:
+                met[node] = None
+                return False
+            return not (is_waived(node, waived) and (_rounded(node) or node in every))
+
+        return [*upstream(values, passes), *met]
 
     rounded = {n: v for n in graph.nodes if not is_waived(n, Force.NAMED) and (v := _rounded(n))}
     nodes = cone((value for values in rounded.values() for value in values), Force.NAMED)
@@ -28,12 +43,20 @@ def pins(graph: Graph, rules: dict[Node, Rule], notes: list[str]) -> Pins:
     yield from pinned(nodes, "feeds rounding, an integer or a shape", Force.WILDCARD, exact=True)
 
     held = set(nodes)
-    choices = [n for n in graph.nodes if not is_waived(n, Force.WILDCARD) and _chooses(n)]
+    choices = [n for n in graph.nodes if not is_waived(n, Force.WILDCARD) and n in every]
     deciding = (value for node in choices for value in floats(node)[int(node.snaps) :])
     nodes = cone(deciding, Force.WILDCARD)
     yield from pinned([*choices, *nodes], "feeds a discrete choice", Force.DEFAULT, exact=True)
 
+    if gates:
+        first = next(iter(gates.values()))[-1]
+        notes.append(
+            "Its routers compute in float32 from rounded inputs, so a near tie may pick another "
+            f"expert. For the same routes as in float32, use ops={{{first.op!r}: 'float32'}}: all "
+            "before the last router then stays in float32."
+        )
     products = [n for n in nodes if n.is_product and rules[n].force is Force.DEFAULT]
+    products = [node for node in products if node not in gates]
     fed = set(
         downstream((v for n in products if n not in held for v in n.outputs), lambda *_: True)
     )

@@ -14,6 +14,7 @@ from halfwise.conversion._constants import Contents
 from halfwise.policy import Kind, OpRule, Trait, default_entry
 
 INPUT, OUTPUT, BOUNDARY = "<input>", "<output>", "<boundary>"
+UNKNOWN = "the op is unknown"
 
 # What stands for a size that nothing tells us.
 GUESSED_DIMENSION = 16

@@ -75,7 +75,7 @@ class Planner:
         measured = ranges is not None
         self.notes: list[str] = []
         for node, pin in [
-            *_choices.pins(graph, self.rules, self.notes),
+            *_choices.pins(graph, self.rules, self._static, self.notes),
             *_sensitive_nodes.pins(graph, self.rules, dtype, headroom, measured),
         ]:
             self._pin(node, pin)

@@ -13,7 +13,7 @@ from halfwise._core import printable, type_name
 from halfwise.conversion import _unmeasured
 from halfwise.conversion._graph import Role
 from halfwise.conversion._plan import Options, Plan
-from halfwise.conversion._products import work
+from halfwise.conversion._products import multiplies, work
 from halfwise.conversion._settle import Settled
 from halfwise.conversion._source import Built, Source
 
@@ -56,7 +56,7 @@ class Conversion:
         self._examples, self.casts = len(source.examples), built.casts
         self.size_before, self.size_after = built.size_before, built.size_after
         nodes = [node for node in source.graph.nodes if node.is_real]
-        products = {n: max(work(n), 1) for n in nodes if n.is_product and n.tied_values()}
+        products = {n: max(work(n), 1) for n in nodes if multiplies(n)}
         lowered = sum(amount for node, amount in products.items() if node in plan.half)
         is_new = bool(products) and not source.converted_to
         self.half_share = lowered / sum(products.values()) if is_new else None

@@ -19,6 +19,7 @@ from halfwise.conversion._graph import (
     GUESSED_DIMENSION,
     INPUT,
     OUTPUT,
+    UNKNOWN,
     Graph,
     Node,
     Role,
@@ -164,7 +165,7 @@ class _Describer:
         ]
         values = [*read, *map(self.value, results)]
         if any(value.kind == "float32" for value in values):
-            node.blocked = _ops.obstacle(source, op) if is_op else "the op is unknown"
+            node.blocked = _ops.obstacle(source, op) if is_op else UNKNOWN
             node.blocked = node.blocked or self._untyped(source, op, read, values)
         for position, (item, role) in enumerate(zip(inputs, roles, strict=True)):
             role = Role.FIXED if node.blocked and role is not Role.SHAPE else role

@@ -9,7 +9,7 @@ from torch import fx
 
 from halfwise._compat import torch_dispatch
 from halfwise.conversion._export._programs import arguments, takes_only_shape
-from halfwise.conversion._graph import Role
+from halfwise.conversion._graph import UNKNOWN, Role
 from halfwise.conversion._products import sums_nothing
 from halfwise.policy import RULES, Kind, OpRule, Trait, catalogue, choose, default_entry, holds
 
@@ -23,7 +23,7 @@ def obstacle(node: fx.Node, op: str) -> str | None:
     target: Any = node.target
     kind = default_entry(op).kind
     if "::" in op or not (op in catalogue() or op in _INTERNAL or takes_only_shape(op)):
-        return "the op is unknown"
+        return UNKNOWN
     if kind is Kind.UNSOUND or "_aa" in target.name():
         return "the op has no sound half kernel"
     is_quiet = kind is Kind.PRODUCT or "dropout" in op

@@ -49,10 +49,11 @@ def set_argument(node: fx.Node, name: str, value: Any) -> None:
 
 
 def op_name(target: Any) -> str:
-    """Return an ATen op's canonical name, or `library::op` for another library's."""
+    """Return an ATen op's canonical name, or `library::op` for one that ATen has no twin of."""
     library, _, name = torch_dispatch.schema(target).name.partition("::")
     if library != "aten":
-        return f"{library}::{name}"
+        alias = canonical(f"{library}::{name}")
+        return f"{library}::{name}" if "::" in alias else alias
     return _RENAMED.get(name) or canonical(name)
 
 

@@ -1,5 +1,7 @@
 """What the nodes of a `.pt2` file may call: whatever only computes."""
 
+import contextlib
+import importlib
 import re
 from typing import Any
 
@@ -48,6 +50,8 @@ _OTHER_OPS = re.compile(
     r"|_sparse_.*_unsafe)"
 )
 _PLACES = re.compile(r"(.*_)?(file|filename|path|dir|directory|url)(_.*)?")
+# The experts of a Transformers model call this op. Its module is named here, not by the file.
+_DEFINED_IN = {("transformers", "grouped_mm_fallback"): "transformers.integrations.moe"}
 
 
 def checked(target: str) -> str:
@@ -60,6 +64,9 @@ def checked(target: str) -> str:
 def checked_op(target: str) -> str:
     """Return the name of a registered op that only computes, or raise."""
     if (match := _OP.fullmatch(target)) and not _OTHER_LIBRARIES.fullmatch(match[1]):
+        if module := _DEFINED_IN.get((match[1], match[2])):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
         schema = torch_archive.dispatched_schema(*match.groups())
         if schema is None and match[1] != "aten":
             raise ValueError(
