@@ -27,12 +27,9 @@ from halfwise.policy import Policy, accumulator, choose
 from halfwise.runtime import (
     Rules,
     Scope,
-    begin_traced,
+    compiler,
     current_scope,
-    current_trace,
     entered,
-    traced_block,
-    traced_op,
 )
 
 __all__ = [
@@ -297,8 +294,8 @@ def _call(
     """Run `func` under the policy in force, or else under `rule`."""
     if is_dynamo_compiling():
         _begin(accumulate, rule)
-        with traced_block():
-            return traced_op(func, args, kwargs)
+        with compiler().block():
+            return compiler().traced_op(func, args, kwargs)
     with entered(_scope_for(current_scope(), accumulate, rule), None):
         return func(*args, **kwargs)
 
@@ -316,6 +313,6 @@ def _scope_for(scope: Scope | None, accumulate: str | None, rule: str | None) ->
 
 @at_trace_time
 def _begin(accumulate: str | None, rule: str | None) -> None:
-    trace = current_trace()
+    trace = compiler().current_trace()
     trace.guard_default_accumulator()
-    begin_traced(_scope_for(trace.scope, accumulate, rule), None)
+    compiler().begin(_scope_for(trace.scope, accumulate, rule), None)

@@ -1,5 +1,12 @@
 """Where a policy meets Dynamo's own ways: hidden ops, the reuse of graphs, and their splitting."""
 
+import functools
+import gc
+import math
+import subprocess
+import sys
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -115,10 +122,81 @@ def test_like_blocks_share_a_graph(strict):
     assert counter.frame_count == 2
 
 
-def test_models_do_not_use_up_each_others_graphs():
+def test_unlike_models_do_not_use_up_each_others_graphs():
+    models = [hw.prepare(nn.Sequential(nn.Linear(4, width))) for width in (2, 3)]
     with torch._dynamo.config.patch(recompile_limit=1):
-        for _ in range(2):
-            compiled(hw.prepare(nn.Sequential(nn.Linear(4, 4))))(torch.randn(2, 4))
+        for model in models:
+            compiled(model)(torch.randn(2, 4))
+
+
+def call(model, x):
+    return model(x)
+
+
+WAYS = {
+    "the model": lambda model, **options: compiled(model, **options),
+    "its caller": lambda model, **options: functools.partial(compiled(call, **options), model),
+    "its caller, in a block": lambda model, **options: hw.autocast("float16")(
+        functools.partial(compiled(call, **options), model)
+    ),
+}
+
+
+def trainee(kind, policy="float16"):
+    model = kind(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return hw.prepare(model, optimizer, policy=policy, loss_scale=8)
+
+
+@pytest.mark.parametrize("kind", [Block, nn.Sequential])
+@pytest.mark.parametrize("way", WAYS)
+def test_like_models_share_a_graph_and_nothing_else(way, kind):
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.randn(8, 4)
+    pairs = [trainee(kind) for _ in range(2)]
+    for (model, optimizer), scale in zip(pairs, (1, math.inf), strict=True):
+        optimizer.backward(WAYS[way](model, backend=counter)(x * scale).float().square().mean())
+    for _, optimizer in pairs:
+        optimizer.step()
+    assert counter.frame_count == 1
+    # Only the second model's step was skipped, and its statistics put back.
+    assert [int(model[1].num_batches_tracked) for model, _ in pairs] == [1, 0]
+    other, _ = trainee(kind, hw.Policy("float16", modules={"0": "float32"}))
+    WAYS[way](other, backend=counter)(x)
+    assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("kind", [Block, nn.Sequential])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_dropped_model_is_freed(way, kind):
+    graphs = []
+
+    def backend(graph, _):
+        def run(*inputs):
+            return graph(*inputs)
+
+        graphs.append(weakref.ref(run))
+        return run
+
+    model, optimizer = trainee(kind)
+    optimizer.backward(WAYS[way](model, backend=backend)(torch.randn(8, 4)).float().sum())
+    optimizer.step()
+    parts = model, model[0], model[0].weight, model[1].running_mean, model.forward.rules
+    references = [*map(weakref.ref, parts)]
+    # Any other graph belongs to the user's function, and serves the next model.
+    references += graphs if (way, kind) == ("the model", nn.Sequential) else []
+    del model, optimizer, parts
+    gc.collect()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * len(references)
+
+
+def test_the_compilers_parts_load_on_first_use():
+    program = """
+import sys, torch, halfwise as hw
+hw.prepare(torch.nn.Linear(2, 2))(torch.ones(2))
+assert not {"torch._dynamo", "halfwise._compat.torch_dynamo"} & {*sys.modules}
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_layers_around_a_graph_break_get_no_graphs_of_their_own():

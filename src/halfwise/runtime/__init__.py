@@ -4,10 +4,10 @@ from halfwise.runtime._adapters import ADAPTERS, Adapter
 from halfwise.runtime._attach import NARROWED, attach, detach, detached
 from halfwise.runtime._autocast import autocast
 from halfwise.runtime._cast import Cast
+from halfwise.runtime._compiler import compiler
 from halfwise.runtime._copies import drop_kept_copy, keep, kept_copy
 from halfwise.runtime._encoders import zeros_at_padding
 from halfwise.runtime._forward import Ending, Forward, HookedCall, ModelRules, forward_of, stand_ins
-from halfwise.runtime._frame_scopes import current_trace
 from halfwise.runtime._gradient_hooks import running, running_backward, unscale_for_hooks
 from halfwise.runtime._handle import Handle
 from halfwise.runtime._large_weights import too_large
@@ -22,14 +22,13 @@ from halfwise.runtime._observer import running_op
 from halfwise.runtime._peft import adapter_weights
 from halfwise.runtime._readers import Readers, is_refined, refine_backward
 from halfwise.runtime._scope import Rules, Scope
-from halfwise.runtime._traced import begin as begin_traced, block as traced_block, traced_op
 
 __all__ = [
     "ADAPTERS", "NARROWED",
     "Adapter", "Cast", "Ending", "Forward", "Handle", "HookedCall", "ModelRules",
-    "Readers", "Rules", "Scope", "adapter_weights", "attach", "autocast", "begin_traced",
-    "current_scope", "current_trace", "detach", "detached", "drop_kept_copy", "entered",
-    "forward_of", "in_current_scope", "is_refined", "keep", "kept_copy", "outside_policy",
-    "refine_backward", "running", "running_backward", "running_op", "stand_ins", "too_large",
-    "traced_block", "traced_op", "unscale_for_hooks", "watching_ops", "zeros_at_padding",
+    "Readers", "Rules", "Scope", "adapter_weights", "attach", "autocast", "compiler",
+    "current_scope", "detach", "detached", "drop_kept_copy", "entered", "forward_of",
+    "in_current_scope", "is_refined", "keep", "kept_copy", "outside_policy", "refine_backward",
+    "running", "running_backward", "running_op", "stand_ins", "too_large", "unscale_for_hooks",
+    "watching_ops", "zeros_at_padding",
 ]  # fmt: skip

@@ -8,11 +8,10 @@ from typing import Any, cast, final
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from halfwise._compat.torch_compile import Function, at_trace_time, never_a_frame, traced_local
+from halfwise._compat.torch_compile import Function, never_a_frame
 from halfwise._core import warn
 from halfwise.policy import Policy, PolicyLike, as_policy
-from halfwise.runtime import _traced
-from halfwise.runtime._frame_scopes import current_trace
+from halfwise.runtime._compiler import compiler, expect_compilation
 from halfwise.runtime._mode import current_scope, entered
 from halfwise.runtime._scope import Rules, Scope
 
@@ -69,17 +68,13 @@ class autocast:
     @never_a_frame
     def __enter__(self) -> "autocast":
         if is_dynamo_compiling():
-            if self.enabled:
-                _trace_begin(self._chosen())
-            else:
-                _begin_island()
-            _traced.enter()
+            compiler().enter_block(self._chosen(), self.enabled)
             return self
         if self._threads is None:  # It was made in traced code.
             self.policy, self._threads = as_policy(self._given), threading.local()
         outer = current_scope()
-        _traced.expect_compilation(is_in_scope=outer is not None)
-        scope = _scope_for(self.policy, outer) if self.enabled else _island_in(outer)
+        expect_compilation(is_in_scope=outer is not None)
+        scope = block_scope(self.policy, outer) if self.enabled else island_in(outer)
         block = entered(scope, self.policy.dtype if self.enabled else torch.float32)
         block.__enter__()
         vars(self._threads).setdefault("blocks", []).append((block, scope.rules))
@@ -88,19 +83,18 @@ class autocast:
     @never_a_frame
     def __exit__(self, *exception: Any) -> None:
         if is_dynamo_compiling():
-            if self.enabled:
-                _finish()
-            _traced.leave()
+            compiler().leave_block(self.enabled)
             return
         block, rules = vars(self._threads)["blocks"].pop()
         block.__exit__(*exception)
         if exception[0] is None:
-            _traced.expect_compilation(is_in_scope=True)
+            expect_compilation(is_in_scope=True)
             if self.enabled and self.policy.modules:
-                _complain(rules)
+                complain(rules)
 
 
-def _scope_for(policy: Policy, outer: Scope | None) -> Scope:
+def block_scope(policy: Policy, outer: Scope | None) -> Scope:
+    """Return the scope of a block that is entered in `outer`."""
     scope = Scope(Rules(policy), policy.strict)
     if outer and outer.owner:
         # A block inside a prepared model's forward also governs the modules that it calls.
@@ -108,57 +102,13 @@ def _scope_for(policy: Policy, outer: Scope | None) -> Scope:
     return scope
 
 
-def _island_in(outer: Scope | None) -> Scope:
+def island_in(outer: Scope | None) -> Scope:
     """An island is a half policy's scope with autocast off. A prepared model keeps to one."""
     is_half = outer is not None and outer.rules.policy.dtype != torch.float32
-    return outer if outer and is_half else _scope_for(Policy(), outer)
+    return outer if outer and is_half else block_scope(Policy(), outer)
 
 
-def _complain(rules: Rules) -> None:
+def complain(rules: Rules) -> None:
+    """Warn of module patterns that matched nothing in a block."""
     for complaint in rules.complaints():
         warn(complaint)
-
-
-def _trace_begin(given: PolicyLike) -> None:
-    if not isinstance(given, Policy):
-        _begin_named(given)
-    elif not _begin_given():  # The traced code made this policy, so only its fields are known.
-        tables = dict(given.ops), dict(given.modules)
-        _begin_made(given.dtype, given.accumulate, given.strict, given.outputs, *tables)
-
-
-def _begin(policy: Policy) -> None:
-    _traced.begin(_scope_for(policy, current_trace().scope), policy.dtype)
-
-
-@at_trace_time
-def _begin_island() -> None:
-    _traced.begin(_island_in(current_trace().scope), torch.float32)
-
-
-@at_trace_time
-def _begin_named(name: PolicyLike) -> None:
-    current_trace().guard_default_accumulator()
-    _begin(as_policy(name))
-
-
-@at_trace_time
-def _begin_given() -> bool:
-    if policy := traced_local("given", "an equal halfwise.Policy"):
-        _begin(policy)
-    return policy is not None
-
-
-@at_trace_time
-def _begin_made(
-    dtype: Any, accumulate: str, strict: bool, outputs: str, ops: Any, modules: Any
-) -> None:
-    tables = {"ops": ops, "modules": modules}
-    _begin(Policy(dtype, accumulate=accumulate, strict=strict, outputs=outputs, **tables))
-
-
-@at_trace_time
-def _finish() -> None:
-    scope = current_trace().scope
-    if scope and scope.rules.policy.modules:
-        _complain(scope.rules)

@@ -18,14 +18,14 @@ from halfwise._compat import (
     torch_modules,
     torch_tensors,
 )
-from halfwise._compat.torch_compile import at_trace_time, never_a_frame, not_a_frame
+from halfwise._compat.torch_compile import never_a_frame, not_a_frame
 from halfwise._core import is_capturing, map_tensors, tensors_in
 from halfwise.ops import HALVES, converted
 from halfwise.policy import Args, Policy
-from halfwise.runtime import _peft, _traced
+from halfwise.runtime import _peft
 from halfwise.runtime._adapters import fused_forward
+from halfwise.runtime._compiler import compiler, expect_compilation, expect_half_weights
 from halfwise.runtime._flags import half_types
-from halfwise.runtime._frame_scopes import current_trace
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._handle import Handle
 from halfwise.runtime._large_weights import holders_of_large_weights
@@ -36,6 +36,9 @@ from halfwise.runtime._scope import OUTPUT_LAYER, Rules, Scope
 
 _count_modes, _mode_at = torch_dispatch.count_function_modes, torch_dispatch.function_mode_at
 _frame_callback = torch_compile.frame_callback
+
+# Like models start from one function, and so share its graphs. Those go when the last model does.
+_FRAMES: weakref.WeakValueDictionary[Any, Callable[..., Any]] = weakref.WeakValueDictionary()
 
 # Takes the tensors that a forward pass returns.
 Ending = Callable[[list[Tensor]], None]
@@ -58,6 +61,9 @@ class ModelRules(Rules):
         super().__init__(policy)
         self.watcher: Watcher | None = None
         self.frames: dict[type, Callable[..., Any]] = {}
+        # Stands for the model among the inputs of a compiled graph, which others may share.
+        self.token = torch.empty(0, dtype=torch.uint8, device="cpu")
+        vars(self.token)["rules"] = weakref.ref(self)
         self.root: Callable[[], nn.Module | None] = lambda: None
         # The sum of the weights' versions when their range was last checked, if that still holds.
         self.checked_at: int | None = None
@@ -180,10 +186,7 @@ class Forward:
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            widens = _begin(_wants_gradient(args))
-            with _traced.block():
-                output = self._traceable()(*args, **kwargs)
-            return _ended(output, widens, None) if widens else output
+            return compiler().call_module(self, args, kwargs)
         if (
             _count_modes()
             and type(mode := _mode_at(0)) is Mode
@@ -209,7 +212,7 @@ class Forward:
         except BaseException:  # Not `with`: Ctrl-C may land as the block begins or ends.
             block.__exit__()
             raise
-        return _ended(output, widens, ending) if widens or ending else output
+        return ended(output, widens, ending) if widens or ending else output
 
     @not_a_frame
     def _call_inside(self, mode: Any, args: Args, kwargs: dict[str, Any]) -> Any:
@@ -218,7 +221,7 @@ class Forward:
         if self.is_stock and torch_compile.frame_callback() is not None:
             forward = self._with_frame(forward)
         try:
-            mode.move_to(_inner_scope(outer, self))
+            mode.move_to(inner_scope(outer, self))
             output = forward(*args, **kwargs)
             if self._is_float16:
                 self._expect_gradient_hooks(output)
@@ -241,20 +244,20 @@ class Forward:
     @never_a_frame
     def _enter(self, args: Args) -> tuple[Callable[..., Any], entered, bool, Ending | None]:
         outer, rules = current_scope(), self.rules
-        wants_gradient = _wants_gradient(args)
+        wants_gradient = needs_graph(args)
         if not wants_gradient and (mode := current_mode()):
             mode.copies.clear()  # A server may stay in a block while a thread loads weights.
         if rules.policy.modules:
             rules.adopt_adapters()
-        ending = rules.begin(self.module, wants_gradient, _has_float16(rules))
+        ending = rules.begin(self.module, wants_gradient, uses_float16(rules))
         if rules.policy.weights == "stochastic":
-            torch_compile.at_each_compilation(torch_compile.hide_wide_gradients)
-        _traced.expect_compilation(is_in_scope=outer is not None)
+            expect_half_weights()
+        expect_compilation(is_in_scope=outer is not None)
         # A checkpoint that reruns in backward turns autocast off whether or not it was an island.
         if outer is not None or not torch_autograd.is_in_backward():
-            self._was_in_island = _is_in_island(outer)
+            self._was_in_island = is_in_island(outer)
         block = entered(self.scope, rules.policy.dtype, self._was_in_island)
-        return self.__wrapped__, block, _enter_model(rules, outer), ending
+        return self.__wrapped__, block, enter_model(rules, outer), ending
 
     @never_a_frame
     def _begin_pass(self) -> None:
@@ -280,10 +283,11 @@ class Forward:
             return forward
         frames, kind = self.rules.frames, type(self.module)
         if kind not in frames:
-            frames[kind] = torch_compile.with_own_graphs(_framed)
+            fresh = torch_compile.with_own_graphs(_framed)
+            frames[kind] = _FRAMES.setdefault((self.rules.policy, kind, repr(self.module)), fresh)
         return functools.partial(frames[kind], forward)
 
-    def _traceable(self) -> Callable[..., Any]:
+    def traceable(self) -> Callable[..., Any]:
         """Return `__wrapped__`, without the method object that Dynamo cannot make."""
         module = self.module
         return self.custom or self.fused or functools.partial(type(module).forward, module)
@@ -302,7 +306,7 @@ class HookedCall(Forward):
     def __wrapped__(self) -> Callable[..., Any]:
         return torch_modules.call_with_hooks(self.module)
 
-    def _traceable(self) -> Callable[..., Any]:
+    def traceable(self) -> Callable[..., Any]:
         return functools.partial(torch_modules.run_with_hooks, self.module)
 
 
@@ -321,17 +325,18 @@ def _framed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _wants_gradient(args: Args) -> bool:
+def needs_graph(args: Args) -> bool:
+    """Tell whether a backward pass may follow a call with these arguments."""
     # A reentrant checkpoint runs without gradients now, and with them in backward.
     return torch.is_grad_enabled() or any(isinstance(a, Tensor) and a.requires_grad for a in args)
 
 
-def _has_float16(rules: ModelRules) -> bool:
+def uses_float16(rules: ModelRules) -> bool:
     """Tell whether the model, or the code that calls it, computes in float16."""
     return rules.policy.dtype == torch.float16 or torch.float16 in half_types()
 
 
-def _is_in_island(outer: Scope | None) -> bool:
+def is_in_island(outer: Scope | None) -> bool:
     """Tell whether the devices that have autocast off were asked to."""
     if outer is None:
         return torch_dispatch.autocast_depth() > 0 and not half_types()
@@ -339,7 +344,7 @@ def _is_in_island(outer: Scope | None) -> bool:
 
 
 @never_a_frame
-def _inner_scope(outer: Scope, forward: Forward) -> Scope:
+def inner_scope(outer: Scope, forward: Forward) -> Scope:
     """Return the scope of a module that is called from inside its own model."""
     own = forward.scope
     if outer.rules is own.rules and outer.strict == own.strict:
@@ -349,7 +354,7 @@ def _inner_scope(outer: Scope, forward: Forward) -> Scope:
     return outer._replace(path=forward.path, rule=rule)
 
 
-def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
+def enter_model(rules: ModelRules, outer: Scope | None) -> bool:
     """Note a call from outside the model. Return whether its results should become float32."""
     if outer is not None and outer.rules.policy.modules == rules.policy.modules:
         outer.rules.is_checked = True
@@ -357,37 +362,9 @@ def _enter_model(rules: ModelRules, outer: Scope | None) -> bool:
     return is_alone and rules.policy.dtype != torch.float32
 
 
-@at_trace_time
-def _begin(wants_gradient: bool) -> bool:
-    """Do `Forward._enter` for traced code. The model is told each time that the graph runs."""
-    trace = current_trace()
-    outer = trace.scope
-    # The patterns of a block inside the model's `forward` are matched against the path.
-    by_path = bool(outer and outer.rules is not outer.owner and outer.rules.policy.modules)
-    forward: Forward = torch_compile.traced_object(
-        "self",
-        lambda f: (f.rules, f.scope.rule, by_path and f.path),
-        "a module of the same prepared model, with the same rule",
-    )
-    rules = forward.rules
-    if outer is not None and outer.owner is rules:
-        _traced.begin(_inner_scope(outer, forward), None)
-        return False
-    if rules.policy.modules:
-        rules.adopt_adapters()
-    begin = functools.partial(rules.begin, None, wants_gradient, _has_float16(rules))
-    trace.on_entry[rules, wants_gradient] = begin
-    if rules.policy.weights == "stochastic":
-        torch_compile.at_each_compilation(torch_compile.hide_wide_gradients)
-        torch_compile.hide_wide_gradients()
-    if outer is None:
-        trace.guard_autocast_depth()
-    _traced.begin(forward.scope, rules.policy.dtype, _is_in_island(outer))
-    return _enter_model(rules, outer)
-
-
 @never_a_frame
-def _ended(output: Any, widens: bool, ending: Ending | None) -> Any:
+def ended(output: Any, widens: bool, ending: Ending | None) -> Any:
+    """Return a model's results as its caller gets them."""
     if widens:
         output = map_tensors(_at_least_float32, output)
     if ending is not None:

@@ -7,7 +7,7 @@ it, so code that PyTorch runs with the mode set aside, such as backward, is outs
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from halfwise._compat.torch_compile import break_graph, never_a_frame
 from halfwise.ops import Op, converted, warn_native
 from halfwise.policy import Args, Kwargs
 from halfwise.runtime import _observer
+from halfwise.runtime._compiler import compiler
 from halfwise.runtime._copies import Copies, is_worth_keeping
 from halfwise.runtime._encoders import PaddedCall
 from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
@@ -41,9 +42,6 @@ _NONE: dict[int, int] = {}
 class Mode(TorchFunctionMode):
     """Looks each function up in its scope's table. It is also the handlers' context."""
 
-    # Puts a call in Dynamo's graph. `_traced`, which is built on this module, sets it.
-    traced_op: ClassVar[Callable[..., Any]]
-
     def __init__(self, scope: Scope) -> None:
         require("a policy")
         self.replays = Replays(entered)
@@ -60,7 +58,7 @@ class Mode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if is_dynamo_compiling():
-            return Mode.traced_op(func, args, kwargs or {})
+            return compiler().traced_op(func, args, kwargs or {})
         if (handler := self.table[func]) is None:
             if self.replays.is_alert:
                 self.replays.bind(self.scope)

@@ -6,27 +6,27 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from halfwise._compat import torch_compile
+from halfwise._compat import torch_dynamo
 from halfwise._compat.torch_compile import at_trace_time
 from halfwise.ops import Op, factors, float_tensors
 from halfwise.policy import canonical
-from halfwise.runtime import _graph
 from halfwise.runtime._cast_sites import cast_site
+from halfwise.runtime._compile import _graph
 from halfwise.runtime._float32_products import VIEWS, is_ruled
 from halfwise.runtime._scope import Scope
 
 
 def _casts() -> set[Node]:
-    return torch_compile.notes().setdefault("casts", set())
+    return torch_dynamo.notes().setdefault("casts", set())
 
 
 @at_trace_time
 def note(func: Callable[..., Any]) -> None:
     """Note that the traced function's variable `result` comes from a cast to float32."""
-    for code, offset in torch_compile.traced_callers():
+    for code, offset in torch_dynamo.traced_callers():
         if code.co_name != "__torch_function__":
             if cast_site(func, code, offset).is_explicit:
-                _casts().add(torch_compile.traced_nodes("result"))
+                _casts().add(torch_dynamo.traced_nodes("result"))
             return
 
 
@@ -42,7 +42,7 @@ def keeps_float32(op: Op, scope: Scope) -> bool:
             nodes[id(value)] = node
         return value
 
-    args, kwargs = map_arg([*map(torch_compile.traced_nodes, ("args", "kwargs"))], example)
+    args, kwargs = map_arg([*map(torch_dynamo.traced_nodes, ("args", "kwargs"))], example)
     if args is None or kwargs is None:
         return False
     found = factors(op, args, kwargs, float_tensors((*args, *kwargs.values())))

@@ -1,21 +1,21 @@
-"""The runtime as Dynamo sees it: small enough to trace, with each decision made at trace time."""
+"""Ops and scopes as Dynamo sees them: little to trace, with each decision made at trace time."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from halfwise._compat import torch_compile
-from halfwise._compat.torch_compile import at_trace_time
-from halfwise._core import warn
+from halfwise._compat import torch_dynamo
+from halfwise._compat.torch_compile import at_trace_time, break_graph
 from halfwise.ops import describe, float_tensors, warn_native
 from halfwise.policy import Args, Kind, Kwargs, op_rules
-from halfwise.runtime import _graph, _mode, _traced_casts
+from halfwise.runtime import _mode
 from halfwise.runtime._cast_sites import CASTS, names_float32
+from halfwise.runtime._compile import _casts, _graph
+from halfwise.runtime._compile._frame_scopes import current_trace
+from halfwise.runtime._compiler import expect_compilation
 from halfwise.runtime._flags import current_flags, flags_for, restore_flags
-from halfwise.runtime._frame_scopes import current_trace
 from halfwise.runtime._scope import Scope
 from halfwise.runtime._table import BACKWARD, TO_NUMPY
 
@@ -29,50 +29,53 @@ _HIGHER_ORDER = {
 
 
 def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """Put one op in the graph."""
-    _see_every_op()
-    treatment = _treatment(func)
-    if treatment == "break":
-        torch_compile.break_graph("Under a halfwise policy, this call runs outside the graph.")
-    if treatment == "bodies":
-        return func(*[_with_mode(arg) if callable(arg) else arg for arg in args], **kwargs)
+    """Put one op in the graph. Dynamo traces this for every call, so it does little itself."""
+    treatment = _decide(func)
+    if treatment == "plain":
+        return func(*args, **kwargs)
     if treatment == "cast":
         result = func(*args, **kwargs)
         if names_float32(func, args, kwargs):
-            _traced_casts.note(func)
+            _casts.note(func)
         return result
-    if treatment == "plain" or (
-        treatment == "floats" and not float_tensors((*args, *kwargs.values()))
-    ):
-        return func(*args, **kwargs)
-    number = _register(func)  # First, since it is what tells Dynamo to keep `run` whole.
-    return _graph.run(number, kwargs, *args)
-
-
-_mode.Mode.traced_op = staticmethod(traced_op)
+    if treatment == "bodies":
+        return func(*[_with_mode(arg) if callable(arg) else arg for arg in args], **kwargs)
+    if treatment == "break":
+        break_graph("Under a halfwise policy, this call runs outside the graph.")
+    return _graph.run(treatment, kwargs, *args)
 
 
 def _with_mode(body: Callable[..., Any]) -> Callable[..., Any]:
     """Keep the policy on inside a function that an op calls."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        torch_compile.push_mode(_TRACING)
+        torch_dynamo.push_mode(_TRACING)
         result = body(*args, **kwargs)
-        torch_compile.pop_mode()
+        torch_dynamo.pop_mode()
         return result
 
     return call
 
 
 @at_trace_time
+def _decide(func: Callable[..., Any]) -> str:
+    """Return what `traced_op` should do, or else the key of the call that it should record."""
+    see_every_op()
+    treatment = _treatment(func)
+    if treatment == "floats":
+        tensors = [*torch_dynamo.traced_tensors("args"), *torch_dynamo.traced_tensors("kwargs")]
+        treatment = "always" if float_tensors(tensors) else "plain"
+    return _register(func) if treatment == "always" else treatment
+
+
 def _treatment(func: Callable[..., Any]) -> str:
     op, scope = describe(func), current_trace().scope
     assert scope is not None
     if func in BACKWARD or func in TO_NUMPY:
         return "break"
-    if torch_compile.is_taking_gradient():
+    if torch_dynamo.is_taking_gradient():
         return "break"  # Its backward would be traced under torch's autocast.
-    if torch_compile.is_higher_order(func):
+    if torch_dynamo.is_higher_order(func):
         return _HIGHER_ORDER.get(func.__name__, "break")
     if op.name in ("full", "full_like", "new_full", "rand"):
         return "always"
@@ -86,17 +89,15 @@ def _treatment(func: Callable[..., Any]) -> str:
     return "floats" if is_named or op.handler else "plain"
 
 
-@at_trace_time
-def _register(func: Callable[..., Any]) -> int:
+def _register(func: Callable[..., Any]) -> str:
     op, scope, flags = describe(func), current_trace().located(), current_flags()
-    if (forward := torch_compile.forward_of_traced_backward()) is not None:
+    if (forward := torch_dynamo.forward_of_traced_backward()) is not None:
         # As in eager code: types were checked in forward, and an island there holds here too.
         scope = scope._replace(strict=False)
         flags = _graph.closing_island(forward) or flags
-    if op.kind is Kind.PRODUCT and _traced_casts.keeps_float32(op, scope):
+    if op.kind is Kind.PRODUCT and _casts.keeps_float32(op, scope):
         flags = flags_for(torch.float32, flags)
-    run = functools.partial(_mode.run_in, scope, func)
-    return _graph.register(_graph.TracedCall(op, run, flags))
+    return _graph.register(op, scope, flags)
 
 
 class _Tracing(TorchFunctionMode):
@@ -111,31 +112,21 @@ class _Tracing(TorchFunctionMode):
 _TRACING = _Tracing()
 
 
-def expect_compilation(is_in_scope: bool) -> None:
-    """Have frames keep the policy from their first op. Call this as a scope begins and ends."""
-    is_new = torch_compile.at_each_compilation(_on_compilation)
-    if is_new and is_in_scope and torch_compile.has_compiled():
-        warn(
-            "torch.compile was first used, or was reset, under a halfwise policy, and compiled "
-            "code that has only ops such as F.pad. That code follows torch's autocast, and not the "
-            "policy. Call torch.compile and torch.compiler.reset before entering the policy."
-        )
-
-
-def _on_compilation(_: Any) -> None:
+def on_compilation() -> None:
+    """Have a frame that is called under a policy keep it from its first op."""
     if _mode.current_scope() is not None:
-        torch_compile.reroute_unseen_ops(_route)
+        torch_dynamo.reroute_unseen_ops(_route)
 
 
-@at_trace_time
-def _see_every_op() -> None:
-    if torch_compile.reroute_unseen_ops(_route):
+def see_every_op() -> None:
+    """At trace time, inside a scope, do the same if `on_compilation` was not called."""
+    if torch_dynamo.reroute_unseen_ops(_route):
         # The compiler was imported or reset after the scope was entered.
         expect_compilation(is_in_scope=True)
-        torch_compile.start_again_if_begun()
+        torch_dynamo.start_again_if_begun()
 
 
-def _route(func: Callable[..., Any], modes: list[Any]) -> tuple[Callable[..., Any], int] | None:
+def _route(func: Callable[..., Any], modes: list[Any]) -> tuple[Callable[..., Any], str] | None:
     is_under_policy = _TRACING in modes or _mode.mode_among(modes)
     if is_under_policy and ((op := describe(func)).kind is not Kind.UNTOUCHED or op.handler):
         return _graph.run, _register(func)
@@ -146,9 +137,9 @@ def begin(scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False) 
     """At trace time, make `scope` current, with torch's autocast set for `dtype` unless `None`."""
     trace, before = current_trace(), current_flags()
     if trace.scope is None:
-        torch_compile.reroute_unseen_ops(_route)
+        torch_dynamo.reroute_unseen_ops(_route)
     else:
-        _see_every_op()
+        see_every_op()
     trace.scopes.append(scope)
     trace.flags.append(None if dtype is None else before)
     if dtype is None:
@@ -160,11 +151,11 @@ def begin(scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False) 
         if any(flags is before for flags in trace.flags):  # Tracing stopped inside the block.
             restore_flags(before)
 
-    torch_compile.after_tracing(undo)
+    torch_dynamo.after_tracing(undo)
     restore_flags(flags_for(dtype, before, keeps_islands))
     # The graph needs torch's autocast too, for the ops that no rule covers.
     states = [state for state in current_flags()[0] if _is_in_use(state[0])]
-    trace.closers.append([torch_compile.record_autocast(*state) for state in states])
+    trace.closers.append([torch_dynamo.record_autocast(*state) for state in states])
 
 
 def _is_in_use(device: str) -> bool:
@@ -175,13 +166,13 @@ def _is_in_use(device: str) -> bool:
 def enter() -> None:
     """Follow `begin`, in traced code."""
     if _is_outermost():
-        torch_compile.push_mode(_TRACING)
+        torch_dynamo.push_mode(_TRACING)
 
 
 def leave() -> None:
     """End the innermost scope, in traced code."""
     if _is_outermost():
-        torch_compile.pop_mode()
+        torch_dynamo.pop_mode()
     _end()
 
 

@@ -1,41 +1,43 @@
 """The scopes of the frame that Dynamo is tracing. This runs for real, and is not itself traced."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
-from halfwise._compat import torch_compile, torch_dispatch, torch_modules
-from halfwise._core import tensors_in
+from halfwise._compat import torch_dispatch, torch_dynamo, torch_modules
 from halfwise.policy import accumulator
+from halfwise.runtime._compile._backend import Entry, compile_graph
 from halfwise.runtime._flags import Flags
-from halfwise.runtime._mode import current_scope, mode_among, without_policy
-from halfwise.runtime._scope import Scope
+from halfwise.runtime._mode import current_scope, mode_among
+from halfwise.runtime._scope import Rules, Scope
 
 
 class Trace:
     """Follows the scope through one frame, and ties its graph to the scope it was called in."""
 
     def __init__(self) -> None:
-        mode = mode_among(torch_compile.modes_outside())
+        mode = mode_among(torch_dynamo.modes_outside())
         self.scopes: list[Scope | None] = [mode.scope if mode else None]
         # For each scope but the first, the autocast state that it replaced, if any.
         self.flags: list[Flags | None] = []
         # For each of those that did, what closes its autocast blocks in the graph.
         self.closers: list[list[Callable[[], Any]]] = []
-        # Tells a prepared model that the graph enters it. It may return what takes the results.
-        self.on_entry: dict[object, Callable[[], Any]] = {}
+        self.entries: list[Entry] = []
+        # The rules of the prepared models that have been met.
+        self.models: set[Rules] = set()
         self._is_in_block: bool | None = None
         self._callers: list[nn.Module] | None = None
         self._accumulator: str | None = None
         if mode:
             expected = _essence(mode.scope)
-            torch_compile.add_guard(
+            torch_dynamo.add_guard(
                 lambda: (now := current_scope()) is not None and _essence(now) == expected,
                 f"called under halfwise.{mode.scope.rules.policy!r}, in the same module rule",
             )
-        torch_compile.around_graph(functools.partial(_run_graph, self.on_entry))
+        torch_dynamo.wrap_backend(functools.partial(compile_graph, self.entries))
 
     @property
     def scope(self) -> Scope | None:
@@ -45,15 +47,15 @@ class Trace:
         """Tie the graph to the present value of `HALFWISE_ACCUMULATE`."""
         if self._accumulator is None:
             self._accumulator = default = accumulator(None)
-            torch_compile.add_guard(lambda: accumulator(None) == default, f"sums in {default}")
+            torch_dynamo.add_guard(lambda: accumulator(None) == default, f"sums in {default}")
 
     def guard_autocast_depth(self) -> None:
         """Tie the graph to whether it is called inside a `torch.autocast` block, even one off."""
         if self._is_in_block is None:
             self._is_in_block = was = (
-                torch_dispatch.autocast_depth() > torch_compile.open_autocasts()
+                torch_dispatch.autocast_depth() > torch_dynamo.open_autocasts()
             )
-            torch_compile.add_guard(
+            torch_dynamo.add_guard(
                 lambda: (torch_dispatch.autocast_depth() > 0) == was,
                 "called in the same autocast block",
             )
@@ -65,36 +67,34 @@ class Trace:
         if scope.owner is not None or not scope.rules.policy.modules:
             return scope
         if self._callers is None:
-            self._callers = callers = torch_modules.running_modules()
-            torch_compile.add_guard(
-                lambda: torch_modules.running_modules() == callers, "called from the same modules"
+            self._callers = torch_modules.running_modules()
+            callers = _weak(self._callers)
+            torch_dynamo.add_guard(
+                lambda: _weak(torch_modules.running_modules()) == callers,
+                "called from the same modules",
             )
-        found = scope.located([*torch_compile.traced_modules(), *self._callers])
+        found = scope.located([*torch_dynamo.traced_modules(), *self._callers])
         # With an owner, it will not look for its module again when the graph is run.
         return found._replace(owner=found.rules, root=None)
 
 
 def current_trace() -> Trace:
     """Return the state of the frame that is being traced."""
-    notes = torch_compile.notes()
+    notes = torch_dynamo.notes()
     if "trace" not in notes:
         notes["trace"] = Trace()
     return notes["trace"]
 
 
 def _essence(scope: Scope) -> tuple[Any, ...]:
-    """Return what a graph depends on. Each `hw.autocast` block has new rules, so not on those."""
-    policy = scope.rules.policy
-    is_located = scope.owner is None and policy.modules
-    place = (scope.path, scope.root) if is_located else None
-    owner = scope.owner, scope.owner is scope.rules
-    return policy, scope.strict, scope.rule, scope.accumulate, owner, place
+    """Return what a graph depends on. That is no model or block, but only the policies of those."""
+    policy, owner = scope.rules.policy, scope.owner
+    is_located = owner is None and policy.modules
+    place = (scope.path, _weak([scope.root])) if is_located else None
+    ownership = owner and owner.policy, owner is scope.rules
+    return policy, scope.strict, scope.rule, scope.accumulate, ownership, place
 
 
-def _run_graph(on_entry: dict[object, Any], graph: Callable[..., Any], *inputs: Any) -> Any:
-    endings = [begin() for begin in on_entry.values()]
-    with without_policy():  # The graph has the policy in it already.
-        results = graph(*inputs)
-    for ending in filter(None, endings):
-        ending(tensors_in(results))
-    return results
+def _weak(modules: Iterable[nn.Module | None]) -> list[Any]:
+    """A guard must not keep a model alive."""
+    return [weakref.ref(module) for module in modules if module is not None]

@@ -1,0 +1,105 @@
+"""What a compiled graph holds in place of an op under a policy.
+
+Dynamo does not look inside `run`. The back end traces it, and so meets the same rules and the same
+float32 sums as eager code does.
+"""
+
+import hashlib
+import uuid
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from halfwise._compat.torch_dynamo import kept_whole
+from halfwise.ops import HALVES, Op, float_tensors
+from halfwise.policy import Args, Kind, Kwargs
+from halfwise.runtime._flags import Flags, current_flags, restore_flags
+from halfwise.runtime._mode import run_in
+from halfwise.runtime._scope import Rules, Scope
+
+
+class _Call(NamedTuple):
+    op: Op
+    scope: Scope
+    flags: Flags
+
+
+# A graph can hold only plain values, so it names these by keys. None of them refers to a model.
+_KNOWN: dict[str, _Call] = {}
+# No other process can know what a function in a policy does.
+_THIS_PROCESS = uuid.uuid4().hex
+
+
+def register(op: Op, scope: Scope, flags: Flags) -> str:
+    """Return the key of a call. It is the same in every process, so that graphs can be cached."""
+    policy, path = scope.rules.policy, scope.path if scope.strict else ""
+    settings = scope.strict, path, scope.rule, scope.accumulate, scope.owner is not None
+    has_functions = any(map(callable, policy.ops.values()))
+    functions = (_THIS_PROCESS, [*map(id, policy.ops.values())]) if has_functions else None
+    description = repr((_full_name(op.func), policy, settings, flags, functions))
+    key = f"{op.name} {hashlib.sha256(description.encode()).hexdigest()[:24]}"
+    if key not in _KNOWN:
+        rules = Rules(policy)
+        scope = scope._replace(rules=rules, owner=scope.owner and rules, path=path, root=None)
+        _KNOWN[key] = _Call(op, scope, flags)
+    return key
+
+
+def _full_name(func: Callable[..., Any]) -> str:
+    """Tell an op's spellings apart. A method's or an operator's `repr` has no address in it."""
+    home = getattr(func, "__module__", None)
+    is_function = isinstance(func, FunctionType | BuiltinFunctionType)
+    return f"{home}.{func.__qualname__}.{func.__name__}" if is_function else repr(func)
+
+
+@kept_whole
+def run(key: str, kwargs: Kwargs, *args: Any) -> Any:
+    """Run an op in the scope, and with the autocast state, that it was traced in.
+
+    Under DDP, a graph is split by the weights among its calls' arguments, so `args` is spread out.
+    """
+    (op, scope, flags), kwargs = _KNOWN[key], dict(kwargs)
+    has_options = op.kernel is not None and op.kind is not Kind.SUM  # Such as dropout's chance.
+    if has_options or (op.reads_numbers and _has_half((*args, *kwargs.values()))):
+        args = tuple(map(_fixed, args))
+        kwargs = {name: _fixed(value) for name, value in kwargs.items()}
+    before = current_flags()
+    restore_flags(flags)
+    try:
+        return run_in(scope, op.func, args, kwargs)
+    finally:
+        restore_flags(before)
+
+
+@kept_whole
+def enter_model(token: torch.Tensor) -> None:
+    """Make a prepared model's token an input of the graph, which so learns whose it is."""
+
+
+def call_in(node: torch.fx.Node) -> tuple[Op, Args] | None:
+    """Return the op that a node runs under a policy, and its arguments."""
+    key: Any = node.args[0] if node.target is run else None
+    return None if key is None else (_KNOWN[key].op, node.args[2:])
+
+
+def closing_island(graph: torch.fx.Graph) -> Flags | None:
+    """Return the autocast state of a graph's last op, if autocast was off for its device."""
+    for node in reversed(graph.nodes):
+        result = node.meta.get("example_value")
+        if node.target is run and isinstance(result, torch.Tensor):
+            flags = _KNOWN[node.args[0]].flags
+            is_off = any(device == result.device.type and not on for device, on, _ in flags[0])
+            return flags if is_off else None
+    return None
+
+
+def _has_half(values: Args) -> bool:
+    dtypes = {value for value in values if isinstance(value, torch.dtype)}
+    return not HALVES.isdisjoint(dtypes | {tensor.dtype for tensor in float_tensors(values)})
+
+
+def _fixed(value: Any) -> Any:
+    """Fix a symbolic float at its value, since the op's type or its kernel may depend on it."""
+    return float(value) if isinstance(value, torch.SymFloat) else value
