@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 from toys import assert_same
 
 import halfwise as hw
-from halfwise._compat import torch_kernels
 from halfwise._core import peak_bytes
 from halfwise.diagnosis._compare import _allowance, _contest, _settings
 
@@ -292,16 +291,6 @@ def test_only_the_reference_overrides_the_precision_of_float32(device):
         assert (seen.count("ieee"), switch.fp32_precision) == (1, "tf32")
     finally:
         switch.fp32_precision = "none"
-
-
-def test_the_reference_turns_off_cudnns_tf32():
-    cudnn = torch.backends.cudnn
-    with cudnn.flags(enabled=True, allow_tf32=True):
-        with torch_kernels.true_float32(torch.device("cuda")):
-            assert cudnn.conv.fp32_precision != "tf32"
-            with cudnn.flags(enabled=False):  # Speech models do this around their loss.
-                pass
-        assert cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("stop_at", [None, 0, 3, 5, 10, 15])

@@ -1,9 +1,7 @@
 """PyTorch's private fused and vendor kernels, and what this machine's hardware gives them."""
 
-import contextlib
 import functools
 import platform
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -107,28 +105,3 @@ def softmax_gradient(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tenso
 def fused_rms_norm(backward: bool = False) -> Any:
     """Return the ATen op behind `rms_norm`, which also gives rstd, or its backward for CUDA."""
     return torch.ops.aten._fused_rms_norm_backward if backward else torch.ops.aten._fused_rms_norm
-
-
-_precision = private("torch._C._get_fp32_precision_getter")
-_set_precision = private("torch._C._set_fp32_precision_setter")
-
-
-@contextlib.contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
-    """Keep float32 products on this device from running in TF32 or bfloat16, for a while."""
-    backend = "cuda" if device.type == "cuda" else "mkldnn"
-    with contextlib.ExitStack() as end:
-        # `cudnn.flags` raises if the older switch disagrees with the newer ones, and so does this.
-        with contextlib.suppress(RuntimeError):
-            if backend == "cuda" and torch.backends.cudnn.allow_tf32:
-                end.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
-                torch.backends.cudnn.allow_tf32 = False
-        # Each switch follows the broader ones until it is set, so those come first.
-        for switch in (
-            ("generic", "all"),
-            *((backend, op) for op in ("all", "matmul", "conv", "rnn")),
-        ):
-            if (before := _precision(*switch)) in ("tf32", "bf16"):
-                end.callback(functools.partial(_set_precision, *switch, before))
-                _set_precision(*switch, "ieee")
-        yield

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from halfwise._compat import require
+from halfwise._compat.torch_precision import true_float32
 from halfwise._core import Progress, checked_number
 from halfwise.conversion import _example_files, _examples
 from halfwise.conversion._plan import Options
@@ -72,6 +73,7 @@ def convert(
     options = Options(as_policy(policy), headroom, half_weights, half_io, time_limit)
     with (
         Progress(progress) as show,
+        true_float32(),
         contextlib.closing(_open(model, examples, options, dynamic_shapes)) as source,
     ):
         settled = settle(source, options, tolerance, show)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise._compat.torch_precision import true_float32
 from halfwise._core import flattened
 from halfwise.diagnosis._ops import OpCall, is_examinable
 
@@ -45,7 +46,7 @@ def rerun(
         named["half_to_float"] = False
     args = tuple(named.pop(name) for name in call.op.arguments[: len(call.args)])
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), true_float32(runs_user_code=False):
             return results(OpCall(call.func, args, named), call.func(*args, **named))
     except (RuntimeError, TypeError, ValueError, IndexError):  # No such kernel, or no room.
         return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwise._compat.torch_precision import true_float32
 from halfwise._core import type_name
 from halfwise.ops import HALVES
 from halfwise.policy import choose_dtype
@@ -229,16 +230,8 @@ def _listed(name: str, given: Any, default: Sequence[Any]) -> list[Any]:
 def _checking(roundings: float | None) -> Iterator[None]:
     if roundings is not None and not 0 < roundings < torch.inf:
         raise ValueError(f"roundings must be a positive number, not {roundings!r}.")
-    with torch.inference_mode(False), torch.enable_grad(), _without_tf32(), _reported("Backward"):
+    with torch.inference_mode(False), torch.enable_grad(), true_float32(), _reported("Backward"):
         yield
-
-
-def _without_tf32() -> contextlib.AbstractContextManager[Any]:
-    """By default cuDNN rounds float32 to ten bits, which is no fault of the function's."""
-    if not torch.cuda.is_available():
-        return contextlib.nullcontext()
-    cudnn = torch.backends.cudnn
-    return cudnn.flags(cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from halfwise._compat import torch_kernels
+from halfwise._compat import torch_precision
 from halfwise._core import (
     Metric,
     arrays,
@@ -122,7 +122,7 @@ class Contest:
 
     def _reference(self, number: int) -> Outcome:
         try:
-            with torch_kernels.true_float32(self._work.device):
+            with torch_precision.true_float32():
                 wanted = self._work.outcome(FLOAT32, number)
         except Exception as error:
             error.add_note(f"halfwise.compare was running example {number} in float32.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfwise._compat.torch_precision import true_float32
 from halfwise._core import Progress, checked_number, type_name, warn
 from halfwise.diagnosis._trial import trial
 from halfwise.diagnosis._tune._layout import Layout
@@ -62,7 +63,7 @@ def tune(
     with trial(model, examples, function, targets, [given]) as (stand_ins, inputs, objective):
         if given.dtype == torch.float32:
             return given
-        with Progress(progress) as show:
+        with Progress(progress) as show, true_float32():
             runs = Runs(stand_ins, inputs, objective, show)
             layout = Layout(model, given, runs.traces.values(), stand_ins.prepared_parts)
             tuned, is_useful = Tuner(runs, layout, given, tolerance).run(headroom)
