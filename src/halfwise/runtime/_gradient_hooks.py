@@ -10,19 +10,23 @@ from typing import Any
 from torch import Tensor
 
 from halfwise._compat import torch_autograd
+from halfwise.runtime._cublas import Float32Sums
 
 _KEY = "halfwise_backward"
 
 
 @contextlib.contextmanager
-def running(backward: object) -> Iterator[None]:
+def running(backward: Any) -> Iterator[None]:
     """Make `backward` known to the hooks that the block runs, on whichever thread they run."""
     before = torch_autograd.stashed(_KEY)
+    sums = Float32Sums() if backward.refines else None
     try:
         torch_autograd.stash(_KEY, weakref.ref(backward))
         yield
     finally:
         torch_autograd.stash(_KEY, before)
+        if sums:
+            sums.release()
 
 
 def running_backward() -> Any:

@@ -22,6 +22,7 @@ from halfwise.policy import Args, Kwargs
 from halfwise.runtime import _observer
 from halfwise.runtime._compiler import compiler
 from halfwise.runtime._copies import Copies, is_worth_keeping
+from halfwise.runtime._cublas import Float32Sums, float32_sums_in_backward
 from halfwise.runtime._encoders import PaddedCall
 from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
 from halfwise.runtime._float32_products import Casts
@@ -169,7 +170,7 @@ class entered:
     cut the entry short, does no harm.
     """
 
-    __slots__ = ("_dtype", "_flags", "_keeps_islands", "_mode", "_outer", "_scope")
+    __slots__ = ("_dtype", "_flags", "_keeps_islands", "_mode", "_outer", "_scope", "_sums")
 
     @never_a_frame
     def __init__(
@@ -178,6 +179,7 @@ class entered:
         self._scope, self._dtype, self._keeps_islands = scope, dtype, keeps_islands
         self._mode: Mode | None = None
         self._flags: Flags | None = None
+        self._sums: Float32Sums | None = None
 
     @never_a_frame
     def __enter__(self) -> None:
@@ -188,6 +190,11 @@ class entered:
         mode = current_mode()
         self._outer = mode.scope if mode else None
         self._mode = mode or Mode(self._scope)
+        if self._scope.rules.policy.accumulate != "native":
+            if torch_autograd.is_in_backward():  # If that raises, nothing leaves this block.
+                float32_sums_in_backward()
+            elif self._outer is None or self._outer.rules.policy.accumulate == "native":
+                self._sums = Float32Sums()
         self._mode.replays.bind(self._outer)
         self._mode.set_scope(self._scope)
         if self._dtype is not None:
@@ -213,6 +220,8 @@ class entered:
                     mode.padded_calls[-1].close()
             if self._flags:
                 restore_flags(self._flags)
+            if self._sums:
+                self._sums.release()
 
 
 class without_policy:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from halfwise._compat import torch_autograd, torch_dispatch
+from halfwise.runtime._cublas import float32_sums_in_backward
 from halfwise.runtime._gradient_hooks import running_backward
 from halfwise.runtime._readers import FEW, refine_backward
 
@@ -44,6 +45,7 @@ def expect_backward(tensors: Iterable[Tensor | None], is_brief: bool = False) ->
 
 
 def _on_gradient(is_brief: bool, _: object) -> None:
+    float32_sums_in_backward()
     backward, node = running_backward(), torch_autograd.running_node()
     if backward and backward.refines and backward.has_seen(node):
         return

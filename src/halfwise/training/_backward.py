@@ -13,7 +13,13 @@ from torch.autograd.graph import Node
 from halfwise._compat import torch_autograd, torch_distributed, torch_tensors
 from halfwise._core import PrecisionError, refuse_capture, user_line
 from halfwise.policy import Policy
-from halfwise.runtime import outside_policy, refine_backward, running, running_backward
+from halfwise.runtime import (
+    float32_sums_in_backward,
+    outside_policy,
+    refine_backward,
+    running,
+    running_backward,
+)
 from halfwise.training._buffers import Recording
 from halfwise.training._graph import Graph, nodes_of
 from halfwise.training._loss_scale import scaled
@@ -143,7 +149,8 @@ class PreparedBackward(Backward):
 
     def run(self, loss: Tensor, kwargs: dict[str, Any]) -> None:
         stepper, scaler = self._stepper, self._stepper.scaler
-        self._is_sound = loss_is_finite = (loss.detach().abs() < torch.inf).all()
+        is_finite = loss.detach().abs() < torch.inf
+        self._is_sound = loss_is_finite = is_finite.all() if is_finite.ndim else is_finite
         try:
             self.join(stepper)
             self.visit(nodes_of([loss]))
@@ -289,6 +296,8 @@ def on_gradient(forward: Any, tracker: Any, node: Node) -> None:
     rules = tracker.rules()
     if rules is None or torch_tensors.is_transforming():
         return
+    if rules.refines:
+        float32_sums_in_backward()
     if torch_autograd.writes_every_grad():
         backward = tracker.plain_backward()
         if backward is None or backward.number != torch_autograd.backward_number():

@@ -15,6 +15,7 @@ from halfwise import kernels
 from halfwise._compat import torch_dynamo, torch_kernels
 from halfwise._core import tensors_in
 from halfwise.runtime._compile import _graph
+from halfwise.runtime._cublas import with_float32_sums
 from halfwise.runtime._mode import without_policy
 
 
@@ -27,7 +28,11 @@ class Entry(NamedTuple):
 
 
 def compile_graph(
-    entries: list[Entry], backend: Any, graph: torch.fx.GraphModule, inputs: list[Any]
+    entries: list[Entry],
+    accumulators: set[str | None],
+    backend: Any,
+    graph: torch.fx.GraphModule,
+    inputs: list[Any],
 ) -> Callable[..., Any]:
     """Return the compiled graph, which tells each model that it enters of the pass."""
     places = {id(value): place for place, value in enumerate(inputs)}
@@ -36,6 +41,8 @@ def compile_graph(
     }
     with torch_dynamo.backend_settings([_graph.run, _graph.enter_model], _version()):
         compiled = backend(graph, inputs)
+    if accumulators - {"native"}:
+        compiled = with_float32_sums(compiled)
 
     def run(*inputs: Any) -> Any:
         endings = [inputs[place].rules().begin(None, *rest) for place, *rest in starts]

@@ -26,6 +26,8 @@ class Trace:
         # For each of those that did, what closes its autocast blocks in the graph.
         self.closers: list[list[Callable[[], Any]]] = []
         self.entries: list[Entry] = []
+        # The `accumulate` of each policy that the frame enters.
+        self.accumulators: set[str | None] = set()
         # The rules of the prepared models that have been met.
         self.models: set[Rules] = set()
         self._is_in_block: bool | None = None
@@ -37,7 +39,7 @@ class Trace:
                 lambda: (now := current_scope()) is not None and _essence(now) == expected,
                 f"called under halfwise.{mode.scope.rules.policy!r}, in the same module rule",
             )
-        torch_dynamo.wrap_backend(functools.partial(compile_graph, self.entries))
+        torch_dynamo.wrap_backend(functools.partial(compile_graph, self.entries, self.accumulators))
 
     @property
     def scope(self) -> Scope | None:

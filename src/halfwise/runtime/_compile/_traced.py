@@ -144,6 +144,7 @@ def begin(scope: Scope, dtype: torch.dtype | None, keeps_islands: bool = False) 
     trace.flags.append(None if dtype is None else before)
     if dtype is None:
         return
+    trace.accumulators.add(scope.rules.policy.accumulate)
     if scope.rules.policy.accumulate == "native":
         warn_native()
 
