@@ -10,7 +10,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h')
 ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1
 # The other tests make no CUDA tensors.
 GPU_TESTS := tests/distributed/test_nccl.py tests/test_functional.py $(addprefix tests/, \
@@ -26,6 +26,7 @@ HAS_BENCH := $(STAMPS)/extra-bench
 
 .PHONY: help demo test pytest test-slow test-torches test-gpu lint bench bench-models bench-scale bench-gpu
 .PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
+.PHONY: bench-traffic
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
 
@@ -77,7 +78,10 @@ bench-scale: $(HAS_BENCH) ## run each CPU kernel at ten times the size, and past
 	$(BIN)/python benchmarks/scale.py $(ARGS)
 
 bench-gpu: gpu-setup ## measure speed on a CUDA device, in PYTHON's environment and offline
-	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
+	$(ON_GPU) $(PYTHON) benchmarks/gpu.py $(ARGS)
+
+bench-traffic: $(HAS_BENCH) ## count a step's launches and bytes on CUDA's code paths, without a GPU
+	$(BIN)/python benchmarks/traffic.py $(ARGS)
 
 bench-convert: $(HAS_BENCH) ## convert real models beside other converters, and large ones
 	$(BIN)/python benchmarks/conversion_scale.py

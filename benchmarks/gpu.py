@@ -1,6 +1,8 @@
 """Kernels and whole steps on a CUDA device. It downloads nothing: the models start at random."""
 
+import argparse
 import copy
+import gc
 from collections.abc import Callable, Iterator
 
 import host
@@ -8,9 +10,10 @@ import models
 import torch
 import torch.nn.functional as F
 from steps import our_step, stock_step
-from timing import Row, compare, race, show, speed_up
+from timing import Row, compare, show
 
 import halfwise as hw
+from halfwise._core import peak_bytes
 
 HALF = torch.bfloat16
 
@@ -52,28 +55,70 @@ def cross_entropy() -> Iterator[Row]:
     yield "cross-entropy, 16,384 x 50,257", "autocast", ratio, None
 
 
+def norms() -> Iterator[Row]:
+    for norm, shape in [
+        (torch.nn.LayerNorm(768), (16_384, 768)),
+        (torch.nn.RMSNorm(4096), (16_384, 4096)),
+        (torch.nn.BatchNorm2d(64), (256, 64, 56, 56)),
+        (torch.nn.BatchNorm2d(512), (256, 512, 7, 7)),
+    ]:
+        x = torch.randn(shape, dtype=HALF, device="cuda", requires_grad=True)
+
+        def under(autocast: Callable, norm=norm, x=x) -> Callable[[], None]:
+            run, inputs = autocast(norm.cuda()), (x, *norm.parameters())
+            return queued(lambda: torch.autograd.grad(y := run(x), inputs, y))
+
+        ratio = compare(under(hw.autocast(HALF)), under(torch.autocast("cuda", HALF)))
+        yield f"{type(norm).__name__}, {shape}", "autocast", ratio, None
+
+
+GPT2 = "6-layer GPT-2, 16 x 1,024 tokens"
 MODELS = {
-    "6-layer GPT-2, 16 x 1,024 tokens": lambda: models.gpt2(16, 1024, is_pretrained=False),
+    GPT2: lambda: models.gpt2(16, 1024, is_pretrained=False),
     "6-layer GPT-2, 4 x 128 tokens": lambda: models.gpt2(is_pretrained=False),
+    "Llama, 16 x 1,024 tokens": lambda: models.llama(16, 1024),
     "BERT, 128 x 128 tokens": lambda: models.bert(128),
     "ViT, 128 images": lambda: models.vit(128),
     "ResNet-18, 256 images": lambda: models.resnet(256),
+    "ResNet-18, 256 contiguous images": lambda: models.resnet(256, torch.contiguous_format),
     "LSTM, 128 x 200 tokens, 512 wide": lambda: models.lstm(128, 200, 512),
+    "speech, 128 x 1,600 frames": lambda: models.speech(128, 1600),
+    "recommender, 65,536 clicks": lambda: models.recommender(65_536),
 }
 
 
+def warmed_up(make: Callable[[], Callable[[], None]]) -> tuple[Callable[[], None], int]:
+    """Return a step that has run twice, and its peak memory, weights and state included."""
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    step = queued(make(), 2)
+    step()
+    held = torch.cuda.memory_allocated() - before
+    return step, held + peak_bytes(step, torch.device("cuda"))
+
+
+def whole_step(name: str, is_compiled: bool) -> Iterator[Row]:
+    torch.compiler.reset()
+    with torch.device("cuda"):
+        model, loss_of = MODELS[name]()
+    loss_of = torch.compile(loss_of) if is_compiled else loss_of
+    theirs = warmed_up(lambda: stock_step(copy.deepcopy(model).cuda(), loss_of, HALF))
+    ours = warmed_up(lambda: our_step(copy.deepcopy(model).cuda(), loss_of, hw.Policy(HALF)))
+    work, peer = (f"{name}, compiled", "compiled autocast") if is_compiled else (name, "autocast")
+    target = 0.95 if name != GPT2 else 1.1 if is_compiled else 1.3
+    yield work, peer, compare(ours[0], theirs[0], rounds=9), target
+    if name == GPT2:
+        yield f"{work}: peak memory", peer, theirs[1] / ours[1], 1 / 0.6
+
+
 def whole_steps() -> Iterator[Row]:
-    for name, make in MODELS.items():
-        with torch.device("cuda"):
-            model, loss_of = make()
-        steps = {"autocast": stock_step(copy.deepcopy(model).cuda(), loss_of, HALF)}
-        for weights in "float32", "master":
-            policy = hw.Policy(HALF, weights=weights)
-            steps[weights] = our_step(copy.deepcopy(model).cuda(), loss_of, policy)
-        seconds = race({key: queued(step) for key, step in steps.items()}, rounds=5, warm_up=1)
-        for weights in "float32", "master":
-            ratio = speed_up(seconds[weights], seconds["autocast"])
-            yield f"{name}, {weights} weights", "autocast", ratio, None
+    for name in MODELS:
+        yield from whole_step(name, is_compiled=False)
+
+
+def compiled_steps() -> Iterator[Row]:
+    for name in MODELS:
+        yield from whole_step(name, is_compiled=True)
 
 
 def captured(step: Callable[[], None]) -> Callable[[], None]:
@@ -105,14 +150,24 @@ def cuda_graphs() -> Iterator[Row]:
         yield "recurrent decoder, 32 x 24 tokens, in a CUDA graph", peer, ratio, 0.95
 
 
-def rows() -> Iterator[Row]:
+# Compiling takes most of the time, so it comes last.
+PARTS = {
+    part.__name__: part
+    for part in (embedding, cross_entropy, norms, whole_steps, cuda_graphs, compiled_steps)
+}
+
+
+def rows(parts: list[str]) -> Iterator[Row]:
     torch.manual_seed(0)
-    for benchmark in embedding, cross_entropy, whole_steps, cuda_graphs:
-        yield from benchmark()
+    for part in parts:
+        yield from PARTS[part]()
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device, and a PyTorch built for it.")
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}\n")
-    show(rows())
+    show(rows(options.parts))

@@ -56,9 +56,9 @@ def bert(batch: int = 4) -> Task:
     return model, lambda model: model(inputs, attention_mask=is_real, labels=labels).loss
 
 
-def vit(batch: int = 4) -> Task:
+def vit(batch: int = 4, layout: torch.memory_format = torch.contiguous_format) -> Task:
     model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
-    return _on_images(model, batch, torch.contiguous_format)
+    return _on_images(model, batch, layout)
 
 
 def resnet(batch: int = 16, layout: torch.memory_format = torch.channels_last) -> Task:

@@ -35,6 +35,7 @@ def interpreter(monkeypatch):
     from triton.runtime import interpreter
 
     from halfwise.kernels.cross_entropy import gpu as cross_entropy
+    from halfwise.kernels.normalise import gpu as normalise
     from halfwise.kernels.norms import gpu as norms
     from halfwise.kernels.take import gpu as take
     from halfwise.kernels.update import gpu as update
@@ -74,6 +75,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(support, "DEVICE_TYPE", "cpu")
     # Its time goes by the number of operations, not by their size.
     monkeypatch.setattr(cross_entropy, "TILE", 32_768)
+    monkeypatch.setattr(normalise, "_COLUMNS", 256)
     monkeypatch.setattr(take, "TILE", 65_536)
     monkeypatch.setattr(take, "WIDEST", 1024)
     for module in (norms, update):

@@ -8,8 +8,10 @@ from cpu_cases.test_update import KINDS, RULES, make_slot, step
 
 from halfwise.kernels._triton import support
 from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
+from halfwise.kernels.normalise import ChannelNorm, RowNorm, norm_backward, norm_forward
 from halfwise.kernels.norms import grad_norms
 from halfwise.kernels.take import take_backward
+from halfwise.kernels.verdict import restored, stayed_finite, summarise
 
 triton = pytest.importorskip("triton")
 
@@ -82,3 +84,29 @@ def test_take(assembly):
     take_backward(torch.ones(200, 64).half(), torch.zeros(200).long(), 9, 0)
     assert "__assertfail" in assembly["_resolve"]
     assert "atom." not in assembly["_sum_segments"]
+
+
+def test_row_norm(assembly):
+    plan, x, weight = RowNorm((768,), True, 1e-5), torch.ones(2, 768).bfloat16(), torch.ones(768)
+    _, mean, rstd = norm_forward(plan, x, weight, weight)
+    norm_backward(plan, x, x, weight, mean, rstd, [True] * 3)
+    assert list(assembly) == ["_rows_forward", "_rows_backward", "_sum_parts"]
+    for name in ("_rows_forward", "_rows_backward"):
+        assert "st.global.v" in assembly[name]
+
+
+@pytest.mark.parametrize("batch", [2, 512])
+def test_batch_norm(assembly, batch):
+    x, ones = torch.ones(batch, 2, 16, 16).bfloat16(), torch.ones(2)
+    norm_backward(ChannelNorm(0, True, 1e-5), x, x, ones, ones, ones, [True] * 3)
+    assert "ld.global.v4" in assembly["_batch_backward"]
+    assert "st.global.v4" in assembly["_batch_backward"]
+
+
+def test_verdict(assembly):
+    norms, ones = torch.ones(3).double(), torch.ones(3)
+    summarise(norms, norms, torch.tensor(True), ones[0], 1.0)
+    stayed_finite(ones, ones)
+    restored(*[ones.int()] * 3, torch.tensor(True))
+    assert list(assembly) == ["_summarise", "_stayed_finite", "_restore"]
+    assert "sqrt.rn.f64" in assembly["_summarise"]

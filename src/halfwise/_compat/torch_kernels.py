@@ -87,13 +87,49 @@ def pack_cudnn_weights(
     """Do what `flatten_parameters` does. The sizes are of the input, state and projection."""
     if not (torch.cudnn_is_acceptable(weights[0]) and torch._use_cudnn_rnn_flatten_weight()):
         return
-    from torch.backends.cudnn import rnn
+    form = op, layers, both_ways, weights[0].dtype, *(weight.shape for weight in weights)
+    with torch.no_grad():
+        if order := _cudnn_orders.get(form):
+            _pack([weights[place] for place in order])
+            return
+        from torch.backends.cudnn import rnn
 
-    each, mode = len(weights) // (layers * (1 + both_ways)), rnn.get_cudnn_mode(op.upper())
-    with torch.no_grad(), torch.cuda.device_of(weights[0]):
-        torch._cudnn_rnn_flatten_weight(
-            weights, each, sizes[0], mode, *sizes[1:], layers, False, both_ways
-        )
+        each, mode = len(weights) // (layers * (1 + both_ways)), rnn.get_cudnn_mode(op.upper())
+        with torch.cuda.device_of(weights[0]):
+            block = torch._cudnn_rnn_flatten_weight(
+                weights, each, sizes[0], mode, *sizes[1:], layers, False, both_ways
+            )
+    if block.numel() == sum(map(Tensor.numel, weights)):  # Absent biases would leave gaps.
+        places = range(len(weights))
+        _cudnn_orders[form] = sorted(places, key=lambda place: weights[place].storage_offset())
+
+
+# The order in which cuDNN laid out each form of layer. Its own packing is a launch for each weight.
+_cudnn_orders: dict[Any, list[int]] = {}
+
+
+def _pack(weights: list[Tensor]) -> None:
+    block = torch.cat([weight.reshape(-1) for weight in weights])
+    for weight, part in zip(weights, block.split([*map(Tensor.numel, weights)]), strict=True):
+        weight.set_(part.view_as(weight))
+
+
+_norm_backend = private("torch._C._select_batch_norm_backend", lambda *_: None)
+_cudnn_state_size = private("torch._C._get_cudnn_batch_norm_reserve_space_size", lambda *_: 1)
+_CUDNN = private("torch._C._BatchNormBackend.Cudnn")
+
+
+def cudnn_takes_norm(input: Tensor, eps: float) -> bool:
+    """Tell whether PyTorch would give cuDNN a training batch norm of this input."""
+    if input.dtype != torch.float16 or input.ndim > 5 or torch.version.hip or not eps > 0:
+        return False
+    floats = [input.new_empty(0, dtype=torch.float32)] * 4
+    return bool(_norm_backend(input, *floats, True, eps) == _CUDNN)
+
+
+def cudnn_norm_keeps_state(input: Tensor) -> bool:
+    """Tell whether cuDNN's backward needs more from its forward than the statistics."""
+    return bool(_cudnn_state_size(input, True))
 
 
 def softmax_gradient(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tensor:

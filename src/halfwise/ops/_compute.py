@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from halfwise._core import warn
-from halfwise.ops._floats import HALVES, asked_type, cast, float_tensors, map_call, widest
+from halfwise.ops._floats import (
+    HALVES,
+    asked_type,
+    cast,
+    float_tensors,
+    is_eager_cuda_half,
+    map_call,
+    widest,
+)
 from halfwise.ops._op import Op
 from halfwise.ops._second_order import twice_differentiable
 from halfwise.ops._widen import widened
-from halfwise.policy import Args, Kind, Kwargs, with_torch_names
+from halfwise.policy import Args, Kind, Kwargs, Trait, with_torch_names
 
 _SUMMING = (Kind.SUM, Kind.NORM, Kind.PRODUCT, Kind.UNSOUND)
 _NOT_IN_HALF = ("not implemented for '", "Half without overflow", "BFloat16 without overflow")
@@ -27,6 +35,10 @@ def compute(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumulate: 
             return op.func(*args, **kwargs)
         return widened(op.func, args, kwargs, torch.float32, dtype, _written(op, args, kwargs))
     wide = _working_type(op, kind, args, kwargs, floats, dtype, accumulate)
+    if op.cuda_reduction and wide == torch.float32 and _widens_on_cuda(op, args, kwargs):
+        result = op.cuda_reduction(op, args, kwargs)
+        if result is not NotImplemented:
+            return cast(result, asked_type(args, kwargs) or dtype)
     is_unrounded = dtype == wide == torch.float32 and accumulate != "native"
     if op.unrounded_kernel and is_unrounded:
         result = op.unrounded_kernel(*args, **with_torch_names(kwargs))
@@ -57,6 +69,12 @@ def compute_fused(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype, accumu
 @functools.cache
 def _without_kernel(op: Op) -> Op:
     return dataclasses.replace(op, kernel=None)
+
+
+def _widens_on_cuda(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    if not (args and is_eager_cuda_half(args[0]) and op.name in Trait.WIDENS_ON_CUDA):
+        return False
+    return asked_type(args, kwargs) in (None, torch.float32, *HALVES)
 
 
 def _suits_kernel(

@@ -109,6 +109,14 @@ def _flagged_as(device: str) -> str:
     return device if torch.amp.is_autocast_available(device) else "cpu"
 
 
+def is_eager_cuda_half(tensor: Tensor) -> bool:
+    """Tell whether CUDA's own half kernels would read this. A compiler writes others."""
+    if not (tensor.is_cuda and tensor.dtype in HALVES):
+        return False
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not torch.compiler.is_compiling()
+
+
 def wants_gradient(floats: list[Tensor]) -> bool:
     """Tell whether a gradient may flow back to these tensors."""
     # Under `vmap` inside `grad`, `requires_grad` is false although one will.

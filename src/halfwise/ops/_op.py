@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from halfwise._compat import torch_dispatch
-from halfwise.ops._floats import wants_gradient
+from halfwise.ops._floats import is_eager_cuda_half, wants_gradient
 from halfwise.policy import (
     Args,
     Kind,
     Kwargs,
+    Trait,
     argument,
     canonical,
     catalogue,
@@ -62,6 +63,10 @@ class Op:
     """Whether a half result would lose the point of a call. A strict policy does not ask."""
     kind_for: Callable[["Op", Args, Kwargs, Floats], Kind] | None = None
     """The kind of one call, if its arguments decide that."""
+    suits_cuda: Callable[["Op", Args, Kwargs, Floats], bool] | None = None
+    """Whether `Trait.ROUNDS_ONCE_ON_CUDA` holds for a call."""
+    cuda_reduction: Callable[["Op", Args, Kwargs], Any] | None = None
+    """For `Trait.WIDENS_ON_CUDA`: the float32 result of a half input, or `NotImplemented`."""
     needs_float64: Callable[["Op", Args, Kwargs, Tensor], bool] | None = None
     """Whether the stock float32 kernel's own error would show in a half result."""
     widens: Callable[["Op", Tensor], bool] | None = None
@@ -92,9 +97,19 @@ class Op:
         """Return the value that a call gives `name`; `None` if the op has no such argument."""
         return argument(self.name, self.func, args, kwargs, name)
 
+    def is_sound_on_cuda(self, args: Args, kwargs: Kwargs, floats: Floats) -> bool:
+        """Tell whether a call has half CUDA tensors, and their stock kernel rounds once."""
+        if not (self.suits_cuda and is_eager_cuda_half(floats[0])):
+            return False
+        return self.name in Trait.ROUNDS_ONCE_ON_CUDA and self.suits_cuda(
+            self, args, kwargs, floats
+        )
+
     def kind_of(self, args: Args, kwargs: Kwargs, floats: Floats) -> Kind:
         """Return the kind of one call. It is never `COPY`."""
         if self.kind is Kind.COPY and not wants_gradient(floats):
+            return Kind.STOCK
+        if self.is_sound_on_cuda(args, kwargs, floats):
             return Kind.STOCK
         kind = self.kind_for(self, args, kwargs, floats) if self.kind_for else self.kind
         return Kind.SUM if kind is Kind.COPY else kind

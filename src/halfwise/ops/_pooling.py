@@ -18,7 +18,7 @@ from halfwise.kernels.transpose import channels_first, layout_of
 from halfwise.ops._floats import as_numbers
 from halfwise.ops._op import Floats, Op, implements, provides
 from halfwise.ops._rerun import needs_rerun
-from halfwise.policy import Args, Kind, Kwargs
+from halfwise.policy import Args, Kind, Kwargs, Trait
 
 _LEAST_POOLED = 1 << 12
 
@@ -76,8 +76,8 @@ def _per_axis(value: Any) -> tuple[int, ...]:
 @provides("kind_for", "max_pool1d max_pool2d max_pool3d")
 def _kind(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> Kind:
     """The gradient is a sum only if the windows overlap."""
-    if op.name != "max_pool3d" and args and args[0].is_cuda:
-        return Kind.STOCK  # That kernel sums in float32.
+    if op.name in Trait.ROUNDS_ONCE_ON_CUDA and floats[0].is_cuda:
+        return Kind.STOCK
     names = "kernel_size", "stride", "dilation"
     size, stride, dilation = (as_numbers(op.argument(args, kwargs, name)) for name in names)
     overlaps = bool(stride) and min(stride) <= (max(size) - 1) * max(dilation, default=1)

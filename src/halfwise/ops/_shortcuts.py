@@ -101,7 +101,8 @@ def _stock_if_sound(op: Op, rule: str, general: General) -> Handler:
 
 
 def _has_no_special_case(op: Op) -> bool:
-    parts = op.stand_in, op.rule_for, op.kind_for, op.needs_float64, op.written, op.is_sparse
+    rule_for = None if op.suits_cuda else op.rule_for  # Such a rule is for CUDA's kernel alone.
+    parts = op.stand_in, rule_for, op.kind_for, op.needs_float64, op.written, op.is_sparse
     # Our other kernels also avoid cancellations that the stock float32 ones have.
     return not any(parts) and not op.reads_numbers and (not op.kernel or op.name == "softmax")
 
@@ -109,12 +110,14 @@ def _has_no_special_case(op: Op) -> bool:
 def _widened_if_tiny(op: Op, rule: str, otherwise: Handler) -> Handler:
     """Run an op on one tiny half tensor in float32. Keeping its copy for backward is cheap."""
     func, rounds = op.func, rule == "follow"
+    spares_cuda = bool(op.suits_cuda or op.cuda_reduction)
 
     def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
         source = args[0] if args else None
         if (
             type(source) is Tensor
             and source.dtype in HALVES
+            and not (spares_cuda and source.is_cuda)
             and {*map(type, (*args[1:], *kwargs.values()))} <= _OPTIONS
             and half_type(source)
             and torch_tensors.is_ordinary(source)

@@ -53,6 +53,11 @@ class Trait(enum.Enum):
     # The stock half kernels of these may sum or square in half too.
     SUMS_IN_HALF = """fold embedding_bag normalize local_response_norm lp_pool[12]d weight_norm
         sum_to_size cumprod addbmm bilinear conv_tbc"""
+    # Unlike the CPU's, the CUDA kernels of these sum half values in float32. The first group
+    # gives a float32 result. `ops/_cuda_sums.py` says for which calls each holds.
+    WIDENS_ON_CUDA = "sum mean norm"
+    ROUNDS_ONCE_ON_CUDA = """embedding embedding_bag interpolate adaptive_avg_pool?d max_pool1d
+        max_pool2d"""
     # The dispatcher runs these for the ops of the kind PRODUCT.
     PRODUCT_KERNELS = "convolution_backward addmm_activation mkldnn_rnn_layer *attention*"
     ATTENTION = "scaled_dot_product_attention"

@@ -45,6 +45,7 @@ def agree(verdict: Verdict, scalers: Collection[Scaler], groups: list[Any]) -> V
         loss_is_finite=agreed[1].bool(),
         scale=agreed[2].float(),
         grad_norm=torch.where(is_good, -agreed[3], norm),
+        summary=None,
     )
 
 

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from halfwise._compat import torch_modules, torch_tensors
 from halfwise._compat.torch_distributed import local
 from halfwise._core import is_capturing, refuse_capture
+from halfwise.kernels import verdict
 from halfwise.ops import FLOATS
 
 # From this many elements on, the passes of a batch share one copy of a buffer.
 _LARGE = 1 << 16
 _WIDE = FLOATS | {torch.int64, torch.complex64, torch.complex128}
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
+_BITS = {torch.float32: torch.int32, torch.int64: torch.int64}
 _ORDER = itertools.count()
 
 # For each buffer, by id: its version as far back as the undoing has got, if all was ours.
@@ -167,9 +169,11 @@ class _Values:
             and math.isfinite(self.after.sum())
         ):
             return True
+        if is_norm and (flag := verdict.stayed_finite(self.before, self.after)) is not None:
+            return flag
         # Elsewhere than in a norm, minus infinity may be a mask.
         is_fine = (self.after.abs() if is_norm else self.after) < torch.inf
-        return known((is_fine | ~self.before.isfinite()).all())
+        return known((is_fine >= (self.before.abs() < torch.inf)).all())
 
     def revert(self, keeps: Tensor | bool) -> None:
         """Go back to the values before, as the pass ends."""
@@ -189,9 +193,10 @@ class _Values:
         if any(are_ours) and [(t.shape, t.device) for t in self.tensors] == forms:
             now = torch_tensors.joined(self.tensors)
             keeps = _on(keeps, now)
-            if self.after is not None:  # A write through `.data` shows only in the values.
-                keeps = keeps | ((now != self.after) & ~(now.isnan() & self.after.isnan()))
-            self._write(torch.where(keeps, now, self.before), are_ours)
+            if self.after is None:
+                self._write(torch.where(keeps, now, self.before), are_ours)
+            else:
+                self._write(_restored(now, self.before, self.after, keeps), are_ours)
 
     def _write(self, values: Tensor, are_chosen: list[bool]) -> None:
         # Not a change for autograd to object to: a graph may still hold these buffers.
@@ -301,6 +306,15 @@ def _as_new(norm: nn.Module) -> dict[_Kind, _Values]:
     return found
 
 
+def _restored(now: Tensor, before: Tensor, after: Tensor, keeps: Tensor) -> Tensor:
+    """Go back to `before` unless `keeps`. A write through `.data` shows only in the values."""
+    if now.dtype == before.dtype and (bits := _BITS.get(now.dtype)):
+        values = verdict.restored(now.view(bits), before.view(bits), after.view(bits), keeps)
+        if values is not None:
+            return values.view(now.dtype)
+    return torch.where(keeps | ((now != after) & ~(now.isnan() & after.isnan())), now, before)
+
+
 def _on(flag: Tensor | bool, like: Tensor) -> Tensor:
     return (
         flag.to(like.device)
@@ -310,5 +324,7 @@ def _on(flag: Tensor | bool, like: Tensor) -> Tensor:
 
 
 def _both(first: Tensor | bool, second: Tensor | bool) -> Tensor | bool:
+    if first is True:
+        return second
     are_tensors = isinstance(first, Tensor) and isinstance(second, Tensor)
     return first & (second.to(first.device) if are_tensors else second)  # type: ignore[union-attr]

@@ -45,7 +45,7 @@ class _Pending:
     def __init__(self, verdict: Verdict, trackers: list[Any]) -> None:
         self.verdict, self.trackers = verdict, trackers
         self.callbacks: list[Callable[[], None]] = []
-        self._figures = torch.stack(verdict.figures())
+        self._figures = verdict.figures()
         self._event = None
         if not (self._figures.is_cpu or self._figures.is_meta):
             stream = torch.accelerator.current_stream(self._figures.device)

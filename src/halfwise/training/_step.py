@@ -143,7 +143,7 @@ class Stepper:
                 "optimizer.backward(loss) in place of loss.backward(), and optimizer.grad in place "
                 "of torch.autograd.grad. If you scale the loss yourself, pass loss_scale=None."
             )
-        verdict = batch.judge(norms, self.scaler)
+        verdict = batch.judge(norms, self.scaler, self.max_grad_norm)
         groups = self.groups()
         return agree(verdict, batch.scalers, groups) if groups else verdict
 

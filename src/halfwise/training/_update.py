@@ -196,6 +196,8 @@ class Update:
         if is_stock and not any(grad.is_sparse or is_sharded(grad) for grad in grads):
             norm = nn.utils.get_total_norm(grads)  # the same bits as stock
             return (limit / (norm + 1e-6)).clamp(max=1.0)
+        if verdict.summary is not None:
+            return verdict.summary.clip
         return (limit / (verdict.grad_norm + 1e-6)).clamp(max=1.0).float()
 
 

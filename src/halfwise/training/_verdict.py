@@ -11,6 +11,7 @@ from halfwise._compat import torch_tensors
 from halfwise._compat.torch_distributed import local
 from halfwise._core import is_capturing
 from halfwise.kernels.norms import grad_norms, known_norms
+from halfwise.kernels.verdict import Summary, summarise
 from halfwise.training._buffers import Change, known, undo
 from halfwise.training._loss_scale import Scaler
 
@@ -51,11 +52,14 @@ class Verdict:
     scale: Tensor
     grad_norm: Tensor
     evidence: list[Norms]
+    summary: Summary | None = None  # From the GPU's kernel, if that gave this verdict.
 
-    def figures(self) -> list[Tensor]:
-        """Return the four figures, in order and in one type."""
+    def figures(self) -> Tensor:
+        """Return the four figures, in order."""
+        if self.summary is not None:
+            return self.summary.figures
         parts = self.is_good, self.loss_is_finite, self.scale, self.grad_norm
-        return [part.to(self.grad_norm) for part in parts]
+        return torch.stack([part.to(self.grad_norm) for part in parts])
 
     def culprits(self) -> list[Any]:
         """Return the weights whose gradients went wrong first. This waits for the device."""
@@ -109,26 +113,29 @@ class Batch:
                 norms = Norms(norms.weights, earlier.values.to(norms.values) + norms.values)
             self._evidence[key] = norms
 
-    def judge(self, norms: Norms | None, scaler: Scaler) -> Verdict:
-        """Return the verdict for an optimizer whose gradients now have these norms."""
+    def judge(self, norms: Norms | None, scaler: Scaler, limit: float | None = None) -> Verdict:
+        """Return the verdict for an optimizer whose gradients now have these norms.
+
+        `limit` is the norm that it will clip to.
+        """
         norms = norms or Norms([], scaler.value.new_zeros(0))
         device = norms.values.device
         evidence = [*self._evidence.values(), norms]
         values = [
             each.values.to(norms.values) if each is not norms else each.values for each in evidence
         ]
-        is_good = _are_finite(torch.cat(values) if self._evidence else norms.values)
-        seen = self._loss_is_finite
-        loss_is_finite = torch.ones_like(is_good) if seen is None else seen.to(device)
-        if self.scaled_passes:
-            loss_is_finite = torch.zeros_like(is_good)
-        return Verdict(
-            is_good & loss_is_finite,
-            loss_is_finite,
-            scaler.now(device) if self._scale is None else self._scale,
-            torch.linalg.vector_norm(norms.values),
-            evidence,
-        )
+        joined = torch.cat(values) if self._evidence else norms.values
+        if self._loss_is_finite is None or self.scaled_passes:
+            loss_is_finite = joined.new_full((), not self.scaled_passes, dtype=torch.bool)
+        else:
+            loss_is_finite = self._loss_is_finite.to(device)
+        scale = scaler.now(device) if self._scale is None else self._scale
+        facts = norms.values, joined, loss_is_finite, scale
+        if not joined.is_cpu and (summary := summarise(*facts, limit or 1.0)):
+            norm = summary.figures[3]
+            return Verdict(summary.is_good, loss_is_finite, scale, norm, evidence, summary)
+        norm = torch.linalg.vector_norm(norms.values)
+        return Verdict(_are_finite(joined) & loss_is_finite, loss_is_finite, scale, norm, evidence)
 
     def restart(self, changes_before: int) -> None:
         """Forget a try that will be repeated, and what it did to running statistics."""
@@ -146,7 +153,8 @@ class Batch:
             self.is_closed = True
             self.add_evidence(verdict.evidence[-1])
             for scaler in self.scalers if self.moves_scale else ():
-                scaler.update(verdict.is_good, verdict.loss_is_finite & ~verdict.is_good)
+                if scaler.is_dynamic:
+                    scaler.update(verdict.is_good, verdict.loss_is_finite & ~verdict.is_good)
 
     def abandon(self, scaler: Scaler) -> None:
         """Lower the scale if the batch overflowed: a loop that drops it would drop the next too."""

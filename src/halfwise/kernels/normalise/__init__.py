@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halfwise._core import type_name
+from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._memory import empty_like, is_large
 from halfwise.kernels._observe import observed
@@ -42,6 +43,9 @@ def norm_forward(
     if isinstance(plan, ChannelNorm):
         _check_running(plan, input, running)
     input = input.contiguous(memory_format=_layout(plan, input))
+    gpu = isinstance(plan, RowNorm) and _gpu_kernels(plan, input, weight, bias)
+    if gpu and (results := gpu.rows_forward(plan, input, _floats(weight), _floats(bias))):
+        return results
     tracked = running and (_floats(running[0]), _floats(running[1]))
     kernels = _kernels(input, weight, bias, *(running or ()))
     if kernels and (out := empty_like(input)) is not None:
@@ -75,6 +79,12 @@ def norm_backward(
         raise ValueError("the statistics are not those of this input")
     layout = _layout(plan, input)
     grad, input = grad.contiguous(memory_format=layout), input.contiguous(memory_format=layout)
+    is_frozen = isinstance(plan, ChannelNorm) and not (plan.training or wanted[1] or wanted[2])
+    gpu = not is_frozen and _gpu_kernels(plan, input, weight, None, grad, mean, rstd)
+    if gpu:
+        run = gpu.rows_backward if isinstance(plan, RowNorm) else gpu.batch_backward
+        if grads := run(plan, grad, input, _floats(weight), _floats(mean), _floats(rstd), wanted):
+            return grads
     kernels = _kernels(grad, input, weight, mean, rstd)
     if not kernels or (out := empty_like(input if wanted[0] else rstd)) is None:
         return reference.backward(plan, grad, input, weight, mean, rstd, wanted)
@@ -193,6 +203,18 @@ def _sizes(plan: Plan, input: Tensor) -> tuple[int, ...]:
 
 def _kernels(*tensors: Tensor | None) -> Any:
     return kernels_for(*[tensor for tensor in tensors if tensor is not None])
+
+
+def _gpu_kernels(
+    plan: Plan, input: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Tensor | None
+) -> Any:
+    """Return the Triton kernels, unless one of CUDA's own rounds once without copies."""
+    if isinstance(plan, RowNorm):
+        is_served = not reference.are_cuda_halves(input, weight, bias)
+    else:
+        is_served = not (plan.groups or reference.has_sound_gradient(plan, input))
+        is_served = is_served and input.is_contiguous()
+    return _triton.kernels_for(__name__, input, weight, bias, *others) if is_served else None
 
 
 def _floats(tensor: Tensor | None) -> Any:

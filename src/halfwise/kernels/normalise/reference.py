@@ -1,7 +1,7 @@
 """The norms, by ATen's fused ops.
 
 CUDA's half kernels for layer, RMS and batch norm keep float32 statistics and round once, so they
-mostly read the half tensors. Everything else runs on float32 copies.
+mostly read the half tensors, as cuDNN's do for float16. Everything else runs on float32 copies.
 """
 
 import math
@@ -93,11 +93,33 @@ def _like(result: Tensor, input: Tensor) -> Tensor:
     return torch.empty_like(input).copy_(result)
 
 
+def are_cuda_halves(first: Any, *others: Tensor | None) -> bool:
+    """Tell whether CUDA's row kernels can read these as they are. They insist on one type."""
+    return first.is_cuda and all(t is None or t.dtype == first.dtype for t in others)
+
+
+def has_sound_gradient(plan: ChannelNorm, input: Tensor) -> bool:
+    """Tell whether a stock kernel gives a batch norm's gradient from the half tensors.
+
+    Unless channels come last, CUDA's own rounds each product to half before it sums.
+    """
+    return input.is_cuda and (_has_channels_last(input) or _has_cudnn_gradient(plan, input))
+
+
+def _has_channels_last(input: Tensor) -> bool:
+    return input.stride(1) == 1 and input.shape[1] > 1
+
+
+def _has_cudnn_gradient(plan: ChannelNorm, input: Tensor) -> bool:
+    return _suits_cudnn(plan, input) and not torch_kernels.cudnn_norm_keeps_state(input)
+
+
+def _suits_cudnn(plan: ChannelNorm, input: Tensor) -> bool:
+    return plan.training and input.is_cuda and torch_kernels.cudnn_takes_norm(input, plan.eps)
+
+
 def _alike(*tensors: Tensor | None) -> Sequence[Any]:
-    """Return the tensors in one type, which the row kernels insist on."""
-    types = {tensor.dtype for tensor in tensors if tensor is not None}
-    on_cuda = all(tensor.is_cuda for tensor in tensors if tensor is not None)
-    return tensors if on_cuda and len(types) == 1 else [_wide(tensor) for tensor in tensors]
+    return tensors if are_cuda_halves(*tensors) else [_wide(tensor) for tensor in tensors]
 
 
 def _rows_forward(
@@ -146,6 +168,8 @@ def _batch_forward(
     input = input if input.is_cuda else _plain(input)
     options = plan.training, plan.momentum, plan.eps
     pair = running or (None, None)
+    if weight is not None and bias is not None and _suits_cudnn(plan, input):
+        return torch.cudnn_batch_norm(input, weight, bias, pair[0], pair[1], *options)[:3]
     out, mean, rstd = torch.native_batch_norm(input, weight, bias, pair[0], pair[1], *options)
     if running and not plan.training:
         return out, running[0].clone(), (running[1] + plan.eps).rsqrt()
@@ -161,11 +185,15 @@ def _batch_backward(
     rstd: Tensor,
     wanted: list[bool],
 ) -> Grads:
+    if _has_cudnn_gradient(plan, input):
+        state = input.new_empty(0, dtype=torch.uint8)
+        return _ATEN.cudnn_batch_norm_backward(
+            input, grad, weight, None, None, mean, rstd, plan.eps, state
+        )
     grads: list[Tensor | None] = [None] * 3
     mask = [wanted[0] and plan.training, *wanted[1:]]
     if any(mask):
-        # Unless channels come last, CUDA's kernel rounds each product to half before it sums.
-        is_sound = input.is_cuda and input.stride(1) == 1 and input.shape[1] > 1
+        is_sound = has_sound_gradient(plan, input)
         pair = (grad, input) if is_sound else (_plain(grad), _plain(input))
         grads[:] = _ATEN.native_batch_norm_backward(
             *pair, weight, None, None, mean, rstd, True, plan.eps, mask

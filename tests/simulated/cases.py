@@ -1,0 +1,169 @@
+"""CUDA's code paths: which ops they launch, and what they compute if those ops are sound."""
+
+import pytest
+import simulated_cuda
+import torch
+import torch.nn.functional as F
+from rounding import roundings
+from simulated_cuda.cost import Work
+from torch import nn
+from traffic import totals, work_of
+
+import halfwise as hw
+
+simulated_cuda.install()
+pytestmark = pytest.mark.tiny
+SHAPE = (6, 4, 30, 10)
+
+
+def launched(function, *inputs, policy="bfloat16"):
+    """Return the result, and the work of it and of its gradient."""
+    with simulated_cuda.logging() as log:
+        with hw.autocast(policy):
+            result = function(*inputs)
+        if result.requires_grad:
+            torch.autograd.grad(result, inputs, torch.empty_like(result))
+    return result, log
+
+
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to("cuda", dtype).requires_grad_()
+
+
+def indices(*shape):
+    return torch.arange(torch.Size(shape).numel()).remainder(5).view(shape).cuda()
+
+
+def derivatives(function, x):
+    """Return the result, and the first and second derivative of something that depends on it."""
+    y = function(x)
+    seed = torch.arange(y.numel()).remainder(7).add(1).view(y.shape).to(y)
+    (plain,) = torch.autograd.grad(y, x, seed, retain_graph=True)
+    (first,) = torch.autograd.grad(y, x, seed.requires_grad_(), create_graph=True)
+    return y, plain, first, *torch.autograd.grad(first, seed, x.detach().flip(0))
+
+
+REDUCTIONS = {
+    "sum": lambda x: x.sum((0, 2)),
+    "sum to half": lambda x: torch.sum(x, dtype=torch.float16),
+    "mean": lambda x: x.mean(),
+    "mean by NumPy's names": lambda x: torch.mean(x, axis=-1, keepdims=True),
+    "vector_norm": torch.linalg.vector_norm,
+    "norm": lambda x: x.norm(dim=(0, -1)),
+    "norm of each row": lambda x: torch.norm(x, 2, 2, True),
+    "linalg.norm": lambda x: torch.linalg.norm(x, dim=2),
+}
+
+
+@pytest.mark.parametrize("shape", [SHAPE, (2, 2, 2, 2)])
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_reduction_makes_no_float32_copy(name, shape):
+    x = leaf(*shape)
+    result, log = launched(REDUCTIONS[name], x)
+    assert result.dtype == (torch.float16 if "half" in name else torch.float32)
+    assert log[0].name in ("sum", "linalg_vector_norm")
+    assert shape != SHAPE or sum(work.bytes for work in log) < 6 * x.nbytes
+
+
+OTHER_NORMS = {
+    "1": lambda x: x.norm(1, -1),
+    "3": lambda x: torch.linalg.vector_norm(x, 3),
+    "matrix": lambda x: torch.linalg.norm(x, 1, (0, 1)),
+    "of zeros": lambda x: (x * 0).norm(dim=0),
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS | OTHER_NORMS)
+def test_a_reduction_rounds_once(monkeypatch, name):
+    monkeypatch.setattr(simulated_cuda, "computes", True)
+    function, x = (REDUCTIONS | OTHER_NORMS)[name], leaf(*SHAPE)
+    with hw.autocast("bfloat16"):
+        actual = derivatives(function, x)
+    function = torch.sum if "half" in name else function
+    exact = derivatives(function, x.detach().cpu().double().requires_grad_())
+    for got, want in zip(actual, exact, strict=True):
+        assert got.shape == want.shape
+        rtol = 1.01 * 2**-8 if got.itemsize == 2 else 1e-4
+        torch.testing.assert_close(got.cpu().double(), want, rtol=rtol, atol=1e-5)
+
+
+def bag(table, **options):
+    return F.embedding_bag(indices(8, 3), table, **options)
+
+
+STOCK = {
+    "nearest": (SHAPE, lambda x: F.interpolate(x, scale_factor=2)),
+    "nearest-exact": (SHAPE[1:], lambda x: F.interpolate(x, 7, mode="nearest-exact")),
+    "global pooling": (SHAPE, nn.AdaptiveAvgPool2d((1, 1))),
+    "max pooling": (SHAPE, nn.MaxPool2d(3, 2)),
+    "many lookups": ((500, 8), lambda table: F.embedding(indices(3073), table)),
+    "bags": ((500, 8), bag),
+    "the largest in frozen bags": ((500, 8), lambda table: bag(table.detach(), mode="max")),
+}
+WIDENED = {
+    "bilinear": (SHAPE, lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")),
+    "adaptive pooling": (SHAPE, nn.AdaptiveAvgPool2d((1, 4))),
+    "average pooling": (SHAPE, nn.AvgPool2d(3, 1)),
+    "the largest in bags": ((500, 8), lambda table: bag(table, mode="max")),
+}
+
+
+@pytest.mark.parametrize("name", STOCK | WIDENED)
+def test_only_a_sound_kernel_reads_half(name):
+    shape, function = (STOCK | WIDENED)[name]
+    result, log = launched(function, x := leaf(*shape))
+    assert result.dtype == (torch.float32 if name == "bilinear" else torch.bfloat16)
+    assert (Work("_to_copy", 1, 3 * x.nbytes) in log) == (name in WIDENED)
+
+
+@pytest.mark.parametrize(("count", "is_stock"), [(3072, False), (3073, True), (1 << 18, False)])
+def test_which_kernel_sums_an_embeddings_gradient(count, is_stock):
+    _, log = launched(lambda table: F.embedding(indices(count), table), leaf(5, 2))
+    names = [work.name for work in log]
+    assert ("embedding_dense_backward" in names) == is_stock
+    assert ("triton _sum_segments" in names) != is_stock
+
+
+@pytest.mark.parametrize(
+    ("norm", "dtype", "layout", "expected"),
+    [
+        (nn.BatchNorm2d, torch.bfloat16, None, "native_batch_norm, triton _batch_backward"),
+        (nn.BatchNorm2d, torch.bfloat16, torch.channels_last, "native_batch_norm, _backward"),
+        (nn.BatchNorm2d, torch.float16, None, "cudnn_batch_norm, cudnn_batch_norm_backward"),
+        (nn.LayerNorm, torch.bfloat16, None, "_rows_forward, _rows_backward"),
+        (nn.RMSNorm, torch.float16, None, "_rows_forward, _rows_backward"),
+    ],
+)
+def test_a_norm_is_one_op_each_way(norm, dtype, layout, expected):
+    x = leaf(6, 10, 30, 10, dtype=dtype).to(memory_format=layout or torch.contiguous_format)
+    _, log = launched(norm(10, device="cuda"), x, policy=dtype)
+    names = [work.name for work in log if work.bytes > x.nbytes]
+    for name, part in zip(names, expected.split(", "), strict=True):
+        assert part in name
+
+
+def test_cudnns_batch_norm_gets_the_right_arguments(monkeypatch):
+    monkeypatch.setattr(simulated_cuda, "computes", True)
+    x, ours, exact = (
+        leaf(*SHAPE, dtype=torch.float16),
+        nn.BatchNorm2d(4),
+        nn.BatchNorm2d(4).double(),
+    )
+    with hw.autocast("float16"):
+        actual = derivatives(ours.cuda(), x)
+    wanted = derivatives(exact, x.detach().cpu().double().requires_grad_())
+    for got, want in zip((*actual, ours.running_var), (*wanted, exact.running_var), strict=True):
+        assert roundings(got.cpu(), want, torch.float16) < 2
+
+
+def test_a_step_of_a_convolutional_net_moves_less_than_under_autocast():
+    def make():
+        blocks = [(nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(2)]
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4000)
+        images, classes = torch.empty(2, 8, 64, 64), torch.zeros(2, dtype=torch.int64)
+        model = nn.Sequential(*blocks[0], *blocks[1], *head)
+        return model, lambda model: F.cross_entropy(model(images), classes)
+
+    ours, theirs = (totals(work_of(make, policy)) for policy in (hw.Policy("bfloat16"), None))
+    assert ours[1] <= theirs[1]
+    assert ours[0] <= theirs[0] + 18  # Most of these guard the running statistics.
