@@ -228,6 +228,26 @@ void transpose(const Kernels& kernels, int64_t rows, int64_t columns) {
   out.print("transpose");
 }
 
+void eight_bit(const Kernels& kernels, Type type, bool is_float8) {
+  constexpr int64_t kRows = 70, kColumns = 100, kPadded = 128;
+  Array matrix(type, kRows * kColumns), out(type, kRows * kColumns);
+  Array sums(Type::kFloat32, kRows * kColumns), bytes(Type::kFloat16, kPadded * kPadded / 2);
+  Array rows(Type::kFloat32, kColumns), columns(Type::kFloat32, kColumns);
+  Array left(Type::kFloat32, kColumns), right(Type::kFloat32, kColumns);
+  const DenseRows dense{type, matrix.data(), kRows, kColumns, kColumns};
+  kernels.balance(rows.floats(), columns.floats(), kColumns, left.floats(), right.floats());
+  for (const auto quantise : {kernels.quantise_rows, kernels.quantise_columns}) {
+    quantise(dense, left.floats(), {is_float8, static_cast<uint8_t*>(bytes.data()), rows.floats()},
+             kThreads);
+    for (const Array* array : {&bytes, &rows}) array->print("eight_bit");
+  }
+  kernels.rescale(sums.data(), false, kRows, kColumns, rows.floats(), right.floats(), left.floats(),
+                  type, out.data(), kThreads);
+  out.print("eight_bit");
+  kernels.sum_squares(dense, rows.floats(), columns.floats(), left.floats(), kThreads);
+  for (const Array* array : {&rows, &columns, &left}) array->print("norm");
+}
+
 void dropout(const Kernels& kernels, Type type) {
   constexpr int64_t kSize = 3001;
   Twister twister{0, 100, 1, 525, {}};
@@ -306,6 +326,7 @@ int main() {
   for (const Type type : {Type::kFloat32, Type::kFloat16, Type::kBFloat16}) {
     for (const int64_t width : {3, 55}) route(portable, type, width);
     dropout(portable, type);
+    for (const bool is_float8 : {false, true}) eight_bit(portable, type, is_float8);
   }
   for (const Type type : {Type::kFloat16, Type::kBFloat16}) {
     for (const bool option : {false, true}) {

@@ -35,6 +35,7 @@ def interpreter(monkeypatch):
     from triton.runtime import interpreter
 
     from halfwise.kernels.cross_entropy import gpu as cross_entropy
+    from halfwise.kernels.eight_bit import gpu as eight_bit
     from halfwise.kernels.normalise import gpu as normalise
     from halfwise.kernels.norms import gpu as norms
     from halfwise.kernels.take import gpu as take
@@ -76,6 +77,8 @@ def interpreter(monkeypatch):
     # Its time goes by the number of operations, not by their size.
     monkeypatch.setattr(cross_entropy, "TILE", 32_768)
     monkeypatch.setattr(normalise, "_COLUMNS", 256)
+    monkeypatch.setattr(eight_bit, "ROWS", 512)
+    monkeypatch.setattr(eight_bit, "SPLITS", 2)
     monkeypatch.setattr(take, "TILE", 65_536)
     monkeypatch.setattr(take, "WIDEST", 1024)
     for module in (norms, update):

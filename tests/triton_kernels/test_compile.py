@@ -4,6 +4,7 @@ import types
 
 import pytest
 import torch
+from cpu_cases.test_eight_bit import product
 from cpu_cases.test_update import KINDS, RULES, make_slot, step
 
 from halfwise.kernels._triton import support
@@ -78,6 +79,18 @@ def test_cross_entropy(assembly, classes, weighted, smoothing):
         assert "__assertfail" in assembly[name]
         assert "ld.global.v4" in assembly[name]
     assert "st.global.v4" in assembly["_backward"]
+
+
+@pytest.mark.parametrize(
+    ("assembly", "bits"), [(80, torch.int8), (90, torch.float8_e4m3fn)], indirect=["assembly"]
+)
+def test_eight_bit(assembly, bits):
+    matrix = torch.ones(256, 256).bfloat16()
+    product(matrix, matrix, bits, torch.ones(256), torch.bfloat16)
+    assert {*assembly} == {"_sum_squares", "_balance", "_find_peaks", "_quantise", "_rescale"}
+    assert "ld.global.v4" in assembly["_quantise"]
+    for inexact in ("fma.rn.f32", ".approx", "div.full"):
+        assert inexact not in assembly["_quantise"]
 
 
 def test_take(assembly):

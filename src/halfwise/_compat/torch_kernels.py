@@ -1,7 +1,9 @@
 """PyTorch's private fused and vendor kernels, and what this machine's hardware gives them."""
 
 import functools
+import os
 import platform
+import re
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ math_attention = private("torch._scaled_dot_product_attention_math")
 weight_norm = private("torch._weight_norm")
 fused_weight_norm = private("torch._weight_norm_interface")
 fused_weight_norm_backward = private("torch.ops.aten._weight_norm_interface_backward")
+int_mm = private("torch._int_mm")
+scaled_mm = private("torch._scaled_mm")
 
 
 @functools.cache
@@ -49,6 +53,23 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
         return True
     # oneDNN also says yes on plain AVX-512, where it emulates bfloat16 slower than float32.
     return bool(cpu_features() & {f"avx512_{short}", f"amx_{short}"})
+
+
+def cpu_multiplies_int8() -> bool:
+    """Tell whether `int_mm` runs on instructions made for it. Otherwise it is a very slow loop."""
+    return _onednn_takes_int8() and uses_onednn()
+
+
+@functools.cache
+def _onednn_takes_int8() -> bool:
+    # Told to do without VNNI, oneDNN uses instructions whose 16-bit sums saturate.
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    is_barred = limit.upper() == "AVX512_CORE" or bool(
+        re.fullmatch("SSE41|AVX|AVX2.*", limit, re.I)
+    )
+    return (
+        torch.backends.mkldnn.is_available() and "avx512_vnni" in cpu_features() and not is_barred
+    )
 
 
 def fuses_bias(weight: Tensor) -> bool:

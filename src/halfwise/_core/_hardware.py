@@ -1,4 +1,4 @@
-"""What the machine is, and which half types it can multiply."""
+"""What the machine is, and which narrow types it can multiply."""
 
 import platform
 from pathlib import Path
@@ -8,7 +8,12 @@ import torch
 from halfwise._compat import torch_kernels
 
 # The first CUDA compute capability with tensor cores for each type.
-_TENSOR_CORES = {torch.float16: (7, 0), torch.bfloat16: (8, 0)}
+_TENSOR_CORES = {
+    torch.float16: (7, 0),
+    torch.bfloat16: (8, 0),
+    torch.int8: (8, 0),
+    torch.float8_e4m3fn: (8, 9),
+}
 
 
 def device_name(device: torch.device) -> str:
@@ -25,6 +30,8 @@ def device_name(device: torch.device) -> str:
 
 def has_arithmetic(device: torch.device, dtype: torch.dtype) -> bool:
     """Tell whether PyTorch multiplies matrices of `dtype` on instructions made for it."""
+    if dtype.itemsize == 1 and (device.type != "cuda" or torch.version.hip):
+        return device.type == "cpu" and dtype == torch.int8 and torch_kernels.cpu_multiplies_int8()
     if device.type == "cpu":
         return torch_kernels.cpu_multiplies(dtype)
     if torch.version.hip:  # AMD numbers its capabilities differently.

@@ -18,19 +18,19 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     Faulting in a fresh output 4 KiB at a time can cost more than computing it.
     """
     tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    return _on_huge_pages(tensor) if readable(tensor) else tensor
+    return on_huge_pages(tensor) if readable(tensor) else tensor
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
     """Return such a tensor with the strides of a dense one, or None under a fake tensor mode."""
     out = torch.empty_like(tensor, dtype=dtype)
-    return _on_huge_pages(out) if addressable(out) else None
+    return on_huge_pages(out) if addressable(out) else None
 
 
 def new_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Return an uninitialised tensor as `torch.empty_like` does, on any device."""
     out = torch.empty_like(tensor, dtype=dtype)
-    return _on_huge_pages(out) if addressable(out) else out
+    return on_huge_pages(out) if addressable(out) else out
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -38,7 +38,8 @@ def is_large(tensor: Tensor) -> bool:
     return tensor.nbytes >= _LARGE_BYTES
 
 
-def _on_huge_pages(tensor: Tensor) -> Tensor:
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask for huge pages under a new, addressable tensor, if it is large."""
     if tensor.nbytes >= _LARGE_BYTES and _dispatch.binary is not None:
         _dispatch.binary.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
