@@ -105,6 +105,7 @@ def test_info_shows_what_was_chosen(products, route, run, monkeypatch):
         assert status == 0
         assert {f"CPU kernels {name}", f"PyTorch {torch.__version__}"} <= set(lines)
         assert out.count(f"arithmetic; matrix products {route}") == 2
+        assert 'float8 no arithmetic; products="float8" runs in float32, no faster' in lines
 
 
 def test_info_says_why_the_binary_is_missing(run, monkeypatch):
@@ -126,6 +127,7 @@ def test_info_describes_a_gpu(run, monkeypatch):
     assert "Tesla T4, 15 GiB, capability 7.5 kernels reference" in out
     assert "(its compute capability is 7.5) bfloat16 no tensor cores" in out
     assert " float16 tensor cores" in out
+    assert "half kernels int8 no arithmetic" in out.partition("Tesla")[2]
     assert _demo.choose_policies(None, None, _demo.choose_device(None))[0].dtype == torch.float16
 
 

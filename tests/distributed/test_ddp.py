@@ -142,6 +142,22 @@ def test_gradients_are_the_true_mean(two, policy):
     two.run(gradients, policy)
 
 
+def eight_bits():
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 4)), batch(0).repeat(16, 64)
+    policy = hw.Policy(products="int8")
+    twin = hw.prepare(copy.deepcopy(net), policy=policy)
+    ddp, optimizer = build(policy, net=net)
+    optimizer.backward(ddp(x).square().mean())
+    twin(x).square().mean().backward()
+    assert_mean_gradients(net, twin, 1e-6)
+    assert not torch.equal(twin[0].weight.grad, twin[0].weight.grad.bfloat16().float())
+
+
+def test_eight_bit_products(two):
+    two.run(eight_bits)
+
+
 def replicas(policy):
     for order in "after", "before":
         torch.manual_seed(dist.get_rank())  # The wrapper has to make them the same.

@@ -35,6 +35,11 @@ def attend(x, **options):
 
 # A function, what makes its inputs, and the ops that its graphs hold.
 CASES = {
+    "int8 products": (
+        hw.autocast(hw.Policy(products="int8"))(lambda x, w, b: F.linear(x, w, b)),
+        lambda: [half(3, 320, 260), half(270, 260), half(270)],
+        "sum_squares balance quantise multiply",
+    ),
     "cross-entropy": (
         lambda x: F.cross_entropy(x.t(), CLASSES, label_smoothing=0.1),
         lambda: [half(9, 4)],

@@ -27,7 +27,9 @@ def run(
             Path(output), Path(model), [Path(name) for name in (*examples, policy) if name]
         )
         chosen = halfwise.Policy("float16") if policy is None else halfwise.Policy.load(policy)
-        chosen = chosen.replace(dtype=dtype, weights="float32") if dtype else chosen
+        chosen = (
+            chosen.replace(dtype=dtype, weights="float32", products="half") if dtype else chosen
+        )
         calls = [example for name in examples for example in read_example_file(Path(name))]
         result = halfwise.convert(model, calls, policy=chosen, **options)
         result.save(output)

@@ -13,6 +13,7 @@ from halfwise._core import device_name, has_arithmetic, type_name
 from halfwise.cli._terminal import print_rows
 from halfwise.kernels import binary, describe_gpu
 from halfwise.ops import cpu_multiplies
+from halfwise.policy import EIGHT_BITS
 
 _HALVES = (torch.bfloat16, torch.float16)
 _Rows = Iterator[tuple[str, str]]
@@ -53,6 +54,15 @@ def _cpu() -> _Rows:
         support = "native arithmetic" if has_arithmetic(cpu, dtype) else "no arithmetic"
         route = "use PyTorch's half kernels" if cpu_multiplies(dtype) else "widen to float32"
         yield f"  {type_name(dtype)}", f"{support}; matrix products {route}"
+    yield from _eight_bits(cpu)
+
+
+def _eight_bits(device: torch.device) -> _Rows:
+    for name, dtype in EIGHT_BITS.items():
+        if has_arithmetic(device, dtype):
+            yield f"  {name}", f'native arithmetic; products="{name}" uses it'
+        else:
+            yield f"  {name}", f'no arithmetic; products="{name}" runs in float32, no faster'
 
 
 def _gpus() -> _Rows:
@@ -74,3 +84,4 @@ def _gpus() -> _Rows:
             native = has_arithmetic(torch.device("cuda", index), dtype)
             support = "tensor cores" if native else "no tensor cores"
             yield f"  {type_name(dtype)}", f"{support}; matrix products use PyTorch's half kernels"
+        yield from _eight_bits(torch.device("cuda", index))

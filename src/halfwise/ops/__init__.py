@@ -8,6 +8,7 @@ import pkgutil
 
 from halfwise.ops._activations import refine_activations
 from halfwise.ops._compute import warn_native
+from halfwise.ops._eight_bit import eight_bit_layer, suits_eight_bits, warn_if_emulated
 from halfwise.ops._elementwise import chance_for
 from halfwise.ops._floats import (
     FLOATS,
@@ -39,7 +40,8 @@ for _module in pkgutil.iter_modules(__path__):
 __all__ = [
     "FLOATS", "HALVES", "LARGE", "General", "Handler", "Op", "Settings", "as_index",
     "beyond_length", "cast_gradient", "chance_for", "converted", "cpu_multiplies", "describe",
-    "factors", "finite_mask", "float_tensors", "forget_source", "half_type", "handler_for",
-    "is_outer_product", "map_call", "refine_activations", "take_along", "tempered_log_softmax",
-    "tempered_softmax", "warn_native", "widest",
+    "eight_bit_layer", "factors", "finite_mask", "float_tensors", "forget_source", "half_type",
+    "handler_for", "is_outer_product", "map_call", "refine_activations", "suits_eight_bits",
+    "take_along", "tempered_log_softmax", "tempered_softmax", "warn_if_emulated", "warn_native",
+    "widest",
 ]  # fmt: skip

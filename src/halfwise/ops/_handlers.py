@@ -48,6 +48,8 @@ class Settings(NamedTuple):
     keeps_copies: bool
     ruling: Policy | None  # the policy, if its `ops` has entries
     wide_up_to: float = 0  # in an output layer, the most features of a half product that is wide
+    products: str = "half"  # the policy's, except in an output layer
+    any_rows: bool = False  # whether a layer takes 8 bits however few its rows, as when it is tuned
 
 
 class Shared(Protocol):
@@ -67,6 +69,8 @@ class Context(Protocol):
 
     # For each weight, by id, that half ops read just once in a pass: see `note_read`.
     read_once: dict[int, int]
+    # What an 8-bit layer made of its input. It is emptied whenever that may have been written.
+    last_input: list[Any]
 
     @property
     def shared(self) -> Shared:

@@ -41,7 +41,10 @@ def handler_for(op: Op, settings: Settings) -> Handler:
             handler = _widened_if_tiny(op, rule, handler)
         if op.name in _ONE_INPUT and not (op.kernel and op.kind is Kind.STOCK):
             handler = _unguarded(op, _served(op, rule), handler)
-    return op.handler(op, general, handler) if op.handler else handler
+    handler = op.handler(op, general, handler) if op.handler else handler
+    if op.eight_bits and settings.products != "half":
+        return op.eight_bits(op, general, handler)
+    return handler
 
 
 def plain_rule(general: General) -> str | None:

@@ -6,7 +6,12 @@ from halfwise.policy._arguments import (
     argument as argument,
     with_torch_names as with_torch_names,
 )
-from halfwise.policy._choices import RULES as RULES, choose as choose, choose_dtype as choose_dtype
+from halfwise.policy._choices import (
+    EIGHT_BITS as EIGHT_BITS,
+    RULES as RULES,
+    choose as choose,
+    choose_dtype as choose_dtype,
+)
 from halfwise.policy._conditions import When, holds as holds
 from halfwise.policy._file import refuse_newer as refuse_newer
 from halfwise.policy._module_patterns import (

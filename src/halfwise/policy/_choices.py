@@ -9,11 +9,14 @@ from halfwise._core import suggest
 RULES = ("half", "wide", "float32", "follow")
 MODULE_RULES = ("half", "wide", "float32")
 OUTPUTS = ("auto", "float32", "half")
+EIGHT_BITS = {"int8": torch.int8, "float8": torch.float8_e4m3fn}
+PRODUCTS = ("half", *EIGHT_BITS)
 WEIGHTS = ("float32", "master", "stochastic")
 ACCUMULATORS = ("float32", "float64", "native")
 
 _TYPES = ("float16", "bfloat16", "float32")
 _SHORT = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_SHORT |= {"fp8": "float8", "float8_e4m3fn": "float8"}
 
 
 def choose(field: str, value: object, valid: Collection[str]) -> str:

@@ -11,10 +11,10 @@ import torch
 
 from halfwise._core import type_name
 from halfwise.policy import _file
-from halfwise.policy._choices import ACCUMULATORS, OUTPUTS, WEIGHTS, choose, choose_dtype
+from halfwise.policy._choices import ACCUMULATORS, OUTPUTS, PRODUCTS, WEIGHTS, choose, choose_dtype
 from halfwise.policy._rules import OpRule, checked_modules, checked_ops
 
-_FIELDS = ("dtype", "weights", "accumulate", "ops", "modules", "strict", "outputs")
+_FIELDS = ("dtype", "weights", "accumulate", "ops", "modules", "strict", "outputs", "products")
 
 
 @final
@@ -36,6 +36,8 @@ class Policy:
             float types.
         outputs: which of a prepared model's output layers are wide: `"auto"` for those of up to
             4,096 features, unless the policy is strict; `"float32"` for all; `"half"` for none.
+        products: `"half"`; `"int8"` or `"float8"` for 8-bit operands in large linear layers,
+            apart from output layers and those that `modules` or `ops` give a rule.
 
     Raises:
         ValueError: an op or a value is unknown. The message suggests the nearest valid one.
@@ -54,6 +56,7 @@ class Policy:
     modules: Mapping[str, str]
     strict: bool
     outputs: str
+    products: str
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class Policy:
         modules: Mapping[str, str] | None = None,
         strict: bool = False,
         outputs: str = "auto",
+        products: str = "half",
         **unknown: Any,
     ) -> None:
         for key in unknown:
@@ -83,6 +87,7 @@ class Policy:
             "modules": MappingProxyType(checked_modules(modules)),
             "strict": strict,
             "outputs": choose("outputs", outputs, OUTPUTS),
+            "products": choose("products", products, PRODUCTS),
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -90,6 +95,11 @@ class Policy:
             raise ValueError(
                 f"weights='stochastic' needs bfloat16, not {type_name(self.dtype)}: optimizer "
                 "state needs its range. Use dtype='bfloat16', or weights='master'."
+            )
+        if self.products != "half" and self.dtype == torch.float32:
+            raise ValueError(
+                f"products={self.products!r} needs a half type for the products' results, not "
+                "float32. Use dtype='bfloat16', or products='half'."
             )
 
     def replace(self, **changes: Any) -> "Policy":
@@ -113,8 +123,9 @@ class Policy:
     def _fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _FIELDS}
         fields.update(dtype=type_name(self.dtype), ops=dict(self.ops), modules=dict(self.modules))
-        if self.outputs == "auto":  # Without it, 0.1.0 can read the file too.
-            del fields["outputs"]
+        for name, default in ("outputs", "auto"), ("products", "half"):
+            if fields[name] == default:  # Without these, 0.1.0 can read the file too.
+                del fields[name]
         return fields
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,7 +133,8 @@ class Policy:
 
     def __hash__(self) -> int:
         tables = frozenset(self.ops), frozenset(self.modules.items())
-        return hash((self.dtype, self.weights, self.accumulate, self.strict, self.outputs, tables))
+        words = self.weights, self.accumulate, self.outputs, self.products
+        return hash((self.dtype, self.strict, words, tables))
 
     def __repr__(self) -> str:
         fields = self._fields()

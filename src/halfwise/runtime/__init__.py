@@ -20,6 +20,7 @@ from halfwise.runtime._mode import (
     watching_ops,
 )
 from halfwise.runtime._observer import running_op
+from halfwise.runtime._output_layers import output_paths
 from halfwise.runtime._peft import adapter_weights
 from halfwise.runtime._readers import Readers, is_refined, refine_backward
 from halfwise.runtime._scope import Rules, Scope
@@ -29,8 +30,8 @@ __all__ = [
     "Adapter", "Cast", "Ending", "Forward", "Handle", "HookedCall", "ModelRules",
     "Readers", "Rules", "Scope", "adapter_weights", "attach", "autocast", "compiler",
     "current_scope", "detach", "detached", "drop_kept_copy", "entered",
-    "float32_sums_in_backward", "forward_of",
-    "in_current_scope", "is_refined", "keep", "kept_copy", "outside_policy", "refine_backward",
+    "float32_sums_in_backward", "forward_of", "in_current_scope", "is_refined", "keep",
+    "kept_copy", "output_paths", "outside_policy", "refine_backward",
     "running", "running_backward", "running_op", "stand_ins", "too_large", "unscale_for_hooks",
     "watching_ops", "zeros_at_padding",
 ]  # fmt: skip

@@ -11,9 +11,9 @@ from halfwise._core import warn
 from halfwise.policy import Policy
 from halfwise.runtime._adapters import adapt, unadapt
 from halfwise.runtime._forward import Forward, HookedCall, ModelRules, forward_of, stand_ins
-from halfwise.runtime._output_layers import output_layers
+from halfwise.runtime._output_layers import output_layers, output_paths
 from halfwise.runtime._peft import output_path
-from halfwise.runtime._scope import OUTPUT_LAYER, unmatched
+from halfwise.runtime._scope import HALF_OUTPUT_LAYER, OUTPUT_LAYER, OUTPUT_RULES, unmatched
 
 # A module's attribute that names its bfloat16 weights. Unlike a weight's note, it is copied.
 NARROWED = "_halfwise_narrowed"
@@ -34,7 +34,7 @@ def attach(
         paths.setdefault(module, []).append(path)
     # Wrapping a model lengthens its paths. Patterns that matched before it was wrapped still do.
     had_patterns = {
-        module: None if forward.rule == OUTPUT_LAYER else forward.rule
+        module: None if forward.rule in OUTPUT_RULES else forward.rule
         for module in (paths if policy.modules else ())
         if (forward := forward_of(module)) and forward.rules.policy.modules == policy.modules
     }
@@ -45,12 +45,14 @@ def attach(
     is_wide = policy.outputs == "float32" or (policy.outputs == "auto" and not policy.strict)
     last = output_layers(model) if is_wide and policy.dtype != torch.float32 else set()
     last_paths = {output_path(path) for module in last for path in paths.get(module, ())}
+    kept_half = output_paths(model) if policy.products != "half" and not is_wide else ()
     chosen = {}
     for module, names in paths.items():
         found = [*map(rules.for_module, names)]
         rule = "float32" if "float32" in found else found[0] or had_patterns.get(module)
         chosen[module] = rule
         rule = rule or (OUTPUT_LAYER if output_path(names[0]) in last_paths else None)
+        rule = rule or (HALF_OUTPUT_LAYER if names[0] in kept_half else None)
         if not isinstance(module, torch.jit.ScriptModule):
             vars(module)[Forward.attribute] = Forward(module, rules, names[0], rule)
             adapt(module)

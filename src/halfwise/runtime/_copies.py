@@ -87,6 +87,7 @@ class Copies:
         self.shared = SharedCasts(_read)
         # The last frozen half weight that the model widened, its version, and the wide copy.
         self._widened: tuple[Tensor, int, weakref.ref[Tensor]] | None = None
+        self.last_input: list[Any] = []  # An 8-bit copy, which goes stale as the others do.
 
     def read(self, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
         """Return `tensor.to(half)`, or `None` for a weight that is beyond the range of `half`.
@@ -179,6 +180,7 @@ class Copies:
         """Drop these tensors' copies. With `for_good`, make no others in this scope."""
         self._shelve()
         self._widened = None
+        self.last_input.clear()
         for tensor in tensors:
             forget_source(tensor)
             self.shared.forget(tensor)
@@ -195,6 +197,7 @@ class Copies:
         self._widened = None
         self.unread.clear()
         self.shared.clear()
+        self.last_input.clear()
         for made in self._made.values():
             if made:
                 made.clear()

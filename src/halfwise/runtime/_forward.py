@@ -32,7 +32,7 @@ from halfwise.runtime._large_weights import holders_of_large_weights
 from halfwise.runtime._mode import Mode, current_mode, current_scope, entered, outside_policy
 from halfwise.runtime._readers import is_transformed
 from halfwise.runtime._results import expect_backward
-from halfwise.runtime._scope import OUTPUT_LAYER, Rules, Scope
+from halfwise.runtime._scope import OUTPUT_RULES, Rules, Scope
 
 _count_modes, _mode_at = torch_dispatch.count_function_modes, torch_dispatch.function_mode_at
 _frame_callback = torch_compile.frame_callback
@@ -350,7 +350,7 @@ def inner_scope(outer: Scope, forward: Forward) -> Scope:
     if outer.rules is own.rules and outer.strict == own.strict:
         return own
     rule = own.rule if outer.rules is own.rules else outer.rules.for_module(forward.path)
-    rule = rule or (own.rule if own.rule == OUTPUT_LAYER else None)
+    rule = rule or (own.rule if own.rule in OUTPUT_RULES else None)
     return outer._replace(path=forward.path, rule=rule)
 
 

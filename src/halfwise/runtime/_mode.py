@@ -47,6 +47,7 @@ class Mode(TorchFunctionMode):
         require("a policy")
         self.replays = Replays(entered)
         self.copies = Copies()
+        self.last_input = self.copies.last_input
         self.results = Results()
         self.casts = Casts()
         self.padded_calls: list[PaddedCall] = []
@@ -72,7 +73,7 @@ class Mode(TorchFunctionMode):
                 self.read_once = _NONE  # A checkpoint's rerun must cast in the same order.
             result = handler(args, kwargs or {}, self)
         if not _is_outside_function():
-            self.replays.note(result)
+            self.replays.note(result, self.scope)
         if self.notes_results and type(result) is Tensor:
             self.results.latest.append(weakref.ref(result))
         return result

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfwise._compat import torch_autograd, torch_dispatch
 from halfwise.ops import half_type
@@ -28,17 +28,19 @@ class Replays:
 
     def __init__(self, enter: Enter) -> None:
         self._enter = enter
-        self._results: list[tuple[weakref.ref[Tensor], bool]] = []
+        self._results: list[tuple[weakref.ref[Tensor], bool, nn.Module | None]] = []
         self._pack_hook: object = None
         # Whether `bind` may have work even where no saved-tensor hooks are in force.
         self.is_alert = False
 
-    def note(self, result: Any) -> None:
+    def note(self, result: Any, scope: Scope) -> None:
         """Remember a result made inside `Function.forward`: if returned, it gets the node."""
         if not torch.is_inference_mode_enabled():
+            # By the next op, a model that was not prepared may have returned.
+            root = scope.located().root if scope.rules.needs_modules else None
             for tensor in result if isinstance(result, list | tuple) else (result,):
                 if isinstance(tensor, Tensor):
-                    self._results.append((weakref.ref(tensor), half_type(tensor) is not None))
+                    self._results.append((weakref.ref(tensor), half_type(tensor) is not None, root))
                     self.is_alert = True
 
     def bind(self, scope: Scope | None) -> None:
@@ -57,7 +59,7 @@ class Replays:
 
     def _bind_functions(self, scope: Scope) -> None:
         waiting = []
-        for reference, was_on in self._results:
+        for reference, was_on, root in self._results:
             tensor = reference()
             node = None if tensor is None else tensor.grad_fn
             if isinstance(node, torch_autograd.FunctionNode):
@@ -65,9 +67,11 @@ class Replays:
                     # A checkpoint finds its islands again as it reruns.
                     is_on = was_on or hasattr(node, "run_function")
                     dtype = scope.rules.policy.dtype if is_on else torch.float32
-                    self._surround(node, _kept(scope), dtype)
+                    self._surround(
+                        node, _kept(scope if root is None else scope._replace(root=root)), dtype
+                    )
             elif tensor is not None and not torch_autograd.forward_grad_enabled():
-                waiting.append((reference, was_on))
+                waiting.append((reference, was_on, root))
         self._results = waiting
 
     def _rerun(self, recompute: Callable[..., None], scope: Scope) -> Callable[..., None]:
@@ -99,7 +103,7 @@ class Replays:
 
 def _kept(scope: Scope) -> Scope:
     """Return the scope to come back to. Types were checked at forward time, so it is not strict."""
-    return (scope.located() if scope.rules.policy.modules else scope)._replace(strict=False)
+    return (scope.located() if scope.rules.needs_modules else scope)._replace(strict=False)
 
 
 def _first_sight(thing: object) -> bool:

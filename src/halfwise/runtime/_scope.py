@@ -11,10 +11,14 @@ from torch import nn
 from halfwise._compat import torch_compile, torch_modules
 from halfwise.policy import ModulePatterns, Policy, unmatched_modules
 from halfwise.runtime import _peft
+from halfwise.runtime._output_layers import output_paths
 from halfwise.runtime._readers import is_refined
 
 # Stands as the rule of an output layer that `modules` does not name. `Policy.outputs` decides.
 OUTPUT_LAYER = "output layer"
+# The same for one that is never wide. All that it does is to keep the layer out of 8 bits.
+HALF_OUTPUT_LAYER = "half output layer"
+OUTPUT_RULES = (OUTPUT_LAYER, HALF_OUTPUT_LAYER)
 
 
 class Rules:
@@ -26,11 +30,15 @@ class Rules:
         self.refines = is_refined(policy)
         # For each weight that a half op has read: 0 if one pass read it twice.
         self.read_once: dict[int, int] = {}
+        # Whether it matters which module is running.
+        self.needs_modules = bool(policy.modules) or policy.products != "half"
+        self.any_rows = False  # See `Settings`.
         self.tables: dict[Any, Any] = {}
         self._modules: dict[str, str | None] = {}
         self._paths: dict[int, tuple[nn.Module, dict[int, str]]] = {}
         self._roots: dict[int, nn.Module] = {}
         self._matches: dict[int, int] = {}
+        self._outputs: dict[int, frozenset[str]] = {}
         # Set when a model runs that was prepared with these patterns, which checked them.
         self.is_checked = False
 
@@ -58,6 +66,12 @@ class Rules:
             self._paths[id(root)] = root, {id(m): path for path, m in root.named_modules()}
         return self._paths[id(root)][1]
 
+    def outputs_in(self, root: nn.Module) -> frozenset[str]:
+        """Return the paths of the output layers in a root that `paths_in` holds."""
+        if id(root) not in self._outputs:
+            self._outputs[id(root)] = output_paths(root)
+        return self._outputs[id(root)]
+
     def root_for(self, outermost: nn.Module) -> nn.Module:
         """Return the module that paths start from.
 
@@ -84,6 +98,7 @@ class Rules:
     def complaints(self) -> list[str]:
         """Describe the module patterns that match nothing in the models seen, and forget those."""
         seen, self._paths, self._roots, self._matches = self._paths, {}, {}, {}
+        self._outputs = {}
         if self.is_checked:
             return []
         paths = [path for _, by_id in seen.values() for path in by_id.values()]
@@ -141,4 +156,11 @@ class Scope(NamedTuple):
             return self
         paths = self.rules.paths_in(root)
         path = next((paths[id(m)] for m in running if id(m) in paths), self.path)
-        return self._replace(root=root, path=path, rule=self.rules.for_module(path) or self.rule)
+        rule = self.rules.for_module(path) or (None if self.rule in OUTPUT_RULES else self.rule)
+        if (
+            not rule
+            and self.rules.policy.products != "half"
+            and path in self.rules.outputs_in(root)
+        ):
+            rule = HALF_OUTPUT_LAYER
+        return self._replace(root=root, path=path, rule=rule)

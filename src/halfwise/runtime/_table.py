@@ -30,7 +30,7 @@ from halfwise.runtime._encoders import IS_NESTED, answer_is_nested
 from halfwise.runtime._float32_products import Watching, cast_handler
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
 from halfwise.runtime._results import expect_backward
-from halfwise.runtime._scope import OUTPUT_LAYER, Scope
+from halfwise.runtime._scope import OUTPUT_LAYER, OUTPUT_RULES, Scope
 
 BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 TO_NUMPY = (Tensor.numpy, Tensor.__array__)
@@ -48,8 +48,9 @@ class Table(dict[Callable[..., Any], Handler | None]):
     """`None` stands for the function itself."""
 
     def __init__(
-        self, settings: Settings, locates: bool, is_observed: bool, is_narrow: bool
+        self, settings: Settings, locates: str | None, is_observed: bool, is_narrow: bool
     ) -> None:
+        # `locates` says which ops must find their module first: "all", or only linear "layers".
         self._settings, self._locates, self._is_observed = settings, locates, is_observed
         # This holds for all of a strict policy, even where its check is off, as in a composite op.
         self._is_narrow = is_narrow
@@ -63,7 +64,7 @@ class Table(dict[Callable[..., Any], Handler | None]):
             handler = None if self._is_narrow else cast_handler(func)
         elif op.kind is Kind.UNTOUCHED and not has_rule:
             handler = _untouched(op, self._settings)
-        elif self._locates:
+        elif self._locates == "all" or (self._locates and op.eight_bits):
             handler = functools.partial(_located, func)
         elif op.kind is Kind.COMPOSITE:
             handler = functools.partial(_composite, General(op, self._settings))
@@ -84,7 +85,7 @@ def table_for(scope: Scope, is_located: bool = False) -> Table:
     is_located = is_located or owner is not None
     key = scope.strict, scope.rule, scope.accumulate, keeps, is_located, is_observed
     if (table := rules.tables.get(key)) is None:
-        policy, is_output = rules.policy, scope.rule == OUTPUT_LAYER
+        policy, is_output = rules.policy, scope.rule in OUTPUT_RULES
         settings = Settings(
             policy.dtype == torch.float32,
             scope.accumulate or policy.accumulate,
@@ -92,9 +93,12 @@ def table_for(scope: Scope, is_located: bool = False) -> Table:
             None if is_output else scope.rule,
             keeps,
             policy if policy.ops else None,
-            _WIDE_UP_TO[policy.outputs] if is_output else 0,
+            _WIDE_UP_TO[policy.outputs] if scope.rule == OUTPUT_LAYER else 0,
+            "half" if is_output else policy.products,
+            rules.any_rows,
         )
-        locates = bool(policy.modules) and not is_located
+        which = "all" if policy.modules else "layers"
+        locates = which if rules.needs_modules and not is_located else None
         table = rules.tables[key] = _shared(settings, locates, is_observed, policy.strict)
     return table
 

@@ -20,7 +20,8 @@ def enter_block(given: PolicyLike, enabled: bool) -> None:
         _begin_named(given)
     elif not _begin_given():  # The traced code made this policy, so only its fields are known.
         tables = dict(given.ops), dict(given.modules)
-        _begin_made(given.dtype, given.accumulate, given.strict, given.outputs, *tables)
+        words = given.accumulate, given.outputs, given.products
+        _begin_made(given.dtype, given.strict, *words, *tables)
     _traced.enter()
 
 
@@ -56,10 +57,10 @@ def _begin_given() -> bool:
 
 @at_trace_time
 def _begin_made(
-    dtype: Any, accumulate: str, strict: bool, outputs: str, ops: Any, modules: Any
+    dtype: Any, strict: bool, accumulate: str, outputs: str, products: str, ops: Any, modules: Any
 ) -> None:
-    tables = {"ops": ops, "modules": modules}
-    _begin(Policy(dtype, accumulate=accumulate, strict=strict, outputs=outputs, **tables))
+    others = {"outputs": outputs, "products": products, "ops": ops, "modules": modules}
+    _begin(Policy(dtype, accumulate=accumulate, strict=strict, **others))
 
 
 @at_trace_time

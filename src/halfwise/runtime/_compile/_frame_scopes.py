@@ -66,7 +66,7 @@ class Trace:
         """Return the scope, with the rule of the module that is being traced."""
         scope = self.scope
         assert scope is not None
-        if scope.owner is not None or not scope.rules.policy.modules:
+        if scope.owner is not None or not scope.rules.needs_modules:
             return scope
         if self._callers is None:
             self._callers = torch_modules.running_modules()
@@ -91,7 +91,7 @@ def current_trace() -> Trace:
 def _essence(scope: Scope) -> tuple[Any, ...]:
     """Return what a graph depends on. That is no model or block, but only the policies of those."""
     policy, owner = scope.rules.policy, scope.owner
-    is_located = owner is None and policy.modules
+    is_located = owner is None and scope.rules.needs_modules
     place = (scope.path, _weak([scope.root])) if is_located else None
     ownership = owner and owner.policy, owner is scope.rules
     return policy, scope.strict, scope.rule, scope.accumulate, ownership, place

@@ -5,11 +5,27 @@ learning from the first pass would make that pass differ from the others. Both s
 count, and a function that is not known passes on whatever it is given.
 """
 
+import weakref
+
 from torch import nn
 
 from halfwise.runtime._output_layers._flow import Flow
 from halfwise.runtime._output_layers._source import forward_function, parts_of
-from halfwise.runtime._peft import unwrapped
+from halfwise.runtime._peft import output_path, unwrapped
+
+# For each model, the paths of all its modules, and of its output layers.
+_PATHS: weakref.WeakKeyDictionary[nn.Module, tuple[list[str], frozenset[str]]]
+_PATHS = weakref.WeakKeyDictionary()
+
+
+def output_paths(model: nn.Module) -> frozenset[str]:
+    """Return the output layers' paths, which are kept while the model is. A lone layer has none."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if (known := _PATHS.get(model)) is None or known[0] != [*modules]:
+        layers = output_layers(model) if len(modules) > 1 else set()
+        last = {output_path(path) for path, module in modules.items() if module in layers}
+        known = _PATHS[model] = [*modules], frozenset(p for p in modules if output_path(p) in last)
+    return known[1]
 
 
 def output_layers(model: nn.Module) -> set[nn.Module]:
