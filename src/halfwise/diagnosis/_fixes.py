@@ -101,7 +101,7 @@ class Setup(NamedTuple):
 
 def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
     """Return one policy with the rules of all. It is not strict, since fixes mix types."""
-    result = Policy(dtype)
+    result, is_float32 = Policy(dtype), dtype == torch.float32
     for policy in filter(None, policies):
         is_kept = policy.weights == "float32" or (policy.weights, dtype) == (
             "stochastic",
@@ -112,6 +112,9 @@ def merged(dtype: torch.dtype, policies: Iterable[Policy | None]) -> Policy:
             modules={**result.modules, **policy.modules},
             weights=result.weights if is_kept else policy.weights,
             outputs=result.outputs if policy.outputs == "auto" else policy.outputs,
+            products=result.products
+            if policy.products == "half" or is_float32
+            else policy.products,
             accumulate="float64" if policy.accumulate == "float64" else result.accumulate,
         )
     return result

@@ -10,6 +10,7 @@ from halfwise._core import device_name, has_arithmetic, printable, type_name
 from halfwise.diagnosis._compare._comparison import Comparison, Row
 from halfwise.diagnosis._wording import counted
 from halfwise.ops import HALVES
+from halfwise.policy import EIGHT_BITS
 
 # Relative L2 errors above these are more than rounding gives a healthy model in bfloat16.
 _MOST_ERROR, _MOST_GRADIENT_ERROR = 0.05, 0.25
@@ -38,6 +39,10 @@ class Score(NamedTuple):
     def rounds_updates(self) -> bool:
         policy, trains = self.row.policy, self.row.gradient_error is not None
         return trains and policy is not None and policy.weights == "stochastic"
+
+    @property
+    def products(self) -> str:
+        return self.row.policy.products if self.row.policy else "half"
 
     @property
     def cost(self) -> float:
@@ -159,8 +164,31 @@ def _cautions(scores: list[Score], conditions: Conditions) -> Iterator[str]:
     if (spread := max((s.row.seconds / min(s.turns) for s in timed), default=1)) > _UNSTEADY:
         yield f"Times varied by {spread - 1:.0%} between rounds. Is the machine busy?"
     types = dict.fromkeys(score.dtype for score in scores if score.dtype in HALVES)
-    if missing := [type_name(t) for t in types if not has_arithmetic(conditions.device, t)]:
-        kind = "CPU" if conditions.device.type == "cpu" else "GPU"
-        yield f"This {kind} has no {' or '.join(missing)} arithmetic: expect to save only memory."
+    kind = "CPU" if conditions.device.type == "cpu" else "GPU"
+    missing = [type_name(t) for t in types if not has_arithmetic(conditions.device, t)]
+    names = dict.fromkeys(score.products for score in scores if score.products != "half")
+    has_eight = [has_arithmetic(conditions.device, EIGHT_BITS[name]) for name in names]
+    missing += [name for name, has in zip(names, has_eight, strict=True) if not has]
+    if missing:
+        hope = (
+            "only 8-bit products can be faster" if any(has_eight) else "expect to save only memory"
+        )
+        yield f"This {kind} has no {' or '.join(missing)} arithmetic: {hope}."
+    yield from _price_of_eight_bits(scores)
     if not conditions.trains and not conditions.is_frozen:
         yield "To compare training steps and gradients, pass loss=."
+
+
+def _price_of_eight_bits(scores: list[Score]) -> Iterator[str]:
+    """Set each 8-bit policy beside the one that differs only in having half products."""
+    rows = {s.row.policy: s.row for s in scores if s.row.policy and not s.row.failure}
+    for policy, row in rows.items():
+        half = rows.get(policy.replace(products="half"), row)
+        if half is not row and half.error > 0 and math.isfinite(half.error + row.error):
+            price = f"{row.error / half.error:.1f}x its error"
+            if row.gradient_error and half.gradient_error:
+                price += f" and {row.gradient_error / half.gradient_error:.1f}x its gradient's"
+            yield (
+                f'Against "{half.name}", {policy.products} products give '
+                f"{half.seconds / row.seconds:.2f}x its speed, for {price}."
+            )

@@ -74,7 +74,7 @@ class Contest:
         for number in range(len(work.examples)):
             self._measure_errors(number)
         if is_default:
-            self._drop_needless_wide_outputs()
+            self._drop_needless()
         for contender in self._each("measuring memory", 2):
             with _noting_failure(contender):
                 turn = functools.partial(self._turn, contender, 1)
@@ -113,12 +113,15 @@ class Contest:
                 got = self._outcome(contender, number)
             contender.errors.append(Errors() if got is None else reference.errors_of(got))
 
-    def _drop_needless_wide_outputs(self) -> None:
-        """Most models' output layers are small enough to be wide already."""
-        plain, wide = [contender for contender in self._contenders if contender.setting.policy][:2]
-        if wide.errors[0].checksum == plain.errors[0].checksum:
-            self._contenders.remove(wide)
-            self._planned -= 2 + 2 * _FEWEST_ROUNDS
+    def _drop_needless(self) -> None:
+        """Most output layers are wide already, and a small batch takes no 8-bit product."""
+        ours = [(c, c.setting.policy) for c in self._contenders if c.setting.policy]
+        plain, sums = ours[0][1], [errors.checksum for errors in ours[0][0].errors]
+        for contender, policy in ours[1:]:
+            is_variant = policy == ours[1][1] or policy.replace(products="half") == plain
+            if is_variant and [errors.checksum for errors in contender.errors] == sums:
+                self._contenders.remove(contender)
+                self._planned -= 2 + 2 * _FEWEST_ROUNDS
 
     def _reference(self, number: int) -> Outcome:
         try:

@@ -8,8 +8,8 @@ from torch import nn
 
 from halfwise._core import has_arithmetic, printable, type_name
 from halfwise.diagnosis._wording import counted
-from halfwise.ops import HALVES
-from halfwise.policy import Policy, as_policy
+from halfwise.ops import HALVES, suits_eight_bits
+from halfwise.policy import EIGHT_BITS, Policy, as_policy
 from halfwise.runtime import forward_of
 
 
@@ -42,6 +42,9 @@ def default_policies(model: nn.Module, device: torch.device, trains: bool) -> di
     policies = [first, first.replace(outputs="float32"), first.replace(weights="master")]
     if trains and first.dtype == torch.bfloat16:
         policies.append(first.replace(weights="stochastic"))
+    if any(suits_eight_bits(weight) for weight in model.parameters()):
+        names = [name for name, dtype in EIGHT_BITS.items() if has_arithmetic(device, dtype)]
+        others += [first.replace(products=name) for name in names]
     own = [forward.rules.policy] if (forward := forward_of(model)) else []
     return named([*policies, *others, *own])
 
@@ -65,6 +68,8 @@ def _name(policy: Policy) -> str:
         parts.append(policy.weights)
     if policy.outputs != "auto":
         parts.append(f"{'wide' if policy.outputs == 'float32' else policy.outputs} outputs")
+    if policy.products != "half":
+        parts.append(f"{policy.products} products")
     if policy.accumulate != "float32":
         parts.append(f"{policy.accumulate} sums")
     if rules := len(policy.ops) + len(policy.modules):

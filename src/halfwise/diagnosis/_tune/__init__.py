@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from halfwise._compat.torch_precision import true_float32
 from halfwise._core import Progress, checked_number, type_name, warn
 from halfwise.diagnosis._trial import trial
+from halfwise.diagnosis._tune._eight_bits import with_eight_bits
 from halfwise.diagnosis._tune._layout import Layout
 from halfwise.diagnosis._tune._runs import Runs
 from halfwise.diagnosis._tune._tuner import Tuner
+from halfwise.ops import warn_if_emulated
 from halfwise.policy import Policy, PolicyLike, as_policy
 
 
@@ -36,7 +38,8 @@ def tune(
         examples: a list, each a tuple of arguments or a dict by name; or an `.npz` or
             `.safetensors` file.
         policy: where to start. Its fields and rules are kept, and a module that it names as
-            `"half"` stays half.
+            `"half"` stays half. With 8-bit `products`, the layers that cannot take them are
+            named as `"half"`.
         tolerance: the most relative L2 error that any output may have on any example.
         loss: a function of the output, and of the example if it takes a second argument. With
             one, each parameter's gradient is held to the tolerance too. The modules and tensors
@@ -60,16 +63,27 @@ def tune(
     checked_number("tolerance", tolerance, "finite and above 0", lambda x: 0 < x < math.inf)
     checked_number("headroom", headroom, "finite and at least 1", lambda x: 1 <= x < math.inf)
     function = loss_fn if loss is None else loss
+    has_none = False
+    if given.products != "half" and (weight := next(model.parameters(), None)) is not None:
+        warn_if_emulated(given.products, weight.device)  # The trials would swallow this warning.
     with trial(model, examples, function, targets, [given]) as (stand_ins, inputs, objective):
         if given.dtype == torch.float32:
             return given
         with Progress(progress) as show, true_float32():
             runs = Runs(stand_ins, inputs, objective, show)
-            layout = Layout(model, given, runs.traces.values(), stand_ins.prepared_parts)
-            tuned, is_useful = Tuner(runs, layout, given, tolerance).run(headroom)
+            half = given.replace(products="half")
+            layout = Layout(model, half, runs.traces.values(), stand_ins.prepared_parts)
+            tuned, is_useful = Tuner(runs, layout, half, tolerance).run(headroom)
+            if given.products != "half":
+                tuned, has_none = with_eight_bits(runs, model, tuned, given.products, tolerance)
     if not is_useful:
         warn(
             f"The tuned policy leaves no product in {type_name(given.dtype)}, so it gains no "
             "speed. Raise the tolerance, or try the other half type."
+        )
+    elif has_none:
+        warn(
+            f"No layer can take {given.products} products within a tolerance of {tolerance:g}, so "
+            "the tuned policy gives them to none. Raise the tolerance to gain from them."
         )
     return given if tuned == given else tuned

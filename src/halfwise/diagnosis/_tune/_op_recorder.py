@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from halfwise._compat import torch_dispatch, torch_tensors
 from halfwise._core import PrecisionError
-from halfwise.ops import HALVES, Op, describe, float_tensors, is_outer_product
+from halfwise.ops import HALVES, Op, describe, eight_bit_layer, float_tensors, is_outer_product
 from halfwise.policy import Args, Kind, Kwargs
 from halfwise.runtime import current_scope
 
@@ -40,6 +40,7 @@ class CallRecord:
     peak: float = 0.0  # the largest value that it would hold in half
     operand_peak: float = 0.0  # the same for a wide product
     had_large_input: bool = False  # an input was already over half of `peak`
+    suits_eight_bits: bool = False
 
 
 class OpRecorder(TorchFunctionMode):
@@ -74,6 +75,7 @@ class OpRecorder(TorchFunctionMode):
                     call.is_product = op.rule == "half" and not is_outer_product(
                         op, args, kwargs, inputs
                     )
+                    call.suits_eight_bits = eight_bit_layer(op, args, kwargs) is not None
                     _measure(call, op, inputs, outputs)
                 self._note(op, call)
         return result
@@ -88,7 +90,8 @@ class OpRecorder(TorchFunctionMode):
             self._inner = None
         work, size = sum(call.work for call in inner), sum(call.size for call in inner)
         peak = max((call.peak for call in inner if call.is_product), default=0.0)
-        self._note(op, CallRecord(False, False, work, size, peak))
+        suits = any(call.suits_eight_bits for call in inner)
+        self._note(op, CallRecord(False, False, work, size, peak, suits_eight_bits=suits))
         return result
 
     def _note(self, op: Op, call: CallRecord) -> None:

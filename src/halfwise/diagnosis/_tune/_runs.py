@@ -147,7 +147,8 @@ class Runs:
             for part, own in () if is_exact else self._stand_ins.prepared_parts.items():
                 store_weights(attach(part, own), own)
             rules = _OwnCodeRules(policy, own_code) if own_code else ModelRules(policy)
-            rules.wants_paths = True
+            # A layer takes 8 bits on a larger batch, so it is judged in them on any example.
+            rules.wants_paths = rules.any_rows = True
             if way == "prepare":
                 store_weights(attach(model, policy, rules), policy)
             for weight in model.parameters():
