@@ -25,6 +25,7 @@ HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
 .PHONY: help demo test pytest test-slow test-torches test-gpu lint bench bench-models bench-scale bench-gpu
+.PHONY: bench-int8
 .PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
 .PHONY: bench-traffic
 # Two runs of pip in one environment can damage it.
@@ -73,6 +74,9 @@ bench-host: $(HAS_BENCH) ## time steps that are all Python and dispatch, as a wa
 
 bench-error: $(HAS_BENCH) ## measure how far three pretrained models are from float32
 	$(BIN)/python benchmarks/whole_error.py
+
+bench-int8: $(HAS_BENCH) ## measure the speed, memory and error of 8-bit products
+	$(BIN)/python benchmarks/eight_bit.py $(ARGS)
 
 bench-scale: $(HAS_BENCH) ## run each CPU kernel at ten times the size, and past 2^31 elements
 	$(BIN)/python benchmarks/scale.py $(ARGS)

@@ -5,6 +5,7 @@ import copy
 import gc
 from collections.abc import Callable, Iterator
 
+import eight_bit
 import host
 import models
 import torch
@@ -13,7 +14,8 @@ from steps import our_step, stock_step
 from timing import Row, compare, show
 
 import halfwise as hw
-from halfwise._core import peak_bytes
+from halfwise._core import has_arithmetic, peak_bytes
+from halfwise.policy import EIGHT_BITS
 
 HALF = torch.bfloat16
 
@@ -150,11 +152,31 @@ def cuda_graphs() -> Iterator[Row]:
         yield "recurrent decoder, 32 x 24 tokens, in a CUDA graph", peer, ratio, 0.95
 
 
+def eight_bits() -> Iterator[Row]:
+    """Forward and backward. A tiny embedding and head make the block a model's body."""
+    with torch.device("cuda"):
+        model, loss_of = eight_bit.wide_llama(4096, 1, (8, 2048), 64)
+
+    def passes(model: torch.nn.Module, autocast: Callable) -> Callable[[], None]:
+        loss, weights = autocast(loss_of), [*model.parameters()]
+        return queued(lambda: torch.autograd.grad(loss(model), weights))
+
+    theirs = passes(model, torch.autocast("cuda", HALF))
+    for name, dtype in EIGHT_BITS.items():
+        if has_arithmetic(torch.device("cuda"), dtype):
+            policy = hw.Policy(HALF, products=name)
+            ours = passes(hw.prepare(copy.deepcopy(model), policy=policy), hw.autocast(policy))
+            work = f"4,096-wide Llama block, 8 x 2,048 tokens, {name} products"
+            yield work, "autocast", compare(ours, theirs, rounds=5), 1.3
+
+
 # Compiling takes most of the time, so it comes last.
 PARTS = {
     part.__name__: part
-    for part in (embedding, cross_entropy, norms, whole_steps, cuda_graphs, compiled_steps)
-}
+    for part in (
+        embedding, cross_entropy, norms, whole_steps, cuda_graphs, eight_bits, compiled_steps
+    )
+}  # fmt: skip
 
 
 def rows(parts: list[str]) -> Iterator[Row]:

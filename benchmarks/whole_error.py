@@ -29,13 +29,13 @@ def predictions_and_gradient(model: nn.Module, tokens: Tensor, block) -> tuple[T
     return output.logits.detach().double().log_softmax(-1), torch.cat([g.flatten() for g in grads])
 
 
-def errors(name: str, kind) -> Iterator[tuple[str, list[float]]]:
+def errors(name: str, kind, policies=POLICIES) -> Iterator[tuple[str, list[float]]]:
     """Yield each side's KL divergence and gradient error, as geometric means over the batches."""
     model = kind.from_pretrained(name, dtype=torch.float32).eval()
     text = pydoc_data.topics.topics["objects"] + pydoc_data.topics.topics["assignment"]
     tokens = tf.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     sides = {"autocast": (model, torch.autocast("cpu", torch.bfloat16))}
-    for label, policy in POLICIES.items():
+    for label, policy in policies.items():
         sides[label] = hw.prepare(copy.deepcopy(model), policy=policy), hw.autocast(policy)
     found = {label: [] for label in sides}
     for batch in tokens[0, : BATCHES * 128].view(BATCHES, 2, 64):

@@ -1,0 +1,149 @@
+"""8-bit products on the CPU: speed, memory and error.
+
+    python benchmarks/eight_bit.py [layer] [llama] [error] [finetune]
+
+Without bfloat16 arithmetic, the peer is float32. To imitate such a CPU, set
+ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI and HALFWISE_CPU_PRODUCTS=widened.
+"""
+
+import copy
+import pydoc_data.topics
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from unittest import mock
+
+import torch
+import transformers
+import whole_error
+from models import Task
+from steps import our_step, stock_step
+from timing import Row, race, show, speed_up
+from torch import nn
+
+import halfwise as hw
+from halfwise._compat import torch_kernels
+from halfwise._core import has_arithmetic
+from halfwise.ops import cpu_multiplies
+
+INT8, HALF = hw.Policy(products="int8"), hw.Policy()
+HAS_HALF = cpu_multiplies(torch.bfloat16)
+SHAPES = (2048, 2048, 2048), (512, 768, 3072), (512, 768, 768), (512, 512, 512), (128, 768, 768)
+
+
+def layer_pass(shape: tuple[int, int, int], policy: hw.Policy | None) -> Callable[[], None]:
+    tokens, inputs, outputs = shape
+    dtype, layer = policy.dtype if policy else torch.float32, nn.Linear(inputs, outputs)
+    x = torch.randn(tokens, inputs, dtype=dtype, requires_grad=True)
+    grad, forward = torch.randn(tokens, outputs, dtype=dtype), layer.forward
+    forward = hw.autocast(policy)(forward) if policy else forward
+    return lambda: torch.autograd.grad(forward(x), (x, *layer.parameters()), grad) and None
+
+
+def share_in_products(run: Callable[[], None]) -> float:
+    def timed(*args: torch.Tensor, original=torch_kernels.int_mm, **kwargs: torch.Tensor):
+        start = time.perf_counter()
+        result = original(*args, **kwargs)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    shares = []
+    with mock.patch.object(torch_kernels, "int_mm", timed):
+        for _ in range(15):
+            seconds, start = [], time.perf_counter()
+            run()
+            shares.append(sum(seconds) / (time.perf_counter() - start))
+    return statistics.median(shares)
+
+
+def layer() -> Iterator[Row]:
+    peer, policy, target = ("bfloat16", HALF, 1.35) if HAS_HALF else ("float32", None, 2.5)
+    for shape in SHAPES:
+        work, ours = "linear, {:,} x {:,} x {:,}".format(*shape), layer_pass(shape, INT8)
+        seconds = race({"ours": ours, "theirs": layer_pass(shape, policy)}, rounds=11)
+        yield work, peer, speed_up(*seconds.values()), target if shape == SHAPES[0] else None
+        if shape == SHAPES[0]:
+            yield f"{work}: time in products", "all its time", share_in_products(ours), 0.8
+
+
+def wide_llama(width: int, layers: int, tokens: tuple[int, int], vocabulary: int) -> Task:
+    """The vocabulary is small, so that these few layers have the share that many would."""
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 128,
+    )
+    ids = torch.randint(config.vocab_size, tokens)
+    model = transformers.LlamaForCausalLM(config)
+    return model, lambda model: model(ids, labels=ids, use_cache=False).loss
+
+
+def saved_bytes(task: Task, policy: hw.Policy) -> int:
+    """Return the memory that a forward pass keeps for backward, apart from the parameters."""
+    model, sizes = hw.prepare(copy.deepcopy(task[0]), policy=policy), {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        task[1](model)
+    weights = {weight.data_ptr() for weight in model.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def llama() -> Iterator[Row]:
+    model, loss_of = task = wide_llama(1024, 4, (4, 512), 4096)
+    work, twin = "1,024-wide Llama, 4 x 512 tokens", copy.deepcopy(model)
+    memory = saved_bytes(task, HALF) / saved_bytes(task, INT8)
+    yield f"{work}: saved for backward", "bfloat16", memory, 1 / 0.8
+    theirs = our_step(twin, loss_of, HALF) if HAS_HALF else stock_step(twin, loss_of, torch.float32)
+    seconds = race({"ours": our_step(model, loss_of, INT8), "theirs": theirs}, rounds=5, warm_up=1)
+    peer, target = ("bfloat16", 1.15) if HAS_HALF else ("float32", 1.5)
+    yield f"{work}: step", peer, speed_up(*seconds.values()), target
+
+
+def error() -> Iterator[Row]:
+    policies = {"int8": INT8.replace(outputs="float32")}
+    for title, source in whole_error.MODELS.items():
+        (_, theirs), (_, ours) = whole_error.errors(*source, policies)
+        for measure, a, b in zip(("KL divergence", "gradient error"), theirs, ours, strict=True):
+            yield f"{title}: {measure}", "autocast", a / b, 0.4
+
+
+def final_loss(policy: hw.Policy, steps: int = 300) -> float:
+    """Fine-tune distilgpt2 without dropout, and return its loss on held-out text."""
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    # Topics quote each other, which would put training text in the held-out part.
+    topics = pydoc_data.topics.topics.values()
+    text = "\n".join(dict.fromkeys(" ".join(p.split()) for t in topics for p in t.split("\n\n")))
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    rows = ids[: len(ids) // 64 * 64].view(-1, 64)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
+    model, optimizer = hw.prepare(model, optimizer, policy=policy, max_grad_norm=1.0)
+    for batch in rows[32 : 32 + 2 * steps].split(2):
+        optimizer.backward(model(batch, labels=batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return statistics.fmean(model(b, labels=b).loss.item() for b in rows[:32].split(4))
+
+
+def finetune() -> Iterator[Row]:
+    ours, exact = final_loss(INT8), final_loss(hw.Policy("float32"))
+    work = f"distilgpt2, 300 steps: held-out loss {ours:.4f}"
+    yield work, f"float32's {exact:.4f}", min(exact / ours, ours / exact), 0.995
+
+
+if __name__ == "__main__":
+    if not has_arithmetic(torch.device("cpu"), torch.int8):
+        raise SystemExit("This benchmark needs a CPU with AVX512-VNNI.")
+    torch.manual_seed(0)
+    parts = {part.__name__: part for part in (layer, llama, error, finetune)}
+    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads\n")
+    show(row for name in sys.argv[1:] or parts for row in parts[name]())
