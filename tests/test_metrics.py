@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from halfwise._core import _metrics, as_metric
+from halfwise._core import _logits, as_metric
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def pair():
 
 
 def test_each_is_its_definition_in_float64(pair, monkeypatch):
-    monkeypatch.setattr(_metrics, "_BLOCK", 20)
+    monkeypatch.setattr(_logits, "_BLOCK", 20)
     got, wanted = (tensor.double() for tensor in pair)
     divergences = F.kl_div(got.log_softmax(-1), wanted.softmax(-1), reduction="none").sum(-1)
     expected = {
@@ -64,3 +64,51 @@ def test_a_function_must_give_a_number(pair):
     assert as_metric(lambda got, wanted: torch.tensor(math.nan))(*pair) == math.inf
     with pytest.raises(TypeError, match=r"one number, not shape \(3, 5, 7\)"):
         as_metric(torch.sub)(*pair)
+
+
+@pytest.mark.parametrize("shape", [(64, 2), (3, 5, 100), (100,), (2, 4, 8, 8)])
+@pytest.mark.parametrize("spread", [0.1, 1, 30])
+@pytest.mark.parametrize("constant", [15, -74, -1e5])
+def test_a_constant_does_not_hide_the_error_of_logits(shape, spread, constant):
+    wanted = spread * torch.randn(shape, dtype=torch.float64)
+    got = wanted + 0.02 * spread * torch.randn(shape, dtype=torch.float64)
+    for_each_row = (1 + torch.rand(*shape[:-1], 1)) if len(shape) < 4 else 1
+    offset = spread * constant * for_each_row
+    plain = ((got - wanted).norm() / wanted.norm()).item()
+    assert as_metric("l2")(got + offset, wanted + offset) == pytest.approx(plain, rel=0.3)
+
+
+@pytest.mark.parametrize("mask", [-1e4, torch.finfo(torch.float32).min])
+def test_a_mask_does_not_hide_the_error_of_logits(mask):
+    wanted = torch.randn(8, 100)
+    got = wanted + 0.02 * torch.randn(8, 100)
+    got[:, :3] = wanted[:, :3] = mask
+    assert as_metric("l2")(got, wanted) == pytest.approx(0.02, rel=0.2)
+    got[0, 0] = 5  # A masked token that comes back is the top choice.
+    assert as_metric("l2")(got, wanted) > 0.1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: {"last_hidden_state": x + 50},
+        lambda x: {"y": x},
+        lambda x: {"y": x.sigmoid()},
+        lambda x: {"y": x.relu()},
+        lambda x: {"y": 1e3 * x + 1e4},
+        lambda x: {"y": 1e-5 * x + 3},
+        lambda x: {"y": x[:, :1] + 50},
+    ],
+)
+def test_other_outputs_keep_their_plain_error(make):
+    wanted = make(torch.randn(8, 100))
+    got = {name: value.bfloat16() for name, value in wanted.items()}
+    one, other = (next(iter(side.values())).double() for side in (got, wanted))
+    assert as_metric("l2")(got, wanted) == pytest.approx((one - other).norm() / other.norm())
+
+
+def test_probabilities_get_no_second_softmax(pair):
+    got, wanted = (side.double() for side in pair)
+    assert as_metric("kl")(got.softmax(-1), wanted.softmax(-1)) == pytest.approx(
+        as_metric("kl")(got, wanted)
+    )

@@ -74,7 +74,9 @@ def test_it_loads_and_matches(name, policy):
 @pytest.mark.parametrize("name", ["if", "loop", "scan", "sequence", "random"])
 def test_the_reported_error_is_the_real_one(name):
     original = chain(BODIES[name])
-    result = convert(original, {"x": X}, policy=ALL_HALF)
+    result = convert(
+        original, {"x": X}, policy=ALL_HALF, metric=lambda a, b: (a - b).norm() / b.norm()
+    )
     assert result.error == pytest.approx(error(result, original, x=X), rel=0.01)
 
 

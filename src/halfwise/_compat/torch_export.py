@@ -90,6 +90,15 @@ def leaf_paths(tree: Any) -> list[str]:
     return [_pytree.keystr(path) for path, _ in _pytree.tree_leaves_with_path(tree)]
 
 
+def spec_paths(spec: Any) -> list[str]:
+    """Return the path of each leaf of a nesting, or only its place if the nesting has no keys."""
+    places = range(spec.num_leaves)
+    with contextlib.suppress(Exception):  # A class of the user's may insist on tensors.
+        if len(paths := leaf_paths(unflatten(places, spec))) == len(places):
+            return paths
+    return [f"[{place}]" for place in places]
+
+
 def refuse_size_one(program: ExportedProgram, places: Sequence[tuple[str, int]]) -> None:
     """Add a guard that fails if every one of these inputs' dimensions is 1."""
     program._guards_code.append(" or ".join(f"L{path}.size()[{dim}] != 1" for path, dim in places))

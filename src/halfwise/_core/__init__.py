@@ -25,8 +25,9 @@ from halfwise._core._files import (
     replacing,
 )
 from halfwise._core._hardware import device_name, has_arithmetic
+from halfwise._core._logits import divergence, likely_logits
 from halfwise._core._memory import peak_bytes
-from halfwise._core._metrics import Metric, as_metric
+from halfwise._core._metrics import STATE, Metric, Outputs, as_metric, check_metric
 from halfwise._core._nested import flattened, map_tensors, tensors_in
 from halfwise._core._progress import Progress, progress_bar
 from halfwise._core._random_state import saved_random_state, seeded
@@ -35,13 +36,15 @@ from halfwise._core._snapshot import Snapshot, containers_of
 from halfwise._core._tolerance import MARGIN, checked_number, figure, lost_gain, too_noisy, unmet
 
 __all__ = [
-    "LIBRARIES", "MARGIN", "MOST_DRIFT", "WARM_UP",
-    "Draft", "Found", "Group", "Metric", "PrecisionError",
+    "LIBRARIES", "MARGIN", "MOST_DRIFT", "STATE", "WARM_UP",
+    "Draft", "Found", "Group", "Metric", "Outputs", "PrecisionError",
     "PrecisionWarning", "Progress", "Snapshot", "arrays", "as_array", "as_metric", "blame",
-    "checked_number", "containers_of", "device_name", "distance", "drafting", "figure",
+    "check_metric", "checked_number", "containers_of", "device_name", "distance", "divergence",
+    "drafting", "figure",
     "first_line", "flattened", "has_arithmetic", "has_nan", "is_among", "is_blank", "is_capturing",
     "is_set",
-    "least_passing", "lost_gain", "map_tensors", "naming_full_disk", "peak_bytes", "printable",
+    "least_passing", "likely_logits", "lost_gain", "map_tensors", "naming_full_disk", "peak_bytes",
+    "printable",
     "progress_bar", "pruned", "refuse_capture",
     "refuse_overwrite", "replacing", "saved_random_state", "seeded",
     "shortest_prefix", "suggest", "tensors_in", "tensors_within", "too_noisy", "type_name", "unmet",

@@ -1,23 +1,70 @@
 """The measures of error that `metric=` names."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfwise._core._contents import arrays
+from halfwise._core import _logits
+from halfwise._core._contents import named_arrays
 from halfwise._core._distance import distance
 from halfwise._core._errors import suggest
+from halfwise._core._nested import flattened
 
-# A function of a model's result and its float32 result, each as the model returned it.
-Metric = Callable[[Any, Any], float]
+# What an output is called that is a buffer's or an input's new value.
+STATE = "<state>"
+_CACHE = re.compile(rf"past_key_values|^present|cache|^{STATE}")
 
-# Rows are widened to float64 about this many values at a time, since logits can be huge.
-_BLOCK = 1 << 20
+
+class Outputs(NamedTuple):
+    """What one run of a model gave."""
+
+    names: Sequence[str]
+    arrays: Sequence[Any]
+    as_returned: Callable[[], Any]  # Only a metric that is a function calls this.
+
+    @classmethod
+    def of(cls, result: Any) -> "Outputs":
+        found = named_arrays(result)
+        return cls([name for name, _ in found], [array for _, array in found], lambda: result)
+
+    def only(self, places: Sequence[int]) -> "Outputs":
+        names, arrays = ([items[place] for place in places] for items in self[:2])
+        return Outputs(names, arrays, self.as_returned)
+
+    def without_caches(self) -> "Outputs":
+        """A cache's many tensors would hide the logits. Transformers return one in training too."""
+        places = [place for place, name in enumerate(self.names) if not _CACHE.search(name)]
+        return self.only(places) if places else self
+
+
+class Metric(NamedTuple):
+    """A measure of how far a model's result is from its float32 result."""
+
+    name: str | None  # `None` for the user's function
+    measure: Callable[[Outputs, Outputs], float]
+    power: int = 1  # Twice the rounding error makes it 2**power times as large.
+
+    def __call__(self, got: Any, wanted: Any) -> float:
+        """Measure two results, each as the model returned it."""
+        return self.measure(*(Outputs.of(result).without_caches() for result in (got, wanted)))
+
+    def error(self, got: Outputs, wanted: Outputs) -> float:
+        """Return what a tolerance bounds. An overflow counts even in an output that is not read."""
+        if self.name == "l2":
+            return self.measure(got, wanted)
+        if len(got.arrays) != len(wanted.arrays) or any(map(_is_lost, got.arrays, wanted.arrays)):
+            return math.inf
+        try:
+            return self.measure(got, wanted)
+        except Exception:
+            if _shapes(got) == _shapes(wanted):
+                raise
+            return math.inf  # A function need not expect a changed shape.
 
 
 def as_metric(metric: str | Callable[[Any, Any], Any]) -> Metric:
@@ -30,8 +77,8 @@ def as_metric(metric: str | Callable[[Any, Any], Any]) -> Metric:
     if not callable(metric):
         raise TypeError(f"metric must be {choices}, not {metric!r}.")
 
-    def checked(got: Any, wanted: Any) -> float:
-        value = metric(got, wanted)
+    def checked(got: Outputs, wanted: Outputs) -> float:
+        value = metric(got.as_returned(), wanted.as_returned())
         try:
             number = float(value)
         except (TypeError, ValueError, RuntimeError):
@@ -40,66 +87,76 @@ def as_metric(metric: str | Callable[[Any, Any], Any]) -> Metric:
             raise TypeError(f"metric must return one number, not {found}.") from None
         return math.inf if math.isnan(number) else number
 
-    return checked
+    return Metric(None, checked)
 
 
-def _l2(got: Any, wanted: Any) -> float:
-    return distance(_outputs(got), _outputs(wanted))
+def check_metric(metric: Metric, exact: Outputs, tolerance: float) -> None:
+    """Raise before a search if the metric cannot measure this model, or is a score."""
+    if metric.name != "l2" and not (error := metric.measure(exact, exact)) <= tolerance:
+        raise ValueError(
+            f"The metric gives {error:g} for the float32 result against itself, which is over "
+            f"the tolerance of {tolerance:g}. It must measure error: 0 if the two agree."
+        )
 
 
-def _outputs(result: Any) -> list[Any]:
-    """Transformers return a cache even in training. Its many tensors would hide the logits."""
-    if isinstance(result, Mapping) and len(result) > 1:
-        result = [value for key, value in result.items() if key != "past_key_values"]
-    return arrays(result)
+def _is_lost(got: Any, wanted: Any) -> bool:
+    def is_finite(output: Any) -> bool:
+        arrays = map(np.asarray, flattened(output))
+        return all(np.isfinite(array).all() for array in arrays if array.dtype.kind in "fc")
+
+    return not is_finite(got) and (is_finite(wanted) or distance(got, wanted) == math.inf)
 
 
-def _kl(got: Any, wanted: Any) -> float:
+def _shapes(outputs: Outputs) -> list[Any]:
+    return [np.shape(array) for array in flattened(list(outputs.arrays))]
+
+
+def _l2(got: Outputs, wanted: Outputs) -> float:
+    """A large mean would hide the error of logits, so they are also measured without it."""
+    if (plain := distance(got.arrays, wanted.arrays)) in (0, math.inf):
+        return plain
+    places = _logits.likely_logits(wanted.names, wanted.arrays)
+    return max(
+        [plain, *(_logits.centred_distance(got.arrays[p], wanted.arrays[p]) for p in places)]
+    )
+
+
+def _kl(got: Outputs, wanted: Outputs) -> float:
     """A result that names its logits, as Transformers' do, is judged by those alone."""
-    names = [key for key in wanted if "logits" in str(key)] if isinstance(wanted, Mapping) else []
-    if names and isinstance(got, Mapping):
-        got, wanted = ([result.get(name) for name in names] for result in (got, wanted))
-    return _worst_mean("kl", _divergences, got, wanted)
+    if len(got.arrays) == len(wanted.arrays) and (places := _logits.named_logits(wanted.names)):
+        got, wanted = got.only(places), wanted.only(places)
+    return _worst("kl", _logits.divergence, got, wanted)
 
 
-def _cosine(got: Any, wanted: Any) -> float:
-    return _worst_mean("cosine", _cosine_distances, got, wanted)
+def _cosine(got: Outputs, wanted: Outputs) -> float:
+    def mean(got: Any, wanted: Any) -> float:
+        return _logits.mean_over_rows(_cosine_distances, got, wanted)
+
+    return _worst("cosine", mean, got, wanted)
 
 
-def _worst_mean(name: str, of_rows: Callable[..., Tensor], got: Any, wanted: Any) -> float:
-    """Average a measure over each float output's last dimension's rows, and return the worst."""
-    got, wanted = _outputs(got), _outputs(wanted)
-    if [array.shape for array in got] != [array.shape for array in wanted]:
+def _worst(name: str, measure: Callable[[Any, Any], float], got: Outputs, wanted: Outputs) -> float:
+    got, wanted = got.without_caches(), wanted.without_caches()
+    if _shapes(got) != _shapes(wanted):
         return math.inf
-    means = []
-    for pair in zip(got, wanted, strict=True):
-        if pair[1].dtype.kind == "f" and pair[1].ndim and pair[1].size:
-            width = pair[1].shape[-1]
-            rows = (torch.from_numpy(np.reshape(array, (-1, width))) for array in pair)
-            blocks = zip(*(each.split(_BLOCK // width + 1) for each in rows), strict=True)
-            mean = torch.cat([of_rows(a.double(), b.double()) for a, b in blocks]).mean().item()
-            means.append(math.inf if math.isnan(mean) else max(mean, 0.0))
-    if not means:
+    pairs = list(zip(flattened(list(got.arrays)), flattened(list(wanted.arrays)), strict=True))
+    errors = [measure(*pair) for pair in pairs if _logits.is_float_vector(pair[1])]
+    if not errors and all(np.size(exact) for _, exact in pairs):
         raise ValueError(f"metric={name!r} needs an output that is a vector of floats. Use 'l2'.")
-    return max(means)
-
-
-def _divergences(got: Tensor, wanted: Tensor) -> Tensor:
-    if wanted.shape[1] == 1:  # A lone logit is a sigmoid's, which weighs it against zero.
-        got, wanted = F.pad(got, (0, 1)), F.pad(wanted, (0, 1))
-    is_same = (got == wanted).all(1)  # A row that is all masked has no distribution.
-    got, wanted = got.log_softmax(1), wanted.log_softmax(1)
-    terms = (wanted.exp() * (wanted - got)).masked_fill(wanted == -math.inf, 0)
-    return terms.sum(1).masked_fill(is_same, 0)
+    return max(errors, default=0.0)
 
 
 def _cosine_distances(got: Tensor, wanted: Tensor) -> Tensor:
     if wanted.shape[1] == 1:  # A column of scores is one vector.
         got, wanted = got.T, wanted.T
-    is_masked = wanted.isinf() & (got == wanted)
+    is_masked = (wanted.isinf() & (got == wanted)) | (wanted.isnan() & got.isnan())
     got, wanted = got.masked_fill(is_masked, 0), wanted.masked_fill(is_masked, 0)
     similarities = F.cosine_similarity(got, wanted, eps=1e-150)
     return (1 - similarities).masked_fill((got == wanted).all(1), 0)
 
 
-_NAMED: dict[str, Metric] = {"l2": _l2, "kl": _kl, "cosine": _cosine}
+_NAMED = {
+    "l2": Metric("l2", _l2),
+    "kl": Metric("kl", _kl, power=2),
+    "cosine": Metric("cosine", _cosine, power=2),
+}

@@ -162,8 +162,11 @@ def convert(
         typer.Option(metavar="TYPE", help="float16 (the default) or bfloat16. Beats the policy's."),
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(metavar="X", help="The most relative L2 error for any output.")
+        float, typer.Option(metavar="X", help="The most error, by the metric, on any example.")
     ] = 1e-2,
+    metric: Annotated[
+        str, typer.Option(metavar="NAME", help="l2 (relative), kl (for logits) or cosine.")
+    ] = "l2",
     policy: Annotated[str | None, typer.Option(metavar="FILE", help="A policy, in TOML.")] = None,
     headroom: Annotated[
         float, typer.Option(metavar="X", help="How much larger unseen values may safely be.")
@@ -195,6 +198,7 @@ def convert(
             dtype,
             full,
             tolerance=tolerance,
+            metric=metric,
             headroom=headroom,
             half_weights=not float32_weights,
             half_io=half_io,

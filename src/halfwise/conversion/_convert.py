@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from halfwise._compat import require
 from halfwise._compat.torch_precision import true_float32
-from halfwise._core import Progress, checked_number
+from halfwise._core import Progress, as_metric, checked_number
 from halfwise.conversion import _example_files, _examples
 from halfwise.conversion._plan import Options
 from halfwise.conversion._result import Conversion
@@ -30,6 +30,7 @@ def convert(
     *,
     policy: PolicyLike = "float16",
     tolerance: float = 1e-2,
+    metric: str | Callable[[Any, Any], Any] = "l2",
     half_weights: bool = True,
     half_io: bool = False,
     headroom: float = 8.0,
@@ -46,7 +47,9 @@ def convert(
             `.npz` or `.safetensors` file. A module needs at least one. Without any, a program's
             stored sample is used. What no example measures computes in float32.
         policy: its `dtype`, `ops` and `modules` apply.
-        tolerance: the most relative L2 error that any output may have on any example.
+        tolerance: the most error, by the metric, that the model may have on any example.
+        metric: `"l2"` (the worst output's relative error), `"kl"` (mean KL divergence, for logits),
+            `"cosine"` (mean cosine distance), or a function of the result and the float32 result.
         half_weights: `False` keeps every weight in float32, and casts it as the model runs.
         half_io: `True` makes the float32 inputs and outputs half. The examples stay float32.
         headroom: how many times larger than on the examples a value may get without overflow.
@@ -70,7 +73,9 @@ def convert(
     headroom = checked_number("headroom", headroom, "1 or more", lambda x: 1 <= x < math.inf)
     if time_limit is not None:
         time_limit = checked_number("time_limit", time_limit, "above 0", lambda value: value > 0)
-    options = Options(as_policy(policy), headroom, half_weights, half_io, time_limit)
+    options = Options(
+        as_policy(policy), headroom, half_weights, half_io, time_limit, as_metric(metric)
+    )
     with (
         Progress(progress) as show,
         true_float32(),

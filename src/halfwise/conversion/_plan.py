@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from halfwise._core import Metric, as_metric
 from halfwise.conversion import _choices, _min_cut, _ranges, _sensitive_nodes, _unmeasured
 from halfwise.conversion._graph import (
     INPUT,
@@ -26,6 +27,7 @@ PROMOTED = "promoted to meet the tolerance"
 
 # A cast costs a launch, as well as its elements.
 CAST_OVERHEAD = 256
+_L2 = as_metric("l2")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Options:
     half_weights: bool = True
     half_io: bool = False
     time_limit: float | None = None
+    metric: Metric = _L2
 
 
 @dataclass

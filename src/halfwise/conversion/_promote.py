@@ -41,27 +41,29 @@ class Search:
         self._total_weight = sum(value.size for value in self._weights) or 1
         self._trials = {frozenset[Unit](): first}
 
-    def run(self, tolerance: float) -> Trial:
-        """Return a plan within the tolerance, or raise."""
+    def run(self, tolerance: float, power: int = 1) -> Trial:
+        """Return a plan within the tolerance, or raise. `power` is the metric's."""
         is_binding = self._planner.is_binding
         free = [node for node in self._nodes if not is_binding(node)]
         floor = self._try([*free, *self._weights]).error
         if floor > tolerance and not any(map(is_binding, self._nodes)):
             raise too_noisy(tolerance, floor)
         if floor > tolerance:
-            groups = self._blame([list(filter(is_binding, self._nodes))], tolerance)
+            groups = self._blame([list(filter(is_binding, self._nodes))], tolerance / 8**power)
             fix = "They are half because the policy or half_io says so: change that, or raise"
             raise unmet(tolerance, floor, groups, _name, fix)
         kinds: list[list[Unit]] = [[], [], [*self._weights]]
         for node in free:
             kinds[bool(self._work[node])].append(node)
-        groups = self._blame(kinds, tolerance)
-        groups.sort(key=lambda group: -(group.error**2) / self._cost(group.parts))
+        groups = self._blame(kinds, tolerance / 8**power)
+        groups.sort(
+            key=lambda group: -(max(group.error, 0) ** (2 / power)) / self._cost(group.parts)
+        )
         ranked = [unit for group in groups for unit in group.parts]
         # A product's error is partly its weight's, so it may pay to promote both of fewer.
         # Where all err alike, neighbours are best promoted together, which saves their casts.
         orders = ranked, self._with_weights(ranked), self._with_weights([*free, *self._weights])
-        for target in max(MARGIN * tolerance, floor), tolerance:
+        for target in max(MARGIN**power * tolerance, floor), tolerance:
             passes = functools.partial(self._passes, target)
             start = min((shortest_prefix(o, passes, len(o)) for o in orders), key=self._cost)
             parts = (group.parts for group in groups)
@@ -81,11 +83,11 @@ class Search:
     def _passes(self, target: float, promoted: Sequence[Unit]) -> bool:
         return self._try(promoted).error <= target
 
-    def _blame(self, kinds: list[list[Unit]], tolerance: float) -> list[Group]:
+    def _blame(self, kinds: list[list[Unit]], least: float) -> list[Group]:
         return blame(
             filter(None, kinds),
             lambda units: self._measure(self._first.plan.only(units)),
-            lambda groups: [group for group in groups if group.error > tolerance / 8],
+            lambda groups: [group for group in groups if group.error > least],
             self._budget // 4,
         )
 

@@ -1,6 +1,7 @@
 """The result of a conversion, and its report."""
 
 import functools
+import math
 import os
 import textwrap
 from collections import defaultdict
@@ -17,7 +18,8 @@ from halfwise.conversion._products import multiplies, work
 from halfwise.conversion._settle import Settled
 from halfwise.conversion._source import Built, Source
 
-_WIDTH = 100
+_WIDTH, _MOST_LOGITS = 100, 8
+_UNITS = {"l2": "", "kl": " (KL divergence)", "cosine": " (cosine distance)"}
 
 
 @final
@@ -25,8 +27,8 @@ class Conversion:
     """A converted model. Print it for the report.
 
     Attributes:
-        error: the worst relative L2 error of any output on any example, with real half rounding;
-            `None` if there were no examples.
+        error: by the metric, on the worst example, with real half rounding; `None` if there were
+            no examples.
         size_before, size_after: in bytes, of the ONNX files, or of a program's parameters, buffers
             and constants.
         half_share: the share of the matrix products' multiplications that are half; `None` if the
@@ -52,7 +54,8 @@ class Conversion:
         self, source: Source, options: Options, settled: Settled, built: Built, tolerance: float
     ) -> None:
         self._built, self._tolerance, self._dtype = built, tolerance, options.policy.dtype
-        plan, self.error, self._variants = settled
+        plan, self.error, self._variants, self._logits = settled
+        self._unit = _UNITS.get(options.metric.name or "", " (your metric)")
         self._examples, self.casts = len(source.examples), built.casts
         self.size_before, self.size_after = built.size_before, built.size_after
         nodes = [node for node in source.graph.nodes if node.is_real]
@@ -108,9 +111,18 @@ class Conversion:
             yield "Error", "unknown: nothing was validated, since there were no examples"
         else:
             examples = f"{self._examples:,} example{'s' * (self._examples != 1)}"
-            yield "Error", f"{self.error:.2e} on {examples} (tolerance {self._tolerance:g})"
+            yield (
+                "Error",
+                f"{self.error:.2e}{self._unit} on {examples} (tolerance {self._tolerance:g})",
+            )
         for index, variant in enumerate(self._variants):
             yield "" if index else "Also met on", variant
+        for index, (name, divergence, same, rows) in enumerate(self._logits[:_MOST_LOGITS]):
+            share = f"{math.floor(1000 * same / rows) / 1000:.1%}"  # One change must show.
+            choices = f"top choices agree on {share} ({same:,} of {rows:,})"
+            yield "" if index else "As logits", f"{name}: KL divergence {divergence:.2e}, {choices}"
+        if len(self._logits) > _MOST_LOGITS:
+            yield "", f"and {len(self._logits) - _MOST_LOGITS:,} more outputs"
         sizes = f"{_bytes(self.size_before)} -> {_bytes(self.size_after)}"
         yield (
             "Size",

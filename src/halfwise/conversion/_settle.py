@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from halfwise._core import (
@@ -16,6 +17,7 @@ from halfwise._core import (
 )
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Feed
+from halfwise.conversion._gauge import Agreement, Gauge
 from halfwise.conversion._plan import Options, Plan, Planner
 from halfwise.conversion._products import work
 from halfwise.conversion._promote import Search, Trial
@@ -28,6 +30,7 @@ class Settled(NamedTuple):
     plan: Plan
     error: float | None  # on the examples
     variants: list[str]  # what else it meets the tolerance on
+    logits: Sequence[Agreement] = ()
 
 
 def settle(source: Source, options: Options, tolerance: float, show: Progress) -> Settled:
@@ -49,18 +52,21 @@ def settle(source: Source, options: Options, tolerance: float, show: Progress) -
         return Settled(planner.plan(), None, [])
 
     examples, (wanted, ranges) = source.examples, measured
+    gauge = Gauge(source, options.metric, tolerance)
+    for run in wanted:
+        gauge.check(run)
     planner = Planner(source.graph, options, ranges)
-    plan, error = _fitted(source, planner, examples, wanted, tolerance, show)
+    plan, got = _fitted(source, planner, examples, wanted, gauge, show)
     show("validating on other sizes")
-    variants, results = _varied(source, dict(zip(examples, wanted, strict=True)))
-    if variants and distance(source.run(plan, variants, quick=False), results) > tolerance:
+    variants, results = _varied(source, gauge, dict(zip(examples, wanted, strict=True)))
+    if variants and gauge.error(source.run(plan, variants, quick=False), results) > tolerance:
         everything = examples | variants
         results, ranges = source.measure(everything)
         planner = Planner(source.graph, options, ranges)
-        plan, _ = _fitted(source, planner, everything, results, tolerance, show)
-        error = distance(source.run(plan, examples, quick=False), wanted)
+        plan, _ = _fitted(source, planner, everything, results, gauge, show)
+        got = source.run(plan, examples, quick=False)
     source.notes += planner.notes
-    return Settled(plan, error, list(variants))
+    return Settled(plan, gauge.error(got, wanted), list(variants), gauge.agreements(got, wanted))
 
 
 def _measured(source: Source) -> tuple[list[Any], Ranges] | None:
@@ -106,31 +112,34 @@ def _fitted(
     planner: Planner,
     examples: dict[str, Feed],
     wanted: list[Any],
-    tolerance: float,
+    gauge: Gauge,
     show: Progress,
-) -> Trial:
-    """Return the plan that promotes least and meets the tolerance, or raise."""
-    runs = itertools.count(1)
+) -> tuple[Plan, list[Any]]:
+    """Return the plan that promotes least and meets the tolerance, and its outputs; or raise."""
+    runs, tolerance = itertools.count(1), gauge.tolerance
 
     def measure(plan: Plan, quick: bool) -> float:
         show(f"looking for what to promote: run {next(runs)}")
-        return distance(source.run(plan, examples, quick), wanted)
+        return gauge.error(source.run(plan, examples, quick), wanted)
 
-    def validated(plan: Plan) -> Trial:
+    def validated(plan: Plan) -> tuple[Trial, list[Any]]:
         show("validating")
-        return Trial(plan, distance(source.run(plan, examples, quick=False), wanted))
+        got = source.run(plan, examples, quick=False)
+        return Trial(plan, gauge.error(got, wanted)), got
 
-    trial = first = validated(planner.plan())
+    trial, got = validated(planner.plan())
+    first = trial
     for quick in True, False:  # Again only if the real kernels do worse than a quick run.
         if trial.error > tolerance:
             budget = _budget(source, len(examples))
             search = Search(planner, first, functools.partial(measure, quick=quick), budget)
-            trial = search.run(tolerance)
-            trial = validated(trial.plan) if quick else trial
-    return trial
+            trial, got = validated(search.run(tolerance, gauge.metric.power).plan)
+    return trial.plan, got
 
 
-def _varied(source: Source, wanted: dict[str, Any]) -> tuple[dict[str, Feed], list[Any]]:
+def _varied(
+    source: Source, gauge: Gauge, wanted: dict[str, Any]
+) -> tuple[dict[str, Feed], list[Any]]:
     """Return variants of one example that the original takes, and its outputs for them."""
     name = _variants.smallest({n: e for n, e in source.examples.items() if not is_blank(wanted[n])})
     example, variants, results = source.examples[name], {}, []
@@ -146,6 +155,10 @@ def _varied(source: Source, wanted: dict[str, Any]) -> tuple[dict[str, Feed], li
             return False
         # Code that reads raw memory has no one right answer for other strides.
         if label and distance(result, wanted[name]) > MOST_DRIFT:
+            return False
+        try:
+            gauge.check(result)
+        except Exception:  # The user's function may hold labels for the examples' sizes.
             return False
         variants[key] = feed
         results.append(result)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from halfwise._core import Outputs
 from halfwise.conversion._examples import Feed, Input
 from halfwise.conversion._graph import Graph
 from halfwise.conversion._plan import Plan
@@ -45,6 +46,9 @@ class Source(Protocol):
 
     def run(self, plan: Plan, examples: dict[str, Feed], quick: bool) -> list[Any]:
         """Return the outputs under a plan. A quick run may sum in another order."""
+
+    def labelled(self, outputs: Any) -> Outputs:
+        """Return one example's outputs as a metric reads them."""
 
     def build(self, plan: Plan) -> Built: ...
 

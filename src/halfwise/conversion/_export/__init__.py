@@ -16,13 +16,14 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
 from halfwise._compat import torch_export, torch_kernels
 from halfwise._compat.torch_export import HigherOrderOperator
-from halfwise._core import first_line, type_name
+from halfwise._core import Outputs, first_line, type_name
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _archive, _calls, _original, _programs, _saving, _trial
 from halfwise.conversion._export._capture import capture, defaults
 from halfwise.conversion._export._describe import describe, identity
 from halfwise.conversion._export._edit import ExportEditor
+from halfwise.conversion._export._outputs import Labels
 from halfwise.conversion._graph import Value
 from halfwise.conversion._plan import Options, Plan
 from halfwise.conversion._ranges import Ranges
@@ -60,7 +61,7 @@ class ExportSource:
         self._module = _programs.tidied(program.graph_module, names)
         self._state = {**program.state_dict, **program.constants}
         self.graph = describe(self._module, program.graph_signature, self._state, self._dtype)
-        self._signature = _calls.Signature(program)
+        self._signature, self._labels = _calls.Signature(program), Labels(program)
         self._inputs = _calls.user_inputs(program, self._module.graph)
         self.inputs = [described for described in map(_calls.described, self._inputs) if described]
         self.examples = {
@@ -122,6 +123,9 @@ class ExportSource:
             return [self._run(real if n == smallest else fast, e) for n, e in examples.items()]
         except (RuntimeError, IndexError):  # The original ran: rounding has moved a shape or index.
             return []
+
+    def labelled(self, outputs: Any) -> Outputs:
+        return self._labels(outputs)
 
     def build(self, plan: Plan) -> Built:
         editor, old = self._edited(plan), self._program

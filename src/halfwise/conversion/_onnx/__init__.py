@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from halfwise._core import MOST_DRIFT, distance, first_line, type_name, warn
+from halfwise._core import MOST_DRIFT, Outputs, distance, first_line, type_name, warn
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._graph import Graph
 from halfwise.conversion._onnx import _feeds, _ops, _serde, _write
@@ -107,6 +107,10 @@ class OnnxSource:
             if not plan.half and not plan.stored:
                 raise ValueError(f"ONNX Runtime no longer runs the model: {fault}") from None
             return []  # The original ran, so rounding has changed a shape or an index.
+
+    def labelled(self, outputs: Any) -> Outputs:
+        names = [value.name for value in self._original.skeleton.graph.output]
+        return Outputs(names, outputs, functools.partial(_feeds.as_returned, names, outputs))
 
     @_uncollected()
     def build(self, plan: Plan) -> Built:

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from halfwise._core import map_tensors
 from halfwise.conversion import _examples
 from halfwise.conversion._examples import Example, Feed, Input
 
@@ -64,6 +65,18 @@ def renamed(feed: Feed, widened: onnx.ModelProto) -> Feed:
     """Return a feed for a model that `widen` has changed."""
     names = {value.name for value in widened.graph.input}
     return {name if name in names else _wide(name): value for name, value in feed.items()}
+
+
+def as_returned(names: list[str], outputs: list[Any]) -> Any:
+    """Return a model's only output, or all by name. They are tensors, as a module's would be."""
+
+    def tensor(array: Any) -> Any:
+        if array.dtype.kind not in "biufc":
+            return array.copy()
+        return torch.from_numpy(array.astype(np.float32 if array.dtype == "f2" else array.dtype))
+
+    results = map_tensors(tensor, outputs, np.ndarray)
+    return results[0] if len(results) == 1 else dict(zip(names, results, strict=True))
 
 
 def _wide(name: str) -> str:

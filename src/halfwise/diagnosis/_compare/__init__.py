@@ -70,4 +70,4 @@ def compare(
         work = Workload(materials)
         chosen = default_policies(model, work.device, work.trains) if given is None else given
         contest = Contest(work, settings_for(chosen), measure, show)
-        return contest.run(metric.lower() if isinstance(metric, str) else None, given is None)
+        return contest.run(measure.name, given is None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfwise._compat.torch_precision import true_float32
-from halfwise._core import Progress, checked_number, type_name, warn
+from halfwise._core import Progress, as_metric, checked_number, type_name, warn
 from halfwise.diagnosis._trial import trial
 from halfwise.diagnosis._tune._eight_bits import with_eight_bits
 from halfwise.diagnosis._tune._layout import Layout
@@ -24,6 +24,7 @@ def tune(
     *,
     policy: PolicyLike = "float16",
     tolerance: float = 1e-2,
+    metric: str | Callable[[Any, Any], Any] = "l2",
     loss: Callable[..., Tensor] | None = None,
     loss_fn: Callable[..., Tensor] | None = None,
     targets: Iterable[Any] | None = None,
@@ -40,10 +41,12 @@ def tune(
         policy: where to start. Its fields and rules are kept, and a module that it names as
             `"half"` stays half. With 8-bit `products`, the layers that cannot take them are
             named as `"half"`.
-        tolerance: the most relative L2 error that any output may have on any example.
+        tolerance: the most error, by the metric, that the model may have on any example.
+        metric: `"l2"` (the worst output's relative error), `"kl"` (mean KL divergence, for logits),
+            `"cosine"` (mean cosine distance), or a function of the result and the float32 result.
         loss: a function of the output, and of the example if it takes a second argument. With
-            one, each parameter's gradient is held to the tolerance too. The modules and tensors
-            that it uses are left untouched.
+            one, each parameter's gradient is held to the tolerance too, in relative L2: for `"kl"`
+            and `"cosine"`, to its square root. What the loss uses is left untouched.
         loss_fn: another name for `loss`.
         targets: one for each example, which `loss` gets as its second argument instead.
         headroom: how many times larger than on the examples a value may get without overflow.
@@ -62,7 +65,7 @@ def tune(
     given = as_policy(policy)
     checked_number("tolerance", tolerance, "finite and above 0", lambda x: 0 < x < math.inf)
     checked_number("headroom", headroom, "finite and at least 1", lambda x: 1 <= x < math.inf)
-    function = loss_fn if loss is None else loss
+    function, measure = loss_fn if loss is None else loss, as_metric(metric)
     has_none = False
     if given.products != "half" and (weight := next(model.parameters(), None)) is not None:
         warn_if_emulated(given.products, weight.device)  # The trials would swallow this warning.
@@ -70,7 +73,7 @@ def tune(
         if given.dtype == torch.float32:
             return given
         with Progress(progress) as show, true_float32():
-            runs = Runs(stand_ins, inputs, objective, show)
+            runs = Runs(stand_ins, inputs, objective, measure, tolerance, show)
             half = given.replace(products="half")
             layout = Layout(model, half, runs.traces.values(), stand_ins.prepared_parts)
             tuned, is_useful = Tuner(runs, layout, half, tolerance).run(headroom)

@@ -22,6 +22,8 @@ def with_eight_bits(
 ) -> tuple[Policy, bool]:
     """Return `half` with 8 bits where the tolerance allows, and whether it refused every layer."""
     work = _work_by_layer(runs, model, half)
+    root = 1 / runs.metric.power  # Errors here are in proportion to the rounding, as L2's are.
+    tolerance **= root
     paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
 
     def policy(kept: Collection[str]) -> Policy:
@@ -30,7 +32,7 @@ def with_eight_bits(
 
     @functools.cache
     def error(kept: frozenset[str], way: str) -> float:
-        return runs.error(policy(kept), [way])
+        return runs.error(policy(kept), [way]) ** root
 
     def is_within(kept: Collection[str], limit: float, ways: Collection[str] = WAYS) -> bool:
         return all(error(frozenset(kept), way) <= limit for way in ways)

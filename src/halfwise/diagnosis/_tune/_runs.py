@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from halfwise._core import (
-    arrays,
+    Metric,
+    Outputs,
     as_array,
+    check_metric,
     distance,
     first_line,
     least_passing,
@@ -44,7 +46,7 @@ _ODD_SCALE = 1.2345  # A power of two would not change any rounding.
 
 
 class _Result(NamedTuple):
-    outputs: list[Any]
+    outputs: Outputs
     gradients: list[Any]  # `None` where the true one is zero, and has no relative error
 
 
@@ -71,10 +73,12 @@ class Runs:
         stand_ins: StandIns,
         examples: list[Example],
         loss: Loss | None,
+        metric: Metric,
+        tolerance: float,
         show: Callable[[str], None],
     ) -> None:
         self._stand_ins, self._examples, self._loss, self._show = stand_ins, examples, loss, show
-        self.step, self.count = "running in float32", 0
+        self.metric, self.step, self.count = metric, "running in float32", 0
         self.last_failure: str | None = None
         self._needs_grad = loss is not None
         tensors = (*stand_ins.model.parameters(), *tensors_within(examples))
@@ -96,11 +100,12 @@ class Runs:
             self._needs_grad, self.count, self.traces["prepare"] = True, 0, OpRecorder(sizes=True)
             self._wanted = list(reference("prepare", 1.0))
         for number, (outputs, gradients) in enumerate(self._wanted):
-            check_reference(number, outputs, gradients, _are_finite(gradients))
+            check_reference(number, list(outputs.arrays), gradients, _are_finite(gradients))
+            check_metric(metric, outputs, tolerance)
         self.noise = 0.0  # between two float32 runs
         with contextlib.closing(reference("autocast", _ODD_SCALE)) as results:
             for wanted, again in zip(self._wanted, results, strict=True):
-                self.noise = max(self.noise, distance(again.outputs, wanted.outputs))
+                self.noise = max(self.noise, metric.error(again.outputs, wanted.outputs))
                 for place, gradient in enumerate(wanted.gradients):
                     if not gradient.any() or distance(again.gradients[place], gradient) > _NOISE:
                         wanted.gradients[place] = None
@@ -122,7 +127,7 @@ class Runs:
             try:
                 with contextlib.closing(results):
                     for got, wanted in zip(results, self._wanted, strict=True):
-                        worst = max(worst, _worst_error(got, wanted))
+                        worst = max(worst, _worst_error(self.metric, got, wanted))
                         if worst == math.inf and trace is None:
                             return worst
             except (MemoryError, torch.OutOfMemoryError):
@@ -189,7 +194,7 @@ class Runs:
                 trace.is_in_loss = False
             with FixedNoise(), entered(scope, dtype), watch:
                 output = model(*example) if isinstance(example, tuple) else model(**example)
-            outputs = arrays(output)
+            outputs = Outputs.of(output)._replace(as_returned=self._kept(output))
             if self._loss is None:
                 return _Result(outputs, [])
             if trace:
@@ -199,6 +204,11 @@ class Runs:
                 loss = self._loss(output, example, number)
             check_loss(loss, leaves)
             return _Result(outputs, _gradients(loss, list(dict.fromkeys(leaves)), scales))
+
+    def _kept(self, output: Any) -> Callable[[], Any]:
+        """Return what copies an output for the user's metric. It and the loss may write to one."""
+        kept = fresh((None if self.metric.name else output,), widen=True, detach=True)
+        return lambda: next(iter(fresh(kept, widen=False)))
 
 
 def _gradients(loss: Tensor, leaves: list[Tensor], scales: list[float]) -> list[Any]:
@@ -231,9 +241,9 @@ def _are_finite(gradients: list[Any]) -> bool:
     return all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-def _worst_error(got: _Result, wanted: _Result) -> float:
+def _worst_error(metric: Metric, got: _Result, wanted: _Result) -> float:
     if len(got.gradients) != len(wanted.gradients) or not _are_finite(got.gradients):
         return math.inf
     pairs = zip(got.gradients, wanted.gradients, strict=True)
     errors = [distance(one, other) for one, other in pairs if other is not None]
-    return max([distance(got.outputs, wanted.outputs), *errors])
+    return max([metric.error(got.outputs, wanted.outputs), *(e**metric.power for e in errors)])

@@ -34,6 +34,7 @@ class Tuner:
 
     def __init__(self, runs: Runs, layout: Layout, given: Policy, tolerance: float) -> None:
         self._runs, self._layout, self._given, self._tolerance = runs, layout, given, tolerance
+        self._power = runs.metric.power
         self._errors: dict[tuple[Policy, str, frozenset[str]], float] = {}
         self._fixed: list[Unit] = []  # the rules that prevent overflow, which always stay
 
@@ -81,7 +82,8 @@ class Tuner:
         if not layers:
             return units
         self._runs.step = "trying wide products"
-        target = max(MARGIN * self._tolerance, self._error(self._finished(units), WAYS))
+        aim = MARGIN**self._power * self._tolerance
+        target = max(aim, self._error(self._finished(units), WAYS))
 
         def with_float32(kept: list[Unit]) -> list[Unit]:
             wide = {*layers} - {*kept}
@@ -113,9 +115,9 @@ class Tuner:
         floor = self._error(base, ways, layout.free)
         if floor > tolerance:
             raise self._unmet_in_float32(floor, ways)
-        target = max(MARGIN * tolerance, floor)
+        target = max(MARGIN**self._power * tolerance, floor)
         groups = self._blame(ways, target)
-        groups.sort(key=lambda group: -(group.error**2) / layout.own_cost(group.parts))
+        groups.sort(key=lambda group: -self._variance(group.error) / layout.own_cost(group.parts))
         ranked = [path for group in groups for path in group.parts]
 
         def passes(paths: list[str]) -> bool:
@@ -133,7 +135,8 @@ class Tuner:
                 raise unmet(tolerance, error, groups, _name, "No rule reaches the cause. Raise")
             paths, extra = [*paths, *more], 4 * extra
             units = [*self._fixed, *layout.all_units(paths)]
-        if not layout.keeps_a_product(units) and tolerance < torch.finfo(base.dtype).eps / 2:
+        one_rounding = (torch.finfo(base.dtype).eps / 2) ** self._power
+        if not layout.keeps_a_product(units) and tolerance < one_rounding:
             raise self._below_one_rounding(groups, ways)
         return units
 
@@ -147,9 +150,14 @@ class Tuner:
 
         def worth_splitting(groups: list[Group]) -> list[Group]:
             uneven = [group for group in groups if group.even_splits < 2]
-            return uneven if math.hypot(*(group.error for group in uneven)) > 0.7 * target else []
+            together = sum(self._variance(group.error) for group in uneven)
+            return uneven if together > 0.49 * self._variance(target) else []
 
         return blame([paths], error_alone, worth_splitting, _MOST_SPLITS, role, target)
+
+    def _variance(self, error: float) -> float:
+        """Return an error in the form in which those of separate roundings add up."""
+        return min(error, 1e150) ** (2 / self._power)
 
     def _rules_for(self, paths: list[str], ways: Sequence[str], target: float) -> list[Unit]:
         """Return rules for these modules, with rules for their ops where those cost less."""
