@@ -21,6 +21,7 @@ FSDP = "torch.distributed.fsdp._fully_shard"
 HOMES = {
     "torch._dynamo.eval_frame": "_orig_mod compile_wrapper",
     "torch._dynamo.variables.builder": "safe_grad",
+    "torch._dynamo.variables.tensor": "as_tensor",
     "torch._dynamo.symbolic_convert": "symbolic_torch_function_state",
     "torch._dynamo.convert_frame": "output_codes",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint wrap_activation_checkpoint",

@@ -122,6 +122,21 @@ def test_like_blocks_share_a_graph(strict):
     assert counter.frame_count == 2
 
 
+def test_a_float_that_varies_survives_a_graph_break():
+    def function(x, temperature):
+        scale, rows = 1 / temperature, x.view(2, 2)
+        torch._dynamo.graph_break()
+        return rows * scale
+
+    run = hw.autocast()(compiled(function, fullgraph=False))
+    assert [run(torch.ones(4), t)[0, 0].item() for t in (1.0, 2.0, 4.0)] == [1, 0.5, 0.25]
+
+
+def test_unflatten_stays_in_the_graph():
+    run = compiled(hw.prepare(nn.Unflatten(0, (2, 2))))
+    assert run(torch.arange(4.0)).tolist() == [[0, 1], [2, 3]]
+
+
 def test_unlike_models_do_not_use_up_each_others_graphs():
     models = [hw.prepare(nn.Sequential(nn.Linear(4, width))) for width in (2, 3)]
     with torch._dynamo.config.patch(recompile_limit=1):

@@ -1,7 +1,7 @@
 """All that halfwise reads or changes inside Dynamo. It is imported when a policy is first compiled.
 
-PyTorch has no supported way to do these. Two functions are wrapped, each until the compilation that
-needed it ends, and one guard is dropped: see `reroute_unseen_ops`, `hide_wide_gradients` and
+PyTorch has no supported way to do these. Three functions are wrapped, each until the compilation
+that needed it ends, and one guard is dropped: see `reroute_unseen_ops`, `hide_wide_gradients` and
 `forget_identity`.
 """
 
@@ -19,7 +19,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import builder
+from torch._dynamo.variables import SymNodeVariable, builder
 from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
 from torch._subclasses import meta_utils
@@ -93,7 +93,21 @@ def reroute_unseen_ops(route: Route) -> bool:
     `torch.index_put_`, `x[i] = y`. `route(op, modes)` may return `(run, key)`, to have
     `run(key, kwargs, *args)` recorded instead. Return whether this was not yet in force.
     """
+    _wrap(SymNodeVariable, "as_tensor", _without_modes)
     return _wrap(OutputGraph, "create_proxy", functools.partial(_record, route))
+
+
+def _without_modes(as_tensor: Any, number: Any, tracer: Any, *args: Any) -> Any:
+    """Dynamo makes a tensor of each float that a graph returns, when it can no longer trace a mode.
+
+    In PyTorch 2.13, under any mode, the graph then returns `None`.
+    """
+    state = tracer.symbolic_torch_function_state
+    was, state.torch_function_mode_enabled = state.torch_function_mode_enabled, False
+    try:
+        return as_tensor(number, tracer, *args)
+    finally:
+        state.torch_function_mode_enabled = was
 
 
 def _record(route: Route, record: Any, output: Any, kind: str, *call: Any, **options: Any) -> Any:

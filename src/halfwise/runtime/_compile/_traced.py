@@ -33,6 +33,8 @@ def traced_op(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     treatment = _decide(func)
     if treatment == "plain":
         return func(*args, **kwargs)
+    if treatment == "unflatten":  # Dynamo cannot trace the method's own Python.
+        return torch.unflatten(*args, **kwargs)
     if treatment == "cast":
         result = func(*args, **kwargs)
         if names_float32(func, args, kwargs):
@@ -77,6 +79,8 @@ def _treatment(func: Callable[..., Any]) -> str:
         return "break"  # Its backward would be traced under torch's autocast.
     if torch_dynamo.is_higher_order(func):
         return _HIGHER_ORDER.get(func.__name__, "break")
+    if func is torch.Tensor.unflatten:
+        return "unflatten"
     if op.name in ("full", "full_like", "new_full", "rand"):
         return "always"
     if op.kind is not Kind.UNTOUCHED:
