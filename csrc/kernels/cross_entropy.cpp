@@ -37,11 +37,13 @@ class Rows {
     });
   }
 
-  void backward(const RowStats* stats, const float* grads, T* out, int threads) const {
+  template <class Out>
+  void backward(const RowStats* stats, const float* grads, Out* out, int64_t stride,
+                int threads) const {
     for_each_range(threads, [&](int64_t begin, int64_t end) {
-      if (classes_ < kShortRow) return backward_tile(begin, end, stats, grads, out);
+      if (classes_ < kShortRow) return backward_tile(begin, end, stats, grads, out, stride);
       for (int64_t row = begin; row < end; ++row) {
-        backward_row(row, stats[row], grads[row], out + row * classes_);
+        backward_row(row, stats[row], grads[row], out + row * stride);
       }
     });
   }
@@ -148,10 +150,11 @@ class Rows {
     out = loss(t, shifted, own, others, spread);
   }
 
-  [[gnu::flatten]] void backward_row(int64_t row, RowStats stats, float grad, T* out) const {
+  template <class Out>
+  [[gnu::flatten]] void backward_row(int64_t row, RowStats stats, float grad, Out* out) const {
     const int64_t t = target(row);
     if (t < 0) {
-      __builtin_memset(out, 0, classes_ * sizeof(T));
+      __builtin_memset(out, 0, classes_ * sizeof(Out));
       return;
     }
     const T* x = logits(row);
@@ -211,8 +214,9 @@ class Rows {
     }
   }
 
+  template <class Out>
   void backward_tile(int64_t begin, int64_t end, const RowStats* stats, const float* grads,
-                     T* out) const {
+                     Out* out, int64_t stride) const {
     float tile[kTile];
     const int64_t count = (end - begin) * classes_;
     load_tile(begin, end, tile);
@@ -232,7 +236,10 @@ class Rows {
       for (int64_t j = 0; j < classes_; ++j) e[j] = e[j] * s.scale - weight(j) * s.offset;
       e[t] = s.at_target;
     }
-    convert(tile, out + begin * classes_, count);
+    if (stride == classes_) return convert(tile, out + begin * classes_, count);
+    for (int64_t row = begin; row < end; ++row) {
+      convert(tile + (row - begin) * classes_, out + row * stride, classes_);
+    }
   }
 
   const CrossEntropy problem_;
@@ -251,11 +258,16 @@ void cross_entropy_forward(const CrossEntropy& problem, RowStats* stats, float* 
 }
 
 void cross_entropy_backward(const CrossEntropy& problem, const RowStats* stats,
-                            const float* grad_losses, void* out, int threads) {
+                            const float* grad_losses, Type out_type, void* out, int64_t out_stride,
+                            int threads) {
   check_targets(problem);
-  with_type(problem.type, [&](auto zero) {
+  with_type(out_type, [&](auto zero) {
     using T = decltype(zero);
-    Rows<T>(problem).backward(stats, grad_losses, static_cast<T*>(out), threads);
+    if (problem.type == Type::kFloat32) {
+      Rows<float>(problem).backward(stats, grad_losses, static_cast<T*>(out), out_stride, threads);
+    } else {
+      Rows<T>(problem).backward(stats, grad_losses, static_cast<T*>(out), out_stride, threads);
+    }
   });
 }
 

@@ -22,7 +22,9 @@ struct RowStats {
 
 HALFWISE_KERNEL(cross_entropy_forward, const CrossEntropy& problem, RowStats* stats, float* losses,
                 int threads);
+// Only float32 logits may have a gradient of another type.
 HALFWISE_KERNEL(cross_entropy_backward, const CrossEntropy& problem, const RowStats* stats,
-                const float* grad_losses, void* out, int threads);
+                const float* grad_losses, Type out_type, void* out, int64_t out_stride,
+                int threads);
 
 }  // namespace halfwise

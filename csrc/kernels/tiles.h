@@ -7,6 +7,7 @@
 #include "kernels/work.h"
 #include "simd/math.h"
 #include "simd/memory.h"
+#include "simd/shuffle.h"
 
 namespace halfwise::HALFWISE_TARGET {
 
@@ -71,18 +72,24 @@ void to_words(const T* from, int64_t count, float* to) {
 // Fills `to` from a matrix whose rows are its columns.
 template <bool kPairs, class T>
 void pack_columns(const T* from, int64_t stride, int64_t depth, int64_t columns, Right to) {
-  constexpr int64_t kRun = 64;
-  for (int64_t first = 0; first < columns; first += kPanel) {
+  constexpr int64_t kRun = kLanes * (1 + kPairs);
+  for (int64_t j = 0; j < divide_up(columns, kPanel) * kPanel; j += kLanes) {
     for (int64_t k = 0; k < depth; k += kRun) {
       const int64_t count = min(kRun, depth - k);
-      float* const corner = to.at(words_for<kPairs>(k), first);
-      for (int64_t j = 0; j < kPanel; ++j) {
-        float run[kRun];
-        const bool is_spare = first + j >= columns;
-        if (!is_spare) to_words<kPairs>(from + (first + j) * stride + k, count, run);
-        for (int64_t i = 0; i < words_for<kPairs>(count); ++i) {
-          corner[i * kPanel + j] = is_spare ? 0.f : run[i];
+      Words lines[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        float run[kLanes] = {};
+        if (j + i < columns) {
+          const T* const line = from + (j + i) * stride + k;
+          prefetch(line, Place<1>{0}, kLanes * stride);
+          count == kRun ? to_words<kPairs>(line, kRun, run) : to_words<kPairs>(line, count, run);
         }
+        lines[i] = Words(load(run));
+      }
+      transpose_lines(lines);
+      for (int64_t i = 0; i < words_for<kPairs>(count); ++i) {
+        store(to.at(words_for<kPairs>(k) + i, j), Floats(lines[i]));
       }
     }
   }

@@ -1,9 +1,7 @@
 // Transposes a batch of 16-bit matrices, which turns images to or from channels-last.
-#include <utility>
-
 #include "kernels/transpose.h"
 #include "kernels/work.h"
-#include "simd/target.h"
+#include "simd/shuffle.h"
 
 namespace halfwise::HALFWISE_TARGET {
 namespace {
@@ -15,35 +13,13 @@ constexpr int64_t kBlock = 64;
 using Narrow = uint16_t __attribute__((vector_size(16)));
 using Wide = uint16_t __attribute__((vector_size(kLanes == 16 ? 64 : 16)));
 
-// Interleaves the halves of `a` and `b` that start at kFirst.
-template <int kFirst, class Line, int... kLane>
-Line interleave(Line a, Line b, std::integer_sequence<int, kLane...>) {
-  constexpr int kSide = sizeof...(kLane);
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kSide)...);
-#else
-  return __builtin_shuffle(a, b, Line{(kFirst + kLane / 2 + kLane % 2 * kSide)...});
-#endif
-}
-
-// As many perfect shuffles as a line's index has bits transpose a square.
 template <class Line>
 void transpose_square(const uint16_t* from, int64_t from_stride, uint16_t* to, int64_t to_stride) {
-  constexpr int kSide = sizeof(Line) / 2, kHalf = kSide / 2;
-  constexpr auto kLanesOfLine = std::make_integer_sequence<int, kSide>{};
-  Line lines[kSide], next[kSide];
+  constexpr int kSide = sizeof(Line) / 2;
+  Line lines[kSide];
 #pragma GCC unroll 32
   for (int i = 0; i < kSide; ++i) __builtin_memcpy(&lines[i], from + i * from_stride, sizeof(Line));
-#pragma GCC unroll 5
-  for (int bit = 1; bit < kSide; bit *= 2) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kHalf; ++i) {
-      next[2 * i] = interleave<0>(lines[i], lines[i + kHalf], kLanesOfLine);
-      next[2 * i + 1] = interleave<kHalf>(lines[i], lines[i + kHalf], kLanesOfLine);
-    }
-#pragma GCC unroll 32
-    for (int i = 0; i < kSide; ++i) lines[i] = next[i];
-  }
+  transpose_lines(lines);
 #pragma GCC unroll 32
   for (int i = 0; i < kSide; ++i) __builtin_memcpy(to + i * to_stride, &lines[i], sizeof(Line));
 }

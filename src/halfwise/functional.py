@@ -1,6 +1,6 @@
 """Ops that are safe in half precision, with or without a policy.
 
-Each takes `accumulate=`: `"float32"` (half tensors sum in float32, and float32 ones give stock
+Most take `accumulate=`: `"float32"` (half tensors sum in float32, and float32 ones give stock
 PyTorch's bits), `"float64"` (float32 tensors sum in float64 too) or `"native"` (stock kernels, with
 one warning). The default is the policy in force, then `HALFWISE_ACCUMULATE`, then `"float32"`.
 """
@@ -18,6 +18,8 @@ from halfwise._compat.torch_compile import at_trace_time, never_a_frame
 from halfwise.ops import (
     as_index,
     beyond_length,
+    linear_cross_entropy as fused_cross_entropy,
+    linear_log_probs as fused_log_probs,
     take_along,
     tempered_log_softmax,
     tempered_softmax,
@@ -39,6 +41,8 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "log_softmax",
     "norm",
     "rms_norm",
@@ -106,6 +110,92 @@ def cross_entropy(
     """`torch.nn.functional.cross_entropy`. Half logits are not copied, and give a float32 loss."""
     options = weight, size_average, ignore_index, reduce, reduction, label_smoothing
     return _call(accumulate, F.cross_entropy, input, target, *options, rule="float32")
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Return the cross-entropy of a linear layer's logits, without holding them or rounding them.
+
+    The products have half operands under a policy, or if `input` or `linear_weight` is half. The
+    loss is then float32. The other arguments are those of `torch.nn.functional.cross_entropy`.
+
+    Args:
+        input: of shape `(..., features)`.
+        linear_weight: of shape `(classes, features)`.
+        target: class indices, of shape `(...)`. A row whose target is ignored costs nothing.
+        ignore_index: -100 if it is `None`.
+        softcap: if given, the logits are `softcap * tanh(logits / softcap)`.
+
+    Example:
+        >>> linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, tokens[:, 1:])
+    """
+    options = _head_options(input, linear_weight, linear_bias, 1.0, softcap)
+    options.update(weight=weight, reduction=reduction, ignore_index=ignore_index)
+    tensors = input, linear_weight, target
+    return _call(None, fused_cross_entropy, *tensors, label_smoothing=label_smoothing, **options)
+
+
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    index: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: bool = False,
+) -> Any:
+    """Return the log-probability that a linear layer's logits give each of `index`.
+
+    Types and memory are as for `linear_cross_entropy`. Backward computes the logits again.
+
+    Args:
+        index: one class for each row of `input`.
+        temperature: divides the logits, after any `softcap`.
+        entropy: if true, the result is a pair, whose second tensor has each row's entropy.
+
+    Example:
+        >>> log_probs, entropy = linear_log_probs(hidden, head.weight, tokens, entropy=True)
+    """
+    options = _head_options(input, linear_weight, linear_bias, temperature, softcap)
+    index = as_index(index, input.device).long()
+    if linear_weight.dim() != 2 or index.shape != input.shape[:-1]:
+        raise ValueError(
+            f"An input of shape {tuple(input.shape)} needs a weight with two dimensions and an "
+            f"index of shape {tuple(input.shape[:-1])}, not {tuple(linear_weight.shape)} and "
+            f"{tuple(index.shape)}."
+        )
+    return _call(None, fused_log_probs, input, linear_weight, index, entropy=entropy, **options)
+
+
+def _head_options(
+    input: Tensor, weight: Tensor, bias: Tensor | None, temperature: float, softcap: float | None
+) -> dict[str, Any]:
+    for name, value in ("temperature", temperature), ("softcap", 1 if softcap is None else softcap):
+        if isinstance(value, Tensor) or not 0 < value < math.inf:
+            raise ValueError(f"{name} must be a finite number above zero, not {value!r}.")
+    if weight.dim() < 2 or input.shape[-1:] != weight.shape[-1:]:
+        raise ValueError(
+            f"linear_weight must have the shape (classes, features), for an input of shape "
+            f"(..., features). They have {tuple(weight.shape)} and {tuple(input.shape)}."
+        )
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        raise ValueError(
+            f"linear_bias must have shape {tuple(weight.shape[:-1])}, not {tuple(bias.shape)}."
+        )
+    if softcap is None:
+        return {"linear_bias": bias, "scale": 1 / temperature}
+    return {"linear_bias": bias, "scale": 1 / softcap, "cap": softcap / temperature}
 
 
 def softmax(

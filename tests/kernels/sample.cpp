@@ -74,7 +74,8 @@ void cross_entropy(const Kernels& kernels, Type type, int64_t classes) {
                              target.data(), nullptr,       0,     0};
   RowStats stats[kRows];
   kernels.cross_entropy_forward(problem, stats, losses.floats(), kThreads);
-  kernels.cross_entropy_backward(problem, stats, grads.floats(), out.data(), kThreads);
+  kernels.cross_entropy_backward(problem, stats, grads.floats(), problem.type, out.data(),
+                                 problem.classes, kThreads);
   losses.print("cross_entropy");
   out.print("cross_entropy");
 }

@@ -40,6 +40,16 @@ CASES = {
         lambda: [half(3, 320, 260), half(270, 260), half(270)],
         "sum_squares balance quantise multiply",
     ),
+    "output layer and loss": (
+        lambda x, w: hw.functional.linear_cross_entropy(x, w, CLASSES, softcap=3.0),
+        lambda: [half(4, 8), half(9, 8)],
+        "linear_loss",
+    ),
+    "log-probabilities": (
+        lambda x, w: sum(hw.functional.linear_log_probs(x, w, CLASSES.abs() % 9, entropy=True)),
+        lambda: [half(4, 8), half(9, 8)],
+        "linear_loss",
+    ),
     "cross-entropy": (
         lambda x: F.cross_entropy(x.t(), CLASSES, label_smoothing=0.1),
         lambda: [half(9, 4)],

@@ -151,3 +151,13 @@ def call_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def with_autograd() -> Any:
+    """Return a block in which ops are recorded again, inside `__torch_dispatch__`."""
+    keys = private("torch._C.DispatchKey")
+    excluded = private("torch._C._dispatch_tls_local_exclude_set")()
+    for name in "AutogradFunctionality", "AutogradOther", "ADInplaceOrView":
+        excluded = excluded.remove(getattr(keys, name))
+    included = private("torch._C._dispatch_tls_local_include_set")()
+    return private("torch._C._ForceDispatchKeyGuard")(included, excluded)

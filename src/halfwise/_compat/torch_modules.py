@@ -39,6 +39,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that are given the module's result, with those that all modules have."""
+    shared = private("torch.nn.modules.module._global_forward_hooks", {})
+    return [*module._forward_hooks.values(), *shared.values()]
+
+
 def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
     """Return what calling the module runs: its hooks and its `forward`."""
     return types.MethodType(type(module)._call_impl, module)

@@ -83,6 +83,11 @@ def likely_size(tensor: Tensor) -> int:
     return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None) or 0
 
 
+def without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return an instance of a subclass that has `__torch_dispatch__`, and holds no values."""
+    return private("torch.Tensor._make_wrapper_subclass")(kind, shape, dtype=dtype, device=device)
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Tell whether this is autograd's stand-in for zeros, which has no memory."""
     return tensor._is_zerotensor()

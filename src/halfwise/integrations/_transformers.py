@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from transformers import Trainer
 
+from halfwise._compat import torch_modules
 from halfwise.integrations._accelerate import Adapter
 from halfwise.integrations._accelerate_settings import NO_DEEPSPEED
 from halfwise.integrations._trainer_models import adopt_models
 from halfwise.integrations._trl import adapt_references, check_references
 from halfwise.policy import Policy, PolicyLike, as_policy
-from halfwise.runtime import autocast
+from halfwise.runtime import autocast, dropping_logits
 from halfwise.training import LossScale
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
@@ -48,6 +50,7 @@ def prepare_trainer(
     trainer._load_scaler = _ignore_scaler
     adapt_references(trainer, adapter)
     trainer.autocast_smart_context_manager = functools.partial(_context, trainer, policy)
+    trainer.prediction_step = functools.partial(_prediction_step, trainer, trainer.prediction_step)
     trainer.create_accelerator_and_postprocess = functools.partial(
         _renew, trainer, policy, loss_scale
     )
@@ -71,20 +74,55 @@ def _renew(trainer: Any, policy: Policy, loss_scale: object) -> None:
     _adapt(trainer, policy, loss_scale)
 
 
-def _context(
-    trainer: Any, policy: Policy, cache_enabled: bool | None = True
-) -> contextlib.AbstractContextManager[Any]:
-    """Return the block that the loss is computed in.
+@contextlib.contextmanager
+def _context(trainer: Any, policy: Policy, cache_enabled: bool | None = True) -> Iterator[None]:
+    """The block that the loss is computed in.
 
-    Outside one, the model returns float32, which metrics and custom losses are written for. Inside,
-    it is spared a float32 copy of logits that nothing will read.
+    Outside a policy's block, the model returns float32, which metrics and custom losses are written
+    for. Inside, it is spared a float32 copy of logits that nothing will read.
     """
-    is_own_loss = (
+    with contextlib.ExitStack() as stack:
+        if trainer.model.training:
+            drops = _reads_only_loss(trainer, "training_step")
+            stack.enter_context(dropping_logits(trainer.model, drops))
+            if _has_stock_loss(trainer):
+                stack.enter_context(autocast(policy))
+        yield
+
+
+def _prediction_step(
+    trainer: Any,
+    step: Any,
+    model: Any,
+    inputs: Any,
+    prediction_loss_only: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    drops = bool(prediction_loss_only) and _reads_only_loss(trainer, "prediction_step")
+    with dropping_logits(trainer.model, drops):
+        return step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+
+def _has_stock_loss(trainer: Any) -> bool:
+    return (
         getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss
         and trainer.compute_loss_func is None
         and trainer.label_smoother is None
     )
-    return autocast(policy) if is_own_loss and trainer.model.training else contextlib.nullcontext()
+
+
+def _reads_only_loss(trainer: Any, step: str) -> bool:
+    """Tell whether nothing but the Trainer's own code, and FSDP's, is given the model's result."""
+    homes = (
+        getattr(h, "__module__", None) or "" for h in torch_modules.forward_hooks(trainer.model)
+    )
+    is_hooked = not all(home.startswith("torch.distributed") for home in homes)
+    method = getattr(trainer, step)
+    if isinstance(method, functools.partial) and method.func is _prediction_step:
+        method = method.args[1]
+    is_stock = getattr(method, "__func__", None) is getattr(Trainer, step)
+    return is_stock and _has_stock_loss(trainer) and not is_hooked
 
 
 def _check(trainer: Any) -> None:

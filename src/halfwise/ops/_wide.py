@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise._compat import torch_dispatch, torch_distributed, torch_kernels, torch_tensors
+from halfwise.ops._floats import HALVES
 from halfwise.ops._op import Floats, Op, provides
 from halfwise.ops._products import cpu_multiplies, linear
 from halfwise.policy import Args, Kwargs, Trait
@@ -41,6 +42,15 @@ def features(op: Op, args: Args, kwargs: Kwargs, floats: Floats) -> int:
         sizes = floats[-1].shape if floats[-1].ndim > 1 and not floats[-1].is_nested else (1,)
         return max(sizes) if op.name in ("einsum", "tensordot", "inner") else sizes[-1]
     return weight.shape["transpose" in op.name] if weight.ndim > 1 else 1
+
+
+def wide_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `F.linear` in float32 or float64, by the fastest way. The factors have one type."""
+    result = _linear(input, weight, bias) if input.dtype in HALVES else NotImplemented
+    if result is not NotImplemented:
+        return result
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    return F.linear(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
 @provides("wide_product", F.linear)

@@ -8,7 +8,7 @@ from halfwise._core import suggest
 
 RULES = ("half", "wide", "float32", "follow")
 MODULE_RULES = ("half", "wide", "float32")
-OUTPUTS = ("auto", "float32", "half")
+OUTPUTS = ("auto", "float32", "half", "loss")
 EIGHT_BITS = {"int8": torch.int8, "float8": torch.float8_e4m3fn}
 PRODUCTS = ("half", *EIGHT_BITS)
 WEIGHTS = ("float32", "master", "stochastic")

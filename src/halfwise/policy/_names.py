@@ -42,6 +42,7 @@ _ALIASES = {
 }
 # Ops whose functions have private names.
 _UNLISTED = """
+    linear_cross_entropy linear_log_probs
     getitem setitem weight_norm sparse_mm sparse_addmm sparse_sampled_addmm sparse_sum
     sparse_softmax sparse_log_softmax masked_softmax softmax_backward_data
     log_softmax_backward_data chunk_cat unsafe_masked_index unsafe_masked_index_put_accumulate

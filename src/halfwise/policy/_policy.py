@@ -36,6 +36,8 @@ class Policy:
             float types.
         outputs: which of a prepared model's output layers are wide: `"auto"` for those of up to
             4,096 features, unless the policy is strict; `"float32"` for all; `"half"` for none.
+            `"loss"` is as `"float32"`, but a language model that is given labels returns its loss
+            and no logits, and never holds them.
         products: `"half"`; `"int8"` or `"float8"` for 8-bit operands in large linear layers,
             apart from output layers and those that `modules` or `ops` give a rule.
 

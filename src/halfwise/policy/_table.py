@@ -128,7 +128,8 @@ _LINES = [
         apply map map2 backward quantized_* dequantize fbgemm_* scaled_mm scaled_grouped_mm
         batch_norm_*
     """),
-    ("follow", Kind.COMPOSITE, "multi_head_attention_forward linear_cross_entropy"),
+    ("follow", Kind.COMPOSITE, "multi_head_attention_forward"),
+    ("follow", Kind.COMPOSITE, "linear_cross_entropy linear_log_probs"),
     ("half", Kind.PRODUCT, """
         linear bilinear matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot inner
         chain_matmul linalg_multi_dot conv[123]d conv_transpose[123]d convolution conv_tbc

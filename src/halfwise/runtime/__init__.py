@@ -1,7 +1,7 @@
 """Applies a policy to running code."""
 
 from halfwise.runtime._adapters import ADAPTERS, Adapter
-from halfwise.runtime._attach import NARROWED, attach, detach, detached
+from halfwise.runtime._attach import NARROWED, attach, detach, detached, dropping_logits
 from halfwise.runtime._autocast import autocast
 from halfwise.runtime._cast import Cast
 from halfwise.runtime._compiler import compiler
@@ -26,12 +26,10 @@ from halfwise.runtime._readers import Readers, is_refined, refine_backward
 from halfwise.runtime._scope import Rules, Scope
 
 __all__ = [
-    "ADAPTERS", "NARROWED",
-    "Adapter", "Cast", "Ending", "Forward", "Handle", "HookedCall", "ModelRules",
-    "Readers", "Rules", "Scope", "adapter_weights", "attach", "autocast", "compiler",
-    "current_scope", "detach", "detached", "drop_kept_copy", "entered",
-    "float32_sums_in_backward", "forward_of", "in_current_scope", "is_refined", "keep",
-    "kept_copy", "output_paths", "outside_policy", "refine_backward",
-    "running", "running_backward", "running_op", "stand_ins", "too_large", "unscale_for_hooks",
-    "watching_ops", "zeros_at_padding",
+    "ADAPTERS", "NARROWED", "Adapter", "Cast", "Ending", "Forward", "Handle", "HookedCall",
+    "ModelRules", "Readers", "Rules", "Scope", "adapter_weights", "attach", "autocast", "compiler",
+    "current_scope", "detach", "detached", "drop_kept_copy", "dropping_logits", "entered",
+    "float32_sums_in_backward", "forward_of", "in_current_scope", "is_refined", "keep", "kept_copy",
+    "output_paths", "outside_policy", "refine_backward", "running", "running_backward",
+    "running_op", "stand_ins", "too_large", "unscale_for_hooks", "watching_ops", "zeros_at_padding",
 ]  # fmt: skip

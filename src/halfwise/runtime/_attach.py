@@ -42,7 +42,7 @@ def attach(
         for complaint in unmatched(policy, (p for ps in paths.values() for p in ps)):
             warn(complaint)
     # A strict program may rely on the type of the results, so only it can ask for wide ones.
-    is_wide = policy.outputs == "float32" or (policy.outputs == "auto" and not policy.strict)
+    is_wide = policy.outputs != "half" and not (policy.outputs == "auto" and policy.strict)
     last = output_layers(model) if is_wide and policy.dtype != torch.float32 else set()
     last_paths = {output_path(path) for module in last for path in paths.get(module, ())}
     kept_half = output_paths(model) if policy.products != "half" and not is_wide else ()
@@ -97,6 +97,19 @@ def detached(model: nn.Module) -> Iterator[None]:
         for module, own in found.items():
             vars(module).update(own)
             adapt(module)
+
+
+@contextlib.contextmanager
+def dropping_logits(model: nn.Module, drops: bool) -> Iterator[None]:
+    """Say whether a prepared language model returns its loss alone, for as long as this lasts."""
+    every = {s.rules: s.rules.drops_logits for s in stand_ins(model).values()}
+    try:
+        for rules in every:
+            rules.drops_logits = drops
+        yield
+    finally:
+        for rules, before in every.items():
+            rules.drops_logits = before
 
 
 def _modules(model: nn.Module, spares_parts: bool) -> Iterator[tuple[str, nn.Module]]:

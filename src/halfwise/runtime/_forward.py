@@ -22,7 +22,7 @@ from halfwise._compat.torch_compile import never_a_frame, not_a_frame
 from halfwise._core import is_capturing, map_tensors, tensors_in
 from halfwise.ops import HALVES, converted
 from halfwise.policy import Args, Policy
-from halfwise.runtime import _peft
+from halfwise.runtime import _loss_only, _peft
 from halfwise.runtime._adapters import fused_forward
 from halfwise.runtime._compiler import compiler, expect_compilation, expect_half_weights
 from halfwise.runtime._flags import half_types
@@ -70,6 +70,7 @@ class ModelRules(Rules):
         # Unless something reads a scope's path, modules with one rule have equal scopes.
         self.wants_paths = policy.strict
         self.tree: torch_modules.ModuleTree | None = None  # as `adopt_adapters` last saw it
+        self.drops_logits = policy.outputs == "loss"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelRules, (self.policy,), {"watcher": self.watcher}
@@ -159,7 +160,7 @@ class Forward:
         self._is_float16 = rules.policy.dtype is torch.float16
         # What a call needs if it leaves the scope as it is. Without it, the call goes the long way.
         self._bare: Callable[[], Any] | None = (
-            None if self.custom or self.attribute != "forward" else self.handle.owner
+            None if self.custom or self.attribute != "forward" or not path else self.handle.owner
         )
         real = self.custom or self.fused or getattr(type(module), self.attribute)
         for name in ("__name__", "__qualname__", "__code__", "__globals__"):
@@ -239,7 +240,13 @@ class Forward:
 
     @never_a_frame
     def _callable(self) -> Callable[..., Any]:
+        is_root = not self.path and self.attribute == "forward"
+        if is_root and self.rules.drops_logits and _frame_callback() is None:
+            return self._without_logits
         return self.__wrapped__
+
+    def _without_logits(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _loss_only.run(current_mode(), self.module, self.__wrapped__, args, kwargs)
 
     @never_a_frame
     def _enter(self, args: Args) -> tuple[Callable[..., Any], entered, bool, Ending | None]:
@@ -257,7 +264,7 @@ class Forward:
         if outer is not None or not torch_autograd.is_in_backward():
             self._was_in_island = is_in_island(outer)
         block = entered(self.scope, rules.policy.dtype, self._was_in_island)
-        return self.__wrapped__, block, enter_model(rules, outer), ending
+        return self._callable(), block, enter_model(rules, outer), ending
 
     @never_a_frame
     def _begin_pass(self) -> None:

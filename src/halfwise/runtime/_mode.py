@@ -27,6 +27,7 @@ from halfwise.runtime._encoders import PaddedCall
 from halfwise.runtime._flags import Flags, current_flags, flags_for, restore_flags
 from halfwise.runtime._float32_products import Casts
 from halfwise.runtime._gradient_hooks import running_backward
+from halfwise.runtime._loss_only import Guarded, Pass
 from halfwise.runtime._replay import Replays
 from halfwise.runtime._results import Results
 from halfwise.runtime._scope import Scope
@@ -50,6 +51,7 @@ class Mode(TorchFunctionMode):
         self.last_input = self.copies.last_input
         self.results = Results()
         self.casts = Casts()
+        self.loss_only: Pass | None = None
         self.padded_calls: list[PaddedCall] = []
         self.shared = self.copies.shared
         self.narrow: Callable[..., Tensor | None] = self.copies.read
@@ -80,7 +82,10 @@ class Mode(TorchFunctionMode):
 
     @never_a_frame
     def set_scope(self, scope: Scope) -> None:
-        self.scope, self.table = scope, table_for(scope)
+        self.scope = scope
+        self.table: Any = table_for(scope)
+        if self.loss_only and self.loss_only.families:
+            self.table = Guarded(self.table)
         self.read_once = self.copies.unread.get(scope.rules, _NONE)
         self.notes_results = scope.owner is None and scope.rules.refines
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise._compat import torch_dispatch
@@ -18,6 +19,7 @@ from halfwise.ops import (
     describe,
     finite_mask,
     float_tensors,
+    follows_defaults,
     half_type,
     handler_for,
     map_call,
@@ -29,6 +31,7 @@ from halfwise.runtime._copies import GIVE_ADDRESS, may_write_unseen
 from halfwise.runtime._encoders import IS_NESTED, answer_is_nested
 from halfwise.runtime._float32_products import Watching, cast_handler
 from halfwise.runtime._gradient_hooks import unscale_for_hooks
+from halfwise.runtime._loss_only import deferring
 from halfwise.runtime._results import expect_backward
 from halfwise.runtime._scope import OUTPUT_LAYER, OUTPUT_RULES, Scope
 
@@ -39,7 +42,7 @@ _QUERIES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
 }
 # The most features of an output layer that is wide. A larger one's result takes much memory.
-_WIDE_UP_TO = {"auto": 4096, "float32": math.inf, "half": 0}
+_WIDE_UP_TO = {"auto": 4096, "float32": math.inf, "loss": math.inf, "half": 0}
 # Stands for a function that returns no tensor, so that the mode has nothing at all to do.
 QUERY: Any = object()
 
@@ -67,10 +70,17 @@ class Table(dict[Callable[..., Any], Handler | None]):
         elif self._locates == "all" or (self._locates and op.eight_bits):
             handler = functools.partial(_located, func)
         elif op.kind is Kind.COMPOSITE:
-            handler = functools.partial(_composite, General(op, self._settings))
+            general = General(op, self._settings)
+            handler = functools.partial(_composite, general)
+            handler = op.handler(op, general, handler) if op.handler else handler
         else:
             handler = (_foreign if has_rule else handler_for)(op, self._settings)
-            handler = _observer.announcing(op, handler) if self._is_observed else handler
+            if self._is_observed:
+                handler = _observer.announcing(op, handler)
+            elif (
+                func is F.linear and self._settings.wide_up_to and follows_defaults(self._settings)
+            ):
+                handler = functools.partial(deferring, General(op, self._settings), handler)
         self[func] = handler
         return handler
 

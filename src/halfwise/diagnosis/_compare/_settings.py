@@ -66,7 +66,9 @@ def _name(policy: Policy) -> str:
     parts = [f"halfwise {type_name(policy.dtype)}"]
     if policy.weights != "float32":
         parts.append(policy.weights)
-    if policy.outputs != "auto":
+    if policy.outputs == "loss":
+        parts.append("no logits")
+    elif policy.outputs != "auto":
         parts.append(f"{'wide' if policy.outputs == 'float32' else policy.outputs} outputs")
     if policy.products != "half":
         parts.append(f"{policy.products} products")

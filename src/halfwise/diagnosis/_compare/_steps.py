@@ -13,7 +13,7 @@ from halfwise.diagnosis._compare._settings import FLOAT32, Setting
 from halfwise.diagnosis._trial import FixedNoise, Trial, check_loss, fresh
 from halfwise.ops import HALVES
 from halfwise.policy import Policy
-from halfwise.runtime import autocast, outside_policy
+from halfwise.runtime import autocast, dropping_logits, outside_policy
 from halfwise.testing import leaves_of
 from halfwise.training import LossScale, drop_note, prepare, store_weights, unprepare
 
@@ -149,7 +149,8 @@ class Step:
         """Return the result and the true gradients, in float32."""
         example = self.example(number)
         with self._region():
-            output = self.forward(example)
+            with dropping_logits(self._model, False):  # They are what the error is measured on.
+                output = self.forward(example)
             with outside_policy(writes_weights=False):  # The loss may write to the output.
                 (result,) = fresh((output,), widen=True, detach=True)
             if not self._work.trains:

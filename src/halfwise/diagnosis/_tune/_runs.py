@@ -154,6 +154,7 @@ class Runs:
             rules = _OwnCodeRules(policy, own_code) if own_code else ModelRules(policy)
             # A layer takes 8 bits on a larger batch, so it is judged in them on any example.
             rules.wants_paths = rules.any_rows = True
+            rules.drops_logits = False
             if way == "prepare":
                 store_weights(attach(model, policy, rules), policy)
             for weight in model.parameters():

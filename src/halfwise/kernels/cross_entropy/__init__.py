@@ -14,6 +14,7 @@ from halfwise.kernels import _triton
 from halfwise.kernels._dispatch import kernels_for
 from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty
+from halfwise.kernels._observe import observed
 from halfwise.kernels._tensors import TYPE_CODES, addressable, working_type
 from halfwise.kernels.cross_entropy import reference
 
@@ -53,22 +54,42 @@ def cross_entropy_backward(
     label_smoothing: float,
 ) -> Tensor:
     """Return the gradient of the logits, rounded once. An ignored row's is zero."""
-    _check(logits, target, weight, label_smoothing)
-    rows = logits.shape[0]
-    _check_shape("grad_losses", grad_losses, (rows,))
-    _check_shape("stats", stats, (rows, 3))
     inputs = logits, target, weight, ignore_index, label_smoothing
-    gpu = _gpu_kernels(logits, target, weight, grad_losses, stats)
-    if gpu and (result := gpu.cross_entropy_backward(grad_losses, stats, *inputs)) is not None:
-        return result
+    out = _backward_by_kernel(None, grad_losses, stats, *inputs)
+    return reference.backward(grad_losses, stats, *inputs) if out is None else out
+
+
+@observed
+def cross_entropy_backward_into(
+    out: Tensor, grad_losses: Tensor, logits: Tensor, stats: Tensor, *problem: Any
+) -> Tensor:
+    """Write that gradient to the rows of `out`. For float32 logits it may have a half type."""
+    _check_shape("out", out, tuple(logits.shape))
+    is_plain = out.stride(1) == 1 and logits.dtype in (out.dtype, torch.float32)
+    is_plain = is_plain and out.dtype in TYPE_CODES and out.device == logits.device
+    if not is_plain or _backward_by_kernel(out, grad_losses, stats, logits, *problem) is None:
+        out.copy_(reference.backward(grad_losses, stats, logits, *problem))
+    return out
+
+
+def _backward_by_kernel(
+    out: Tensor | None, grad_losses: Tensor, stats: Tensor, *inputs: Any
+) -> Tensor | None:
+    logits, target, weight, _, label_smoothing = inputs
+    _check(logits, target, weight, label_smoothing)
+    _check_shape("grad_losses", grad_losses, (logits.shape[0],))
+    _check_shape("stats", stats, (logits.shape[0], 3))
+    if gpu := _gpu_kernels(logits, target, weight, grad_losses, stats):
+        return gpu.cross_entropy_backward(grad_losses, stats, *inputs, out)
     if kernels := _kernels(logits, target, weight, grad_losses, stats):
-        out = empty(logits.shape, logits.dtype)
+        out = empty(logits.shape, logits.dtype) if out is None else out
         if addressable(out):
-            _call(
-                kernels.cross_entropy_backward, *inputs, _floats(stats), _floats(grad_losses), out
-            )
+            saved = _floats(stats), _floats(grad_losses)
+            place = TYPE_CODES[out.dtype], out, out.stride(0)
+            rest: Any = (*inputs, *saved, *place)
+            _call(kernels.cross_entropy_backward, *rest)
             return out
-    return reference.backward(grad_losses, stats, *inputs)
+    return None
 
 
 def _check(logits: Tensor, target: Tensor, weight: Tensor | None, label_smoothing: float) -> None:
@@ -111,7 +132,8 @@ def _call(
     weight: Tensor | None,
     ignore_index: int,
     label_smoothing: float,
-    *buffers: Tensor,
+    /,
+    *others: Tensor | int,
 ) -> None:
     if logits.stride(1) != 1:
         logits = logits.detach().contiguous()
@@ -127,4 +149,5 @@ def _call(
         ignore_index,
         label_smoothing,
     )
-    kernel(problem, *(buffer.data_ptr() for buffer in buffers), torch.get_num_threads())
+    plain = (other.data_ptr() if isinstance(other, Tensor) else other for other in others)
+    kernel(problem, *plain, torch.get_num_threads())

@@ -51,8 +51,10 @@ def cross_entropy_backward(
     weight: Tensor | None,
     ignore_index: int,
     smoothing: float,
+    out: Tensor | None = None,
 ) -> Tensor | None:
-    out = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
+    if out is None:
+        out = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
     if type(out) is not Tensor:
         return None
     rows, classes = logits.shape
@@ -61,7 +63,7 @@ def cross_entropy_backward(
     weight_total = weight.detach().float().sum() if smoothing and weight is not None else None
     grad_losses = grad_losses.float()
     saved = stats.float().contiguous(), grad_losses, grad_losses.stride(0), weight_total
-    arguments = (*problem, *saved, out, smoothing != 0, height, width)
+    arguments = (*problem, *saved, out, out.stride(0) - classes, smoothing != 0, height, width)
     programs = ceil_div(rows, height) * ceil_div(classes, width)
     return out if run(logits.device, Launch(_backward, programs, arguments, _OPTIONS)) else None
 
@@ -172,6 +174,7 @@ def _backward(
     grad_stride: tl.tensor,
     weight_total: tl.tensor,
     out: tl.tensor,
+    out_gap: tl.tensor,
     SMOOTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -196,8 +199,8 @@ def _backward(
     grad = tl.where(counted & ~valid, float("nan"), grad)
     facts = peak, grad, label, valid, soft_share, factors
 
-    start = row * classes
-    source = logits + row * gap
+    start = row * classes + row * out_gap
+    source = logits + row * (gap - out_gap)
     body, end, edges, on_edge = _cut(start, classes)
     lanes = piece * WIDTH + tl.arange(0, WIDTH)[None, :]
     live = (lanes < (end - body).to(classes.dtype)) & (row < rows)
