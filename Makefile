@@ -72,6 +72,9 @@ bench-models: $(HAS_BENCH) ## time whole steps of eight models; ARGS=--quick com
 bench-host: $(HAS_BENCH) ## time steps that are all Python and dispatch, as a waiting GPU sees them
 	$(BIN)/python benchmarks/host.py $(ARGS)
 
+bench-generate: $(HAS_BENCH) ## time a generated token, and count what a Llama saves for backward
+	$(BIN)/python benchmarks/generation.py
+
 bench-error: $(HAS_BENCH) ## measure how far three pretrained models are from float32
 	$(BIN)/python benchmarks/whole_error.py
 

@@ -6,11 +6,12 @@ wherever its code moves.
 
 from halfwise._migrations.masters import IdleHook
 from halfwise.integrations import LanguageLoss, ModelMethod
-from halfwise.runtime import Forward, HookedCall, ModelRules
+from halfwise.runtime import Forward, Generate, HookedCall, ModelRules
 from halfwise.training import HeldMethod, History, Scaler, Stepper, Tracker
 
 __all__ = [
     "Forward",
+    "Generate",
     "HeldMethod",
     "History",
     "HookedCall",

@@ -132,6 +132,12 @@ def test_what_asks_for_the_stock_code_gets_it():
     assert not fuses(hw.unprepare(norm), x)
 
 
+def test_a_forward_that_was_reset_is_still_fused():
+    norm = norm_of("llama")
+    norm.forward = norm.forward  # As Transformers does when it chooses kernels.
+    assert fuses(hw.prepare(norm), torch.randn(3, 40))
+
+
 def test_a_module_rule_holds():
     model = nn.Sequential(norm_of("llama"))
     hw.prepare(model, policy=hw.Policy(modules={"0": "float32"}))

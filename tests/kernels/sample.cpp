@@ -203,6 +203,16 @@ void lstm(const Kernels& kernels, Type type, bool reverse) {
   for (const Array* array : {&gate_grads, &state, &cell}) array->print("layer");
 }
 
+void few_rows(const Kernels& kernels, Type type, bool by_columns) {
+  constexpr int64_t kRows = 3, kDepth = 37, kColumns = 45;
+  Array rows(Type::kFloat32, kRows * kDepth), weight(type, kDepth * kColumns);
+  Array bias(type, kColumns), out(type, kRows * kColumns);
+  kernels.few_rows({Type::kFloat32, rows.data(), kRows * kDepth},
+                   {type, weight.data(), bias.data(), kDepth, kColumns, by_columns}, out.data(),
+                   kThreads);
+  out.print("few_rows");
+}
+
 void gelu(const Kernels& kernels, Type type, bool tanh_form) {
   constexpr int64_t kSize = 1003;
   Array input(type, kSize), grad(type, kSize), out(type, kSize);
@@ -331,7 +341,8 @@ int main() {
   }
   for (const Type type : {Type::kFloat16, Type::kBFloat16}) {
     for (const bool option : {false, true}) {
-      for (const auto kernel : {attention, lstm, gelu, max_pool}) kernel(portable, type, option);
+      for (const auto kernel : {attention, lstm, few_rows, gelu, max_pool})
+        kernel(portable, type, option);
     }
   }
   for (const int64_t rows : {3, 21, 131}) {

@@ -1,9 +1,11 @@
 """The half copies of weights: shared within a pass, and never stale."""
 
+import contextlib
 import ctypes
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import from_dlpack
 
 import halfwise as hw
+from halfwise._compat import torch_dispatch, torch_storage
+from halfwise.runtime._mode import current_mode
 
 modes = pytest.mark.parametrize("weights", ["float32", "master"])
 
@@ -124,15 +128,76 @@ def test_nor_does_an_alias_that_was_made_earlier(alias, in_block, weights, half)
         assert model(torch.ones(2)).tolist() == [6, 6]
 
 
+def on_a_thread(action):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(action).result()
+
+
+LOADS = {
+    "loaded": lambda w: on_a_thread(lambda: w.data.fill_(3)),
+    "replaced": lambda w: on_a_thread(lambda: WRITES["new data"](w)),
+}
+
+
+class Generator(nn.Linear):
+    def generate(self, between):
+        self(torch.ones(2))
+        between()
+        return self(torch.ones(2))
+
+
 @modes
-def test_a_server_that_stays_in_one_block_sees_new_weights(weights):
-    model, _, policy = trained(weights, torch.bfloat16)
-    with torch.no_grad(), hw.autocast(policy):
-        model(torch.ones(2))
-        thread = threading.Thread(target=lambda: model.weight.data.fill_(3))
-        thread.start()
-        thread.join()
-        assert model(torch.ones(2)).tolist() == [6, 6]
+@pytest.mark.parametrize("where", ["block", "generate", "mapped", "worker"])
+@pytest.mark.parametrize("write", (WRITES | LOADS).values(), ids=WRITES | LOADS)
+def test_inference_sees_a_write_between_its_passes(write, where, weights):
+    model, policy = Generator(2, 2, bias=False), hw.Policy(weights=weights)
+    if where == "mapped":  # Such memory has no write barrier.
+        if write is offloaded:
+            pytest.skip("It cannot be resized.")
+        model.weight.data = torch.frombuffer(bytearray(16), dtype=torch.float32).view(2, 2)
+    hw.prepare(model, policy=policy)
+
+    @torch.no_grad()
+    def serve():
+        with hw.autocast(policy) if where == "block" else contextlib.nullcontext():
+            assert model.generate(lambda: write(model.weight)).tolist() == [6, 6]
+
+    on_a_thread(serve) if where == "worker" else serve()
+
+
+@modes
+@pytest.mark.parametrize("alias", ALIASES.values(), ids=ALIASES)
+def test_and_one_through_an_earlier_alias(alias, weights):
+    model = hw.prepare(Generator(2, 2, bias=False), policy=hw.Policy(weights=weights))
+    write = alias(model.weight)
+    with torch.no_grad():
+        assert model.generate(lambda: write(3)).tolist() == [6, 6]
+
+
+@modes
+def test_the_barrier_shows_a_write_to_one_value_after_a_training_pass_too(weights):
+    model = hw.prepare(nn.Linear(64, 64), policy=hw.Policy(weights=weights))
+    x = torch.eye(64)
+    with hw.autocast():
+        for value in 1000, 2000:
+            with torch.no_grad():
+                model(x)
+            on_a_thread(lambda value=value: model.weight.data[1, 2].fill_(value))
+            if value == 2000:
+                model(x)
+            with torch.no_grad():
+                assert abs(model(x)[2, 1] - value) < 1
+
+
+def test_a_block_leaves_no_copy_and_no_barrier():
+    model = hw.prepare(nn.Linear(64, 64))
+    with torch.no_grad(), hw.autocast():
+        model(torch.ones(64))
+        with torch_dispatch.without_modes():
+            copy = weakref.ref(current_mode().narrow(model.weight, torch.bfloat16, False))
+        assert copy() is not None
+    assert copy() is None
+    assert not torch_storage.is_sealed(model.weight)
 
 
 @modes

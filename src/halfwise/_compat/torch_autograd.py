@@ -40,6 +40,13 @@ running_node = private("torch._C._current_autograd_node")
 next_node_number = private("torch._C._autograd._get_sequence_nr")
 
 
+def is_inference() -> bool:
+    """Tell whether gradients are off, and not just because an `autograd.Function` is running."""
+    if torch.is_grad_enabled():
+        return False
+    return bool(forward_grad_enabled()) or torch.is_inference_mode_enabled()
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` for ordinary tensors, without the Python that looks for others."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

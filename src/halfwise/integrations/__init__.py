@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from halfwise.integrations import (
     _bitsandbytes as _bitsandbytes,
+    _transformers_caches as _transformers_caches,
     _transformers_norms as _transformers_norms,
 )
 from halfwise.integrations._transformers_methods import ModelMethod as ModelMethod

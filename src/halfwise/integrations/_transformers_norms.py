@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from halfwise.integrations._rms_proof import Proof, prove_rms_norm
 from halfwise.policy import Policy, op_rules
-from halfwise.runtime import ADAPTERS, Adapter, Handle
+from halfwise.runtime import ADAPTERS, Adapter, ModuleForward
 
 _OPS = ("add", "mean", "mul", "pow", "rms_norm", "rsqrt", "square")
 # The second is where a model's own code is loaded, under `trust_remote_code`.
@@ -31,14 +31,15 @@ def _fused_forward(module: nn.Module, policy: Policy) -> Callable[..., Tensor] |
     return _RmsNorm(module, proof)
 
 
-class _RmsNorm:
+class _RmsNorm(ModuleForward):
     """Runs the module's own `forward` for any call that the proof does not cover."""
 
     def __init__(self, module: nn.Module, proof: Proof) -> None:
-        self._module, self._proof = Handle(module, "forward"), proof
+        super().__init__(module)
+        self._proof = proof
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module.get()
+        module = self.module.get()
         is_plain = len(args) == 1 and not kwargs and type(args[0]) is Tensor
         result = self._fused(module, args[0]) if is_plain and self._holds(module) else None
         return type(module).forward(module, *args, **kwargs) if result is None else result

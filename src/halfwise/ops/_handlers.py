@@ -82,6 +82,9 @@ class Context(Protocol):
     def narrow(self, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
         """Cast an input of a half op. Give `None` for a weight that the type cannot hold."""
 
+    def holds_copies(self) -> bool:
+        """Tell whether `narrow` holds each weight's cast for later passes."""
+
     def mixed_types(self, op: Op, args: Args, kwargs: Kwargs) -> Exception:
         """Return a strict policy's error."""
 

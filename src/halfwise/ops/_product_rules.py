@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
+from halfwise.ops._few_rows import multiply_few
 from halfwise.ops._floats import as_numbers, half_type, wants_gradient
 from halfwise.ops._handlers import Context, General, Handler
 from halfwise.ops._op import Floats, Op, provides
-from halfwise.ops._products import cpu_multiplies, most_for_stock
+from halfwise.ops._products import cpu_multiplies, most_for_stock, streams_weight
 from halfwise.ops._shortcuts import plain_rule
 from halfwise.policy import Args, Kind, Kwargs
 
@@ -36,11 +37,16 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
     func, keeps, first = op.func, general.settings.keeps_copies, int(op.name == "addmm")
     is_layer = op.name not in ("matmul", "mm", "bmm")
     is_convolution = op.name.startswith("conv")
+    may_stream = is_layer and not is_convolution
     default_rule = _convolution_rule if is_convolution else _default_rule
 
     def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
         if kwargs or len(args) < first + 2:
             return otherwise(args, kwargs, context)
+        if may_stream and not torch.is_grad_enabled():
+            result = with_few_rows(args, context)
+            if result is not NotImplemented:
+                return result
         # A weight that is read once needs no copy to share, so autocast can cast it too.
         if is_layer and (most := context.read_once.pop(id(args[first + 1]), 0)):
             left = args[first]
@@ -103,7 +109,35 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
             args = (*args[: first + 1], right, *args[first + 2 :])
         if context.shared and id(left) in context.shared:
             args = with_shared_input(args, context)
+        if bias is not None and not torch.is_grad_enabled() and context.holds_copies():
+            # Only the CPU's float16 refuses a weight, and that does not come this way.
+            at = 0 if first else 2
+            args = (*args[:at], context.narrow(bias, half, keeps), *args[at + 1 :])
         return func(*args)
+
+    def with_few_rows(args: Args, context: Context) -> Any:
+        left, right = args[first], args[first + 1]
+        bias = args[0] if first else args[2] if len(args) > 2 else None
+        if not (
+            type(left) is Tensor
+            and isinstance(right, Tensor)
+            and streams_weight(left, right, not first)
+            and (half := half_type(left))
+            and {left.dtype, right.dtype} <= {half, torch.float32}
+            and (bias is None or (type(bias) is nn.Parameter and bias.dtype is right.dtype))
+        ):
+            return NotImplemented
+        if right.dtype is not half:
+            is_noted = half is torch.bfloat16 and type(right) is nn.Parameter
+            if is_noted and context.read_once.pop(id(right), 0):
+                right = right.to(dtype=half)  # This copy is freed at once.
+            else:
+                if is_noted and not context.holds_copies() and 1 not in right.shape:
+                    context.note_read(right, most_for_stock(op.name, right, half))
+                right = context.narrow(right, half, keeps)
+            if bias is not None and (bias := context.narrow(bias, half, keeps)) is None:
+                return NotImplemented
+        return NotImplemented if right is None else multiply_few(left, right, bias, not first)
 
     def with_shared_input(args: Args, context: Context) -> Args:
         if (half := half_type(args[first])) is None:

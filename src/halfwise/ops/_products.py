@@ -15,6 +15,7 @@ from torch import Tensor
 from halfwise import kernels
 from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
 from halfwise._core import is_set
+from halfwise.ops._few_rows import has_few_rows, multiply_few
 from halfwise.ops._floats import HALVES, wants_gradient
 from halfwise.ops._huge_pages import LARGE
 from halfwise.ops._op import implements
@@ -65,7 +66,7 @@ def _setting() -> str:
 @implements(torch.nn.functional.linear)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """`F.linear`, or `NotImplemented`."""
-    return _tiled(input, weight, bias, flips=True)
+    return _layer(input, weight, bias, flips=True)
 
 
 @implements(torch.matmul, Tensor.matmul)
@@ -86,7 +87,21 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
     if len(args) != 3 or kwargs or not all(isinstance(arg, Tensor) for arg in args):
         return NotImplemented
     bias, left, right = args
-    return _tiled(left, right, bias) if left.dim() == 2 else NotImplemented
+    return _layer(left, right, bias, flips=False) if left.dim() == 2 else NotImplemented
+
+
+def streams_weight(left: Tensor, right: Tensor, flips: bool) -> bool:
+    """Tell whether a layer's product is one for `multiply_few`."""
+    return has_few_rows(left, right, flips) and _setting() == "auto"
+
+
+def _layer(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool) -> Any:
+    is_alike = not torch.is_grad_enabled() and left.dtype == right.dtype
+    if is_alike and streams_weight(left, right, flips):
+        result = multiply_few(left, right, bias, flips)
+        if result is not NotImplemented:
+            return result
+    return _tiled(left, right, bias, flips)
 
 
 def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False) -> Any:

@@ -1,11 +1,13 @@
 """How `integrations` replaces another library's code where that would defeat a fused kernel."""
 
+import types
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from halfwise.policy import Policy
+from halfwise.runtime._handle import Handle
 
 
 class Adapter(NamedTuple):
@@ -15,6 +17,18 @@ class Adapter(NamedTuple):
     forward: Callable[[nn.Module, Policy], Callable[..., Tensor] | None]
     attach: Callable[[nn.Module], None] = lambda module: None
     detach: Callable[[nn.Module], None] = lambda module: None
+
+
+class ModuleForward:
+    """A base for a replacement that reads its module, and has the signature of its `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = Handle(module, "forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        module = self.module.get()
+        return types.MethodType(type(module).forward, module)
 
 
 # Filled as `halfwise` is imported.

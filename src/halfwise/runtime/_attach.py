@@ -11,6 +11,7 @@ from halfwise._core import warn
 from halfwise.policy import Policy
 from halfwise.runtime._adapters import adapt, unadapt
 from halfwise.runtime._forward import Forward, HookedCall, ModelRules, forward_of, stand_ins
+from halfwise.runtime._generate import unwrap_generate, wrap_generate
 from halfwise.runtime._output_layers import output_layers, output_paths
 from halfwise.runtime._peft import output_path
 from halfwise.runtime._scope import HALF_OUTPUT_LAYER, OUTPUT_LAYER, OUTPUT_RULES, unmatched
@@ -56,6 +57,7 @@ def attach(
         if not isinstance(module, torch.jit.ScriptModule):
             vars(module)[Forward.attribute] = Forward(module, rules, names[0], rule)
             adapt(module)
+            wrap_generate(module)
             if torch_modules.has_forward_pre_hooks(module):
                 vars(module)[HookedCall.attribute] = HookedCall(module, rules, names[0], rule)
     rules.checked_at = rules.tree = None
@@ -71,6 +73,7 @@ def detach(module: nn.Module) -> None:
         elif name != stand_in.attribute:  # Another library has wrapped it, and calls this name.
             vars(module)[name] = getattr(type(module), stand_in.attribute).__get__(module)
     unadapt(module)
+    unwrap_generate(module)
 
 
 @contextlib.contextmanager
@@ -97,6 +100,7 @@ def detached(model: nn.Module) -> Iterator[None]:
         for module, own in found.items():
             vars(module).update(own)
             adapt(module)
+            wrap_generate(module)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from halfwise import kernels
 from halfwise._compat import torch_autograd, torch_dispatch, torch_storage, torch_tensors
 from halfwise._core import is_capturing
 from halfwise.ops import HALVES, LARGE, cast_gradient, converted, forget_source
+from halfwise.runtime._held_copies import HeldCopies
 from halfwise.runtime._shared_casts import SharedCasts
 
 # The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
@@ -36,6 +37,7 @@ _ALIAS = frozenset(
     {
         *(getattr(Tensor.data, name) for name in ("__get__", "__set__")),
         *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.set_, Tensor.share_memory_),
+        *(Tensor.resize_, Tensor.resize_as_),  # These need their tensor unsealed.
     }
 )
 
@@ -76,7 +78,8 @@ class _Copy:
 class Copies:
     """The copies that one thread has made since it entered its outermost scope."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_block: bool = False) -> None:
+        self._held = HeldCopies(_KEPT) if is_block else None
         # `None` stands for a storage whose address has been given out.
         self._made: weakref.WeakKeyDictionary[UntypedStorage, dict[Any, _Copy] | None]
         self._made = weakref.WeakKeyDictionary()
@@ -94,6 +97,10 @@ class Copies:
 
         With `keeps`, a parameter's copy outlasts the scope.
         """
+        if self._held and not torch.is_grad_enabled() and torch_autograd.is_inference():
+            held = _held_copy(self._held, tensor, half, keeps)
+            if held is not None:
+                return held
         keeps = keeps and is_worth_keeping(tensor)
         if type(tensor) is nn.Parameter and _is_cheap_to_read(tensor, half):
             storage = tensor.untyped_storage()
@@ -164,6 +171,10 @@ class Copies:
         start = weight.storage_offset() + view.storage_offset()
         return weight.detach().as_strided(view.shape, view.stride(), start)
 
+    def holds(self) -> bool:
+        """Tell whether this is inference in a block, whose copies last from pass to pass."""
+        return self._held is not None and torch_autograd.is_inference()
+
     def refresh(self, weights: Iterable[Tensor], half: torch.dtype) -> None:
         """Bring these weights' kept copies up to date in one launch, and not one for each."""
         stale = [
@@ -186,6 +197,8 @@ class Copies:
             self.shared.forget(tensor)
             if torch_tensors.is_ordinary(tensor):
                 storage = tensor.untyped_storage()
+                if self._held:
+                    self._held.forget(storage, for_good)
                 if for_good:
                     self._made[storage] = None
                 elif made := self._made.get(storage):
@@ -193,6 +206,12 @@ class Copies:
 
     def clear(self) -> None:
         """Drop every copy, since code is about to run that the mode does not see."""
+        if self._held:
+            self._held.clear()
+        self.clear_unwatched()
+
+    def clear_unwatched(self) -> None:
+        """Drop the copies that would miss another thread's write to their weight."""
         self._first_reads.clear()
         self._widened = None
         self.unread.clear()
@@ -247,6 +266,25 @@ class _Read(torch.autograd.Function):
 
 
 _read = torch_autograd.direct_apply(_Read)
+
+
+def _held_copy(held: HeldCopies, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
+    base = torch_tensors.viewed(tensor)
+    if type(base) is not nn.Parameter or not _is_plain(tensor):
+        return None
+    form = _form(tensor, half)
+    if (copy := held.find(tensor, form)) is not None:
+        return copy
+
+    def cast() -> Tensor | None:
+        if keeps and base is tensor and is_worth_keeping(tensor):
+            kept = _sealed_copy(tensor, tensor.untyped_storage(), form)
+            result = (kept or _refreshed([tensor], half)[0]).tensor.detach()
+        else:
+            result = converted(tensor, half)
+        return result if _fits(result) else None
+
+    return held.hold(tensor, form, cast) if tensor.numel() else None
 
 
 def is_worth_keeping(weight: Tensor) -> bool:

@@ -139,6 +139,8 @@ class Forward:
     def __init__(self, module: nn.Module, rules: ModelRules, path: str, rule: str | None) -> None:
         earlier = vars(module).get(self.attribute)
         custom = earlier.custom if isinstance(earlier, Forward) else earlier
+        if custom == types.MethodType(type(module).forward, module):
+            custom = None  # Another library has put the class's own back, which may be fused.
         state = {"module": module, "rules": rules, "path": path, "rule": rule, "custom": custom}
         self.__setstate__(state)
 
@@ -253,7 +255,8 @@ class Forward:
         outer, rules = current_scope(), self.rules
         wants_gradient = needs_graph(args)
         if not wants_gradient and (mode := current_mode()):
-            mode.copies.clear()  # A server may stay in a block while a thread loads weights.
+            # A server may stay in a block while a thread loads weights.
+            mode.copies.clear_unwatched()
         if rules.policy.modules:
             rules.adopt_adapters()
         ending = rules.begin(self.module, wants_gradient, uses_float16(rules))
@@ -271,9 +274,8 @@ class Forward:
         if (mode := current_mode()) is None:
             return
         mode.begin_pass()
-        if (
-            self._refreshes
-        ):  # On a GPU, nothing tells whether a copy is stale, and launches are dear.
+        # On a GPU, nothing tells whether a copy is stale, and launches are dear.
+        if self._refreshes and not mode.copies.holds():
             with torch_dispatch.without_modes():
                 first = next(self.module.parameters(), None)
                 if first is not None and not first.is_cpu:

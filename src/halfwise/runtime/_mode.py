@@ -47,13 +47,14 @@ class Mode(TorchFunctionMode):
     def __init__(self, scope: Scope) -> None:
         require("a policy")
         self.replays = Replays(entered)
-        self.copies = Copies()
+        self.copies = Copies(is_block=scope.owner is None)
         self.last_input = self.copies.last_input
         self.results = Results()
         self.casts = Casts()
         self.loss_only: Pass | None = None
         self.padded_calls: list[PaddedCall] = []
         self.shared = self.copies.shared
+        self.holds_copies = self.copies.holds
         self.narrow: Callable[..., Tensor | None] = self.copies.read
         self.set_scope(scope)
 
@@ -94,7 +95,7 @@ class Mode(TorchFunctionMode):
         rules = self.scope.rules
         self.results.has_model |= rules.refines
         if rules not in self.copies.unread and not (
-            kernels.are_forced() or torch_tensors.is_watched()
+            self.copies.holds() or kernels.are_forced() or torch_tensors.is_watched()
         ):
             self.read_once = self.copies.unread[rules] = rules.read_once.copy()
 
