@@ -25,7 +25,7 @@ HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
 .PHONY: help demo test pytest test-slow test-torches test-gpu lint bench bench-models bench-scale bench-gpu
-.PHONY: bench-int8
+.PHONY: bench-int8 bench-generate bench-loss
 .PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
 .PHONY: bench-traffic
 # Two runs of pip in one environment can damage it.
@@ -74,6 +74,9 @@ bench-host: $(HAS_BENCH) ## time steps that are all Python and dispatch, as a wa
 
 bench-generate: $(HAS_BENCH) ## time a generated token, and count what a Llama saves for backward
 	$(BIN)/python benchmarks/generation.py
+
+bench-loss: $(HAS_BENCH) ## measure the output layer and loss that hold no logits
+	$(BIN)/python benchmarks/output_layer.py
 
 bench-error: $(HAS_BENCH) ## measure how far three pretrained models are from float32
 	$(BIN)/python benchmarks/whole_error.py

@@ -16,8 +16,8 @@ PUBLIC = {
     hw.diagnosis: "Comparison Finding Report Row audit compare tune",
     hw.distributed: "Reducer all_reduce init reduce_hook",
     hw.functional: """
-        batch_norm cross_entropy embedding group_norm instance_norm layer_norm log_softmax norm
-        rms_norm softmax take
+        batch_norm cross_entropy embedding group_norm instance_norm layer_norm linear_cross_entropy
+        linear_log_probs log_softmax norm rms_norm softmax take
     """,
     hw.policy: "Policy When",
     hw.testing: "check_backward check_consistency check_double_backward",

@@ -137,7 +137,8 @@ def linear_cross_entropy(
         softcap: if given, the logits are `softcap * tanh(logits / softcap)`.
 
     Example:
-        >>> linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, tokens[:, 1:])
+        >>> linear_cross_entropy(torch.ones(2, 8), torch.zeros(4, 8), torch.tensor([3, -100]))
+        tensor(1.3863)
     """
     options = _head_options(input, linear_weight, linear_bias, 1.0, softcap)
     options.update(weight=weight, reduction=reduction, ignore_index=ignore_index)
@@ -165,7 +166,8 @@ def linear_log_probs(
         entropy: if true, the result is a pair, whose second tensor has each row's entropy.
 
     Example:
-        >>> log_probs, entropy = linear_log_probs(hidden, head.weight, tokens, entropy=True)
+        >>> linear_log_probs(torch.ones(1, 8), torch.zeros(4, 8), torch.tensor([3]), entropy=True)
+        (tensor([-1.3863]), tensor([1.3863]))
     """
     options = _head_options(input, linear_weight, linear_bias, temperature, softcap)
     index = as_index(index, input.device).long()

@@ -36,6 +36,18 @@ PLAIN_MODELS = {
         )
     ),
 }
+# These cap, scale or add to their logits.
+OTHER_HEADS = {
+    "gemma2": lambda: transformers.Gemma2ForCausalLM(
+        transformers.Gemma2Config(**SIZES, num_key_value_heads=1, final_logit_softcapping=0.1)
+    ),
+    "cohere": lambda: transformers.CohereForCausalLM(transformers.CohereConfig(**SIZES, **TOKENS)),
+    "bart": lambda: transformers.BartForConditionalGeneration(
+        transformers.BartConfig(
+            vocab_size=VOCABULARY, d_model=16, encoder_layers=1, decoder_layers=1
+        )
+    ),
+}
 KERNELS = {"cross_entropy_forward", "cross_entropy_backward"}
 
 
@@ -63,7 +75,7 @@ def test_the_kernel_runs_and_the_logits_are_never_float32(name, half, monkeypatc
         assert record() == (set(), True)
 
 
-@pytest.mark.parametrize(
+every_option = pytest.mark.parametrize(
     "options",
     [
         {},
@@ -74,6 +86,36 @@ def test_the_kernel_runs_and_the_logits_are_never_float32(name, half, monkeypatc
     ],
     ids=lambda options: "-".join(options),
 )
+
+
+def assert_only_the_logits_go(model, **options):
+    ids, labels = tokens()
+
+    def run(outputs):
+        prepared = hw.prepare(copy.deepcopy(model).eval(), policy=hw.Policy(outputs=outputs))
+        output = prepared(ids, labels=labels, **options)
+        output.loss.backward()
+        grads = [w.grad.flatten() for w in prepared.parameters() if w.grad is not None]
+        return output, torch.cat(grads)
+
+    (ours, grad), (wanted, wanted_grad) = run("loss"), run("float32")
+    assert ours.logits is None
+    assert set(wanted) - set(ours) == {"logits"}
+    torch.testing.assert_close(ours.loss, wanted.loss, rtol=1e-5, atol=0)
+    assert (grad - wanted_grad).norm() < 2**-7 * wanted_grad.norm()
+
+
+@pytest.mark.parametrize("name", MODELS | PLAIN_MODELS | OTHER_HEADS)
+def test_a_loss_without_logits(name):
+    assert_only_the_logits_go((MODELS | PLAIN_MODELS | OTHER_HEADS)[name]())
+
+
+@every_option
+def test_a_loss_without_logits_takes_the_options_of_transformers(options):
+    assert_only_the_logits_go(language_model(), **options)
+
+
+@every_option
 def test_the_value_and_gradient_are_those_of_transformers(options, half):
     model, (ids, labels) = (
         hw.prepare(language_model(), policy=hw.Policy(half, outputs="half")),

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from frameworks import (
     VOCABULARY,
-    Record,
     assert_follows,
     every_policy,
     examples,
@@ -30,6 +29,7 @@ from transformers import (
 
 import halfwise as hw
 from halfwise.integrations import prepare_trainer
+from halfwise.ops import _linear_loss
 from halfwise.runtime import forward_of
 from halfwise.training import LossScale
 
@@ -60,13 +60,33 @@ def test_a_float32_policy_gives_the_trainers_bits():
     assert torch.equal(weights(trained("float32").model), weights(trained(None).model))
 
 
-def test_the_kernels_run_and_the_logits_are_never_float32(half, monkeypatch):
-    monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")  # A widened product is float32 inside.
-    trainer = trainer_for(hw.Policy(half, weights="master", outputs="half"), max_steps=1)
-    with Record() as seen:
-        trainer.train()
-    assert seen.kernels.count("cross_entropy_backward") == 2
-    assert 3 * 11 * VOCABULARY not in seen.float32_sizes
+@pytest.fixture
+def fused_losses(monkeypatch):
+    """The calls of the kernel that holds no logits."""
+    calls, kernel = [], _linear_loss.linear_loss
+    monkeypatch.setattr(_linear_loss, "linear_loss", lambda *a: calls.append(1) or kernel(*a))
+    return calls
+
+
+def test_there_are_no_logits_while_nothing_reads_them(half, fused_losses):
+    trainer = trained(half, max_steps=1)
+    assert len(fused_losses) == 2
+    trainer.evaluate()
+    assert len(fused_losses) == 2 + 3
+    assert trainer.model(**{k: v[None] for k, v in examples()[0].items()}).logits is not None
+
+
+def test_whatever_reads_the_logits_gets_them(fused_losses):
+    def metrics(prediction):
+        return {"words": prediction.predictions.shape[-1]}
+
+    trainer, shapes = trainer_for("bfloat16", given={"compute_metrics": metrics}, max_steps=1), []
+    assert trainer.evaluate()["eval_words"] == VOCABULARY
+    trainer.model.register_forward_hook(lambda _, args, output: shapes.append(output.logits.shape))
+    trainer.train()
+    assert shapes == [(3, 11, VOCABULARY)] * 2
+    trained("bfloat16", max_steps=1, label_smoothing_factor=0.1)
+    assert not fused_losses
 
 
 @every_policy

@@ -7,12 +7,14 @@ import pytest
 import torch
 from frameworks import assert_follows, sharp_llama, tokenizer, trl_trainer, weights
 from peft import LoraConfig
+from trl.trainer.utils import add_fused_lm_head
 
 import halfwise as hw
 from halfwise.integrations import prepare_trainer
 from halfwise.runtime import forward_of
 
 MASTER, STOCHASTIC = hw.Policy(weights="master"), hw.Policy(weights="stochastic")
+FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 SGD = {"optim": "sgd", "learning_rate": 0.05}
 SAMPLING = {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
 
@@ -108,3 +110,53 @@ def test_it_follows_float32(name):
 
     policy = hw.Policy("float16", weights="master")
     assert_follows(run(policy), run(None, bf16=False), start(), policy)
+
+
+def scores(model):
+    """Return all that TRL's fused output layer computes, and its weight's gradient."""
+    ids = torch.randint(32, (4, 64), generator=torch.Generator().manual_seed(0))
+    outputs = model(ids, labels=ids.masked_fill(ids < 4, -100), fused_lm_head=True)
+    (outputs.log_probs.sum() + outputs.entropy.sum()).backward()
+    return {name: outputs[name].detach() for name in FIELDS} | {"grad": model.lm_head.weight.grad}
+
+
+def with_head(settings):
+    """Return a model with large logits, whose output layer's operands are exact in bfloat16."""
+    model = sharp_llama(num_hidden_layers=0, **settings)
+    model.model.norm = torch.nn.Identity()
+    model.lm_head = torch.nn.Linear(32, 40)
+    with torch.no_grad():
+        model.lm_head.weight.mul_(16).add_(4)
+    add_fused_lm_head(model, temperature=0.7, outputs=FIELDS)
+    return model.bfloat16().float()
+
+
+@pytest.mark.parametrize(
+    ("policy", "settings"),
+    [
+        (hw.Policy(), {}),
+        (MASTER, {"final_logit_softcapping": 30.0, "logit_scale": 1.5, "unpadded_vocab_size": 32}),
+        (hw.Policy(outputs="half", modules={"lm_head": "float32"}), {"logit_scale": 1.5}),
+    ],
+)
+def test_the_fused_output_layer_does_not_round_its_logits(policy, settings):
+    exact, ours = (
+        scores(with_head(settings).double()),
+        scores(hw.prepare(with_head(settings), policy=policy)),
+    )
+    rounded = scores(hw.prepare(with_head(settings), policy=hw.Policy(outputs="half")))
+
+    def error(found, name):
+        return (found[name].double() - exact[name].double()).abs().max()
+
+    for name in "log_probs", "entropy", "log_sum_sq_probs":
+        assert error(ours, name) < 2e-3 < 0.02 < error(rounded, name)
+    assert error(ours, "mean_logits") < 0.05
+    assert error(ours, "grad") < 2**-7 * exact["grad"].abs().max()
+    assert (ours["is_top1"] != exact["is_top1"]).sum() <= 1 < exact["is_top1"].sum()
+
+
+def test_the_fused_output_layer_is_trls_own_after_unprepare():
+    model = with_head({})
+    stock = model.forward
+    assert hw.unprepare(hw.prepare(hw.prepare(model))).forward == stock

@@ -36,6 +36,16 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
 def flat(z, y, **options):
     return F.cross_entropy(z.reshape(-1, WORDS), y.reshape(-1), **options)
 
@@ -84,6 +94,9 @@ ORDINARY = {
     "hooked": hooked,
     "no_grad": partly_without_gradient,
     "function": lambda z, y: flat(Reversed.apply(z), y),
+    "function and loss": lambda z, y: flat(Doubled.apply(z), y) + flat(z, y),
+    "function, then in place": lambda z, y: flat(Doubled.apply(z), y) + flat(z.mul_(3), y),
+    "in place, then function": lambda z, y: (z.mul_(3), flat(Doubled.apply(z), y))[1],
     "checkpoint": lambda z, y: checkpoint(flat, z * 2, y, use_reentrant=False),
     "reentrant": lambda z, y: checkpoint(flat, z, y, use_reentrant=True),
     "scripted": scripted,
@@ -129,7 +142,13 @@ def test_weight_modes(weights):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"modules": {"head": "float32"}}, {"ops": {"linear": "float32"}}], ids=str
+    "fields",
+    [
+        {"modules": {"head": "float32"}},
+        {"modules": {"head": "wide"}},
+        {"ops": {"linear": "float32"}},
+    ],
+    ids=str,
 )
 def test_a_rule_on_the_head_is_kept(fields):
     check(Model(flat), torch.bfloat16, True, **fields)

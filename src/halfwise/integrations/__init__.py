@@ -10,6 +10,7 @@ from halfwise.integrations import (
     _bitsandbytes as _bitsandbytes,
     _transformers_caches as _transformers_caches,
     _transformers_norms as _transformers_norms,
+    _trl_head as _trl_head,
 )
 from halfwise.integrations._transformers_methods import ModelMethod as ModelMethod
 from halfwise.integrations._transformers_models import LanguageLoss as LanguageLoss

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise._compat import torch_autograd, torch_dispatch, torch_tensors
-from halfwise._core import map_tensors, tensors_in
+from halfwise._core import PrecisionError, map_tensors, tensors_in
 from halfwise.ops._linear_loss import Head, Labels, can_fuse, fused_loss
 from halfwise.policy import Args, Kwargs
 
@@ -54,15 +54,14 @@ class Family:
         if self.is_real:
             return
         self.is_real = True
-        with self._as_at_first():
+        with self.as_at_first():
             for member in self._members:
                 if recipe := member():
-                    func, args, kwargs = recipe.call
-                    args, kwargs = map_tensors(real, (args, kwargs))
-                    recipe.value, recipe.call = func(*args, **kwargs), _DONE
+                    recipe.value = recipe.run(real)
+                    recipe.first_node = recipe.value.grad_fn
 
     @contextlib.contextmanager
-    def _as_at_first(self) -> Iterator[None]:
+    def as_at_first(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_dispatch.without_modes())
             stack.enter_context(torch_dispatch.without_autocast())
@@ -73,9 +72,6 @@ class Family:
             yield
 
 
-_DONE: Any = (None, (), {})
-
-
 class _Recipe:
     """One tensor, both as a head and as the call that would make it."""
 
@@ -83,6 +79,15 @@ class _Recipe:
         self.family, self.head, self.call = family, head, call
         self.is_turned = is_turned  # Whether it is (batch, classes, time), as the stock loss wants.
         self.value: Any = None
+        # The value's node as it was made, and as code that bypasses the mode found it. A write in
+        # place changes that node.
+        self.first_node: Any = None
+        self.nodes_read: set[Any] = set()
+
+    def run(self, resolve: Callable[[Any], Tensor]) -> Tensor:
+        func, args, kwargs = self.call
+        args, kwargs = map_tensors(resolve, (args, kwargs), Deferred)
+        return func(*args, **kwargs)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -112,7 +117,9 @@ class Deferred(Tensor):
     ) -> Any:
         """TorchScript comes here, below autograd, which has recorded the op for `_Stand`."""
         with torch_dispatch.with_autograd():
-            args, kwargs = map_tensors(lambda t: real(t).detach(), (args, kwargs or {}), Deferred)
+            args, kwargs = map_tensors(
+                lambda t: real(t, bypasses=True).detach(), (args, kwargs or {}), Deferred
+            )
         return func(*args, **kwargs)
 
 
@@ -123,11 +130,19 @@ def defer(head: Head, product: Callable[..., Tensor]) -> Deferred:
     return family.add(_Recipe(family, head, (product, sources, {})))
 
 
-def real(tensor: Tensor) -> Tensor:
+def real(tensor: Tensor, bypasses: bool = False) -> Tensor:
     if not isinstance(tensor, Deferred):
         return tensor
-    tensor.recipe.family.make_real()
-    return tensor.recipe.value
+    recipe = tensor.recipe
+    recipe.family.make_real()
+    if bypasses or not torch_autograd.forward_grad_enabled():  # The second is `Function.forward`.
+        with torch_dispatch.without_modes():
+            recipe.nodes_read.add(recipe.value.grad_fn)
+    return recipe.value
+
+
+def _afresh(logits: Deferred) -> Tensor:
+    return logits.recipe.run(_afresh)
 
 
 class _Stand(torch.autograd.Function):
@@ -142,12 +157,20 @@ class _Stand(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        family = ctx.recipe.family
-        family.make_real()
+        recipe, family = ctx.recipe, ctx.recipe.family
+        if recipe.nodes_read <= {recipe.first_node}:
+            with family.as_at_first():  # Another reader's backward may have freed the first graph.
+                value = recipe.run(_afresh)
+        elif recipe.nodes_read == {recipe.value.grad_fn}:
+            value = recipe.value
+        else:
+            raise PrecisionError(
+                "The model wrote to its logits in place between two reads by autograd.Function or "
+                "TorchScript, while they were put off for the loss. Write that op out of place, or "
+                'give the output layer the rule "wide" in the policy\'s `modules`.'
+            )
         wanted = [source for source in family.sources if source.requires_grad]
-        found = iter(
-            torch.autograd.grad(ctx.recipe.value, wanted, grad, True, torch.is_grad_enabled())
-        )
+        found = iter(torch.autograd.grad(value, wanted, grad, True, torch.is_grad_enabled()))
         return None, *(next(found) if t.requires_grad else None for t in family.sources)
 
 

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from halfwise._compat import torch_dispatch
 from halfwise._compat.torch_compile import never_a_frame, not_a_frame
 from halfwise.policy import Policy
-from halfwise.runtime import _traced
+from halfwise.runtime._compiler import expect_compilation
 from halfwise.runtime._flags import half_types
 from halfwise.runtime._forward import stand_ins
 from halfwise.runtime._handle import Handle
@@ -69,7 +69,7 @@ def _block_for(module: nn.Module) -> entered | None:
     is_half = any(own.rules.policy.dtype != torch.float32 for own in stand_ins(module).values())
     if current_mode() or is_island or not is_half:
         return None
-    _traced.expect_compilation(is_in_scope=False)
+    expect_compilation(is_in_scope=False)
     return entered(Scope(Rules(Policy("float32", accumulate="float32")), False), None)
 
 
