@@ -3,7 +3,9 @@
 import argparse
 import copy
 import gc
+import os
 import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +15,8 @@ import torch
 from models import MODELS, Task
 from steps import our_step, stock_step
 from timing import Row, race, show, speed_up
+from torch._inductor import config
+from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
 import halfwise as hw
 from halfwise._core import peak_bytes
@@ -28,7 +32,7 @@ CONTENDERS = {
     "halfwise, master": ("master", False),
     "halfwise, master, compiled": ("master", True),
 }
-MASTER = "halfwise, master"
+MASTER, COMPILED, PEER = "halfwise, master", "halfwise, master, compiled", "compiled autocast"
 # Fused attention and recurrent kernels count whole, on both sides.
 PRODUCTS = ("::mm", "::addmm", "::bmm", "::baddbmm", "linear", "convolution", "rnn", "attention")
 OUR_PRODUCTS = ("_Attention", "_Direction")
@@ -38,6 +42,7 @@ class Result(NamedTuple):
     seconds: dict[str, list[float]]
     megabytes: dict[str, float]
     shares: dict[str, float]
+    first_seconds: dict[str, float]
 
     def ratio(self, ours: str, theirs: str = "autocast") -> float:
         return speed_up(self.seconds[ours], self.seconds[theirs])
@@ -71,20 +76,28 @@ def product_share(step: Step) -> float:
     )
 
 
-def measure(model: str, names: list[str], rounds: int) -> Result:
+def processor_seconds(step: Step, cache: str) -> float:
+    """Time a step that compiles, with the C++ compiler's share, and a cache of its own."""
+    with temporary_cache_dir(cache), config.patch(compile_threads=1):
+        start = sum(os.times()[:4])
+        step()
+        return sum(os.times()[:4]) - start
+
+
+def measure(model: str, names: list[str], rounds: int, cache: str) -> Result:
     torch.manual_seed(0)
     torch.compiler.reset()
-    task, steps, megabytes = MODELS[model](), {}, {}
+    task, steps, megabytes, first = MODELS[model](), {}, {}, {}
     for name in names:
         before = held_bytes()
         steps[name] = make_step(task, name)
-        steps[name]()
+        first[name] = processor_seconds(steps[name], f"{cache}/{model}/{[*CONTENDERS].index(name)}")
         held = held_bytes() - before
         megabytes[name] = (held + peak_bytes(steps[name], torch.device("cpu"))) / 1e6
     # Short steps are noisier, and cheaper to repeat.
     rounds *= 3 if race({"": steps["autocast"]}, 1, 0)[""][0] < 0.4 else 1
     seconds = race(steps, rounds, warm_up=1)
-    return Result(seconds, megabytes, {name: product_share(steps[name]) for name in names})
+    return Result(seconds, megabytes, {name: product_share(steps[name]) for name in names}, first)
 
 
 def table(title: str, names: list[str], rows: dict[str, list[str]]) -> None:
@@ -111,6 +124,16 @@ def report(threads: int, names: list[str], results: dict[str, Result]) -> None:
     table("peak MB", names, sizes)
     shares = {model: [f"{r.shares[name]:.0%}" for name in names] for model, r in results.items()}
     table("time in products", names, shares)
+    if COMPILED in names:
+        rows = {
+            model: [
+                *(f"{r.ratio(COMPILED, theirs):.2f}x" for theirs in (PEER, MASTER)),
+                *(f"{r.first_seconds[name]:.0f} s" for name in (PEER, COMPILED)),
+            ]
+            for model, r in results.items()
+        }
+        columns = [f"against {PEER}", "against eager", "autocast compiles in", "halfwise in"]
+        table(COMPILED, columns, rows)
 
 
 def targets(threads: int, results: dict[str, Result]) -> Iterator[Row]:
@@ -125,8 +148,23 @@ def targets(threads: int, results: dict[str, Result]) -> Iterator[Row]:
     if results.keys() == MODELS.keys():
         mean = statistics.geometric_mean(result.ratio(MASTER) for result in results.values())
         yield f"geometric mean, master, {on}", "autocast", mean, 1.25
-    least, model = min((result.ratio("halfwise"), model) for model, result in results.items())
-    yield f"the slowest with default weights ({model}), {on}", "autocast", least, 1.0
+    for ours, theirs, target in [
+        ("halfwise", "autocast", 1.0),
+        (COMPILED, PEER, 1.0),
+        (COMPILED, MASTER, 0.95),
+    ]:
+        if ratios := [(r.ratio(ours, theirs), m) for m, r in results.items() if ours in r.seconds]:
+            least, model = min(ratios)
+            yield f"the slowest of {ours} ({model}), {on}", theirs, least, target
+    if compiled := {model: r for model, r in results.items() if COMPILED in r.seconds}:
+        if compiled.keys() == MODELS.keys():
+            mean = statistics.geometric_mean(r.ratio(COMPILED, PEER) for r in compiled.values())
+            yield f"geometric mean, master, compiled, {on}", PEER, mean, 1.2
+        waits = [
+            (r.first_seconds[PEER] / r.first_seconds[COMPILED], m) for m, r in compiled.items()
+        ]
+        least, model = min(waits)
+        yield f"the slowest to compile ({model}), {on}", PEER, least, 1 / 1.3
 
 
 if __name__ == "__main__":
@@ -135,13 +173,20 @@ if __name__ == "__main__":
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--quick", action="store_true", help="leave out float32 and compiled code")
+    parser.add_argument("--compiled", action="store_true", help="run only what compiled code races")
+    parser.add_argument("--cache", help="keep compiled code in this folder, for another run")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     names = ["autocast", "halfwise", MASTER] if options.quick else list(CONTENDERS)
+    names = ["autocast", PEER, MASTER, COMPILED] if options.compiled else names
+    if COMPILED in names:  # What the first compilation sets up is charged to neither side.
+        torch.compile(torch.sin)(torch.ones(99, requires_grad=True)).sum().backward()
     rows: list[Row] = []
     for threads in options.threads:
         torch.set_num_threads(threads)
-        results = {model: measure(model, names, options.rounds) for model in options.models}
+        with tempfile.TemporaryDirectory() as empty:
+            cache = options.cache or empty
+            results = {m: measure(m, names, options.rounds, cache) for m in options.models}
         report(threads, names, results)
         rows += targets(threads, results)
     show(rows)
