@@ -19,7 +19,8 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import SymNodeVariable, builder
+from torch._dynamo.variables import builder
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
 from torch._subclasses import meta_utils
