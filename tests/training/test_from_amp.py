@@ -1,5 +1,6 @@
 """A half-finished move from `torch.amp` is right, or an error before any harm."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -81,6 +82,44 @@ def test_a_grad_scaler_of_ones_own_works_without_our_scale(which, is_fused, devi
     scaler.scale(model(torch.ones(1)) * 2.0**-30).backward()
     scaler.step(optimizer)
     assert before - model.weight.item() == pytest.approx(0.25)
+
+
+# The rows of the table in docs/migrating.md: what `prepare` is given, backward, step, the error.
+HALF_DONE = [
+    ("float16", "nothing", "scaler", "scaler", None),
+    ("float16", "model", "scaler", "scaler", None),
+    ("float16", "both", "ours", "ours", None),
+    ("bfloat16", "both", "plain", "ours", None),
+    ("bfloat16", "both", "scaler", "scaler", None),
+    ("float16", "both", "scaler", "scaler", hw.PrecisionError),
+    ("float16", "both", "scaler", "ours", hw.PrecisionError),
+    ("float16", "both", "ours", "scaler", AssertionError),
+]
+
+
+@pytest.mark.parametrize("is_our_block", [False, True])
+@pytest.mark.parametrize(("dtype", "given", "backward", "stepper", "error"), HALF_DONE)
+def test_a_half_done_move(dtype, given, backward, stepper, error, is_our_block, device):
+    model, x, y = nn.Linear(8, 4), torch.randn(16, 8), torch.randint(4, (16,))
+    twin, before = copy.deepcopy(model).double(), model.weight.detach().clone()
+    (1e-7 * F.cross_entropy(twin(x.double()), y)).backward()  # Unscaled, float16 would lose it.
+    optimizer, scaler = optim.SGD(model.parameters(), 1e7), torch.amp.GradScaler(device)
+    if given == "model":
+        hw.prepare(model, policy=dtype)
+    elif given == "both":
+        model, optimizer = hw.prepare(model, optimizer, policy=dtype)
+    with hw.autocast(dtype) if is_our_block else torch.autocast(device, getattr(torch, dtype)):
+        loss = 1e-7 * F.cross_entropy(model(x), y)
+    if backward == "ours":
+        optimizer.backward(loss)
+    else:
+        (scaler.scale(loss) if backward == "scaler" else loss).backward()
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        scaler.step(optimizer) if stepper == "scaler" else optimizer.step()
+    if error:
+        assert torch.equal(model.weight, before)
+    else:
+        assert roundings(before - model.weight, 1e7 * twin.weight.grad, getattr(torch, dtype)) < 4
 
 
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
