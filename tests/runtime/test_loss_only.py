@@ -91,6 +91,8 @@ ORDINARY = {
     "rounded": lambda z, y: flat(z.to(torch.float16), y),
     "detached": lambda z, y: flat(z, y) + flat(z.detach() * 2, y),
     "in place": written_through_a_view,
+    "scaled in place": lambda z, y: (z.mul_(3), flat(z, y))[1],
+    "capped in place": lambda z, y: (z.view(-1, WORDS).tanh_(), flat(z, y))[1],
     "hooked": hooked,
     "no_grad": partly_without_gradient,
     "function": lambda z, y: flat(Reversed.apply(z), y),

@@ -1,7 +1,7 @@
 """Logits that are computed only if something other than their loss reads them.
 
-A model's head is proved by watching it: reshaping, slicing rows, scaling, soft-capping and
-`F.cross_entropy` are followed on the layer's input. For anything else, they are replayed.
+A model's head is proved by watching it. If it does anything that `_head_steps` cannot follow, its
+steps are replayed on real logits.
 """
 
 import contextlib
@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from halfwise._compat import torch_autograd, torch_dispatch, torch_tensors
 from halfwise._core import PrecisionError, map_tensors, tensors_in
-from halfwise.ops._linear_loss import Head, Labels, can_fuse, fused_loss
+from halfwise.ops._head_steps import Logits, follow, other_arguments
+from halfwise.ops._linear_loss import Head
 from halfwise.policy import Args, Kwargs
 
 _FACTS = "shape dtype device ndim layout requires_grad is_cpu is_cuda is_meta is_nested is_sparse"
@@ -75,9 +75,8 @@ class Family:
 class _Recipe:
     """One tensor, both as a head and as the call that would make it."""
 
-    def __init__(self, family: Family, head: Head, call: Any, is_turned: bool = False) -> None:
-        self.family, self.head, self.call = family, head, call
-        self.is_turned = is_turned  # Whether it is (batch, classes, time), as the stock loss wants.
+    def __init__(self, family: Family, logits: Logits, call: Any) -> None:
+        self.family, self.logits, self.call = family, logits, call
         self.value: Any = None
         # The value's node as it was made, and as code that bypasses the mode found it. A write in
         # place changes that node.
@@ -88,11 +87,6 @@ class _Recipe:
         func, args, kwargs = self.call
         args, kwargs = map_tensors(resolve, (args, kwargs), Deferred)
         return func(*args, **kwargs)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        rows, classes = self.head.input.shape[:-1], len(self.head.weight)
-        return (rows[0], classes, rows[1]) if self.is_turned else (*rows, classes)
 
 
 class Deferred(Tensor):
@@ -127,7 +121,7 @@ def defer(head: Head, product: Callable[..., Tensor]) -> Deferred:
     """Stand in for `product(input, factor, bias)`, which is the head's float32 logits."""
     family = Family(head)
     sources = (*family.sources, None)[:3]
-    return family.add(_Recipe(family, head, (product, sources, {})))
+    return family.add(_Recipe(family, Logits(head), (product, sources, {})))
 
 
 def real(tensor: Tensor, bypasses: bool = False) -> Tensor:
@@ -150,8 +144,8 @@ class _Stand(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: _Recipe, *sources: Tensor) -> Tensor:
-        ctx.recipe, device = recipe, recipe.head.input.device
-        stand_in = torch_tensors.without_memory(Deferred, recipe.shape, torch.float32, device)
+        ctx.recipe, shape, device = recipe, recipe.logits.shape, recipe.logits.head.input.device
+        stand_in = torch_tensors.without_memory(Deferred, shape, torch.float32, device)
         stand_in.recipe = recipe
         return stand_in
 
@@ -188,112 +182,9 @@ def through(func: Any, usual: Callable[..., Any], args: Args, kwargs: Kwargs) ->
 
 def _follow(logits: Deferred, func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     """Return a call's result without the logits, or `None` if that is not known to be the same."""
-    recipe, name = logits.recipe, getattr(func, "__name__", "").strip("_")
-    if name in ("mul", "rmul") and len(args) == 2 and args[1] is logits:
-        args = args[::-1]
-    if not args or args[0] is not logits or "out" in kwargs:
-        return None
-    if func is F.cross_entropy:
-        return _loss(recipe, *args[1:], **kwargs)
-    if name in ("float", "to", "type", "contiguous", "transpose", "permute"):
-        return _rearranged(logits, func, args, kwargs)
-    if recipe.is_turned or (name not in _STEPS or (kwargs and name != "flatten")):
-        return None
-    head = _STEPS[name](recipe, func, *args[1:], **kwargs)
-    return head and recipe.family.add(_Recipe(recipe.family, head, (func, args, kwargs)))
-
-
-def _rearranged(logits: Deferred, func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
-    recipe, options = logits.recipe, (*args[1:], *kwargs.values())
-    is_turned = recipe.is_turned
-    if func.__name__ in ("transpose", "permute"):
-        if logits.ndim != 3:
-            return None
-        is_turned = not is_turned
-        if func(torch.empty(2, 3, 4, device="meta"), *args[1:], **kwargs).shape != (2, 4, 3):
-            return None
-    elif (func.__name__ == "type" and not options) or not all(
-        type(o) in (torch.dtype, torch.device) and o in (torch.float32, logits.device)
-        for o in options
-    ):
-        return None
-    return recipe.family.add(_Recipe(recipe.family, recipe.head, (func, args, kwargs), is_turned))
-
-
-def _reshaped(recipe: _Recipe, func: Any, *args: Any, **kwargs: Any) -> Head | None:
-    head, result = recipe.head, func(torch.empty(recipe.shape, device="meta"), *args, **kwargs)
-    if result.shape[-1:] != head.weight.shape[:1] or result.dtype != torch.float32:
-        return None
-    return head._replace(input=head.input.reshape(*result.shape[:-1], head.input.shape[-1]))
-
-
-def _indexed(recipe: _Recipe, func: Any, index: Any) -> Head | None:
-    parts = list(index) if isinstance(index, tuple) else [index]
-    if not all(type(part) in (int, slice, Tensor) or part is ... for part in parts):
-        return None
-    is_mask = [
-        isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8) for part in parts
-    ]
-    used = sum(part.ndim if mask else 1 for part, mask in zip(parts, is_mask, strict=True))
-    reaches_classes = any(part is ... for part in parts[:-1]) or used >= len(recipe.shape)
-    last = parts[-1] if parts else ...
-    if reaches_classes and not (last is ... or (type(last) is slice and last == slice(None))):
-        return None
-    if last is ... and used > len(recipe.shape):
-        return None
-    return recipe.head._replace(input=recipe.head.input[index])
-
-
-def _scaled(recipe: _Recipe, func: Any, number: Any) -> Head | None:
-    if type(number) not in (int, float) or not 1e-6 < abs(number) < 1e6:
-        return None
-    head, factor = recipe.head, number if "mul" in func.__name__ else 1 / number
-    return (
-        head._replace(cap=head.cap * factor)
-        if head.cap
-        else head._replace(scale=head.scale * factor)
-    )
-
-
-def _capped(recipe: _Recipe, func: Any) -> Head | None:
-    return None if recipe.head.cap else recipe.head._replace(cap=1.0)
-
-
-def _shifted(recipe: _Recipe, func: Any, other: Any) -> Head | None:
-    head, classes = recipe.head, recipe.shape[-1]
-    if not (
-        type(other) is Tensor
-        and (head.scale, head.cap, other.requires_grad) == (1, 0, False)
-        and (other.dtype, other.device) == (torch.float32, head.input.device)
-        and other.shape in ((classes,), (1, classes))[: len(recipe.shape)]
-    ):
-        return None
-    return head._replace(bias=other.flatten() + (0 if head.bias is None else head.bias))
-
-
-_STEPS: dict[str, Callable[..., Head | None]] = {
-    **dict.fromkeys(("view", "reshape", "flatten"), _reshaped),
-    **dict.fromkeys(("mul", "rmul", "div", "truediv"), _scaled),
-    "getitem": _indexed,
-    "tanh": _capped,
-    "add": _shifted,
-}
-
-
-def _loss(
-    recipe: _Recipe,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor | None:
-    labels = Labels(target, weight, ignore_index, label_smoothing)
-    is_usual = (size_average, reduce) == (None, None) and reduction in ("none", "mean", "sum")
-    has_classes_second = recipe.is_turned or len(recipe.shape) <= 2
-    if not (is_usual and has_classes_second and can_fuse(recipe.head, labels)):
-        return None
-    recipe.family.has_loss = True
-    return fused_loss(recipe.head, labels, reduction)
+    family, others = logits.recipe.family, other_arguments(logits, func, args)
+    result = None if others is None else follow(logits.recipe.logits, func, others, kwargs)
+    if isinstance(result, Logits):
+        return family.add(_Recipe(family, result, (func, args, kwargs)))
+    family.has_loss |= result is not None
+    return result
