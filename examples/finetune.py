@@ -92,7 +92,7 @@ def main() -> None:
     weights = options.weights or ("float32" if options.dtype == "float32" else "master")
     try:
         policy = hw.Policy(options.dtype, weights=weights)
-        text = options.text.read_text(encoding="utf-8")
+        text = options.text.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         parser.error(str(error))
     finetune(text, policy, options)
