@@ -25,7 +25,7 @@ HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
 .PHONY: help demo test pytest test-slow test-torches test-gpu lint bench bench-models bench-scale bench-gpu
-.PHONY: bench-int8 bench-generate bench-loss
+.PHONY: figures bench-int8 bench-generate bench-loss
 .PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
 .PHONY: bench-traffic
 # Two runs of pip in one environment can damage it.
@@ -65,6 +65,9 @@ compare: $(HAS_DEV) ## compare results, bit for bit, with the last release or AR
 
 bench: $(HAS_BENCH) ## measure speed and memory against stock PyTorch
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+figures: $(HAS_BENCH) ## rerun the benchmarks, and rewrite the manual's tables and its chart
+	$(BIN)/python scripts/figures.py $(ARGS)
 
 bench-models: $(HAS_BENCH) ## time whole steps of eight models; ARGS=--quick compiles nothing
 	$(BIN)/python benchmarks/whole_steps.py $(ARGS)

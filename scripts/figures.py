@@ -1,0 +1,63 @@
+"""Runs the benchmarks, and rewrites the manual's tables and its chart with what they print.
+
+A comment such as `<!-- host.py --flag -->` above a table names the benchmark that prints it. Give
+words as arguments to run only the benchmarks whose names hold one of them.
+"""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from halfwise._core import replacing
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TABLE = r"(?P<header>\|.*\n)(?:\|.*\n)+"
+MARKED = re.compile(rf"^<!-- (?P<command>\w+\.py.*) -->\n\n{TABLE}", re.M)
+
+
+def rewritten(page: str, command: str, output: str) -> str:
+    """Give each of a command's tables the rows of the printed table that has its header."""
+    printed = {table["header"]: table[0] for table in re.finditer(f"^{TABLE}", output, re.M)}
+
+    def replace(old: re.Match[str]) -> str:
+        if old["command"] != command:
+            return old[0]
+        if old["header"] not in printed:
+            sys.exit(f"{command} printed no table with the header {old['header']}")
+        return f"<!-- {command} -->\n\n{printed[old['header']]}"
+
+    return MARKED.sub(replace, page)
+
+
+def run(command: str) -> str:
+    print(f"Running {command}", flush=True)
+    name, *arguments = command.split()
+    words = [sys.executable, str(ROOT / "benchmarks" / name), *arguments]
+    done = subprocess.run(words, capture_output=True, text=True)
+    print(done.stdout, flush=True)
+    # A missed target also exits with 1, and its table is wanted. A crash leaves half a table.
+    if done.returncode not in (0, 1) or "Traceback (most recent call last)" in done.stderr:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def main(words: list[str]) -> None:
+    marks = (mark for page in PAGES for mark in MARKED.finditer(page.read_text()))
+    commands = dict.fromkeys(mark["command"] for mark in marks)
+    chosen = [c for c in commands if not words or any(word in c for word in words)]
+    if not chosen:
+        sys.exit(f"No benchmark matches. Choose from: {', '.join(commands)}")
+    for command in chosen:
+        output = run(command)
+        for page in PAGES:
+            if (text := rewritten(page.read_text(), command, output)) != page.read_text():
+                with replacing(page, "the page") as file:
+                    file.write(text.encode())
+    runpy.run_path(str(ROOT / "scripts" / "speed_chart.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
