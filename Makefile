@@ -21,12 +21,14 @@ STAMPS := $(VENV)/stamps
 HAS_TORCH := $(STAMPS)/torch-$(firstword $(shell echo '$(TORCH)' | cksum))
 HAS_HALFWISE := $(STAMPS)/halfwise
 HAS_BUILD_TOOLS := $(STAMPS)/build-tools
+HAS_MKDOCS := $(STAMPS)/mkdocs
 HAS_DEV := $(STAMPS)/extra-dev
 HAS_BENCH := $(STAMPS)/extra-bench
 
 .PHONY: help demo test pytest test-slow test-torches test-gpu lint bench bench-models bench-scale bench-gpu
 .PHONY: figures bench-int8 bench-generate bench-loss
 .PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
+.PHONY: docs docs-serve
 .PHONY: bench-traffic
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
@@ -37,7 +39,7 @@ help: ## list the targets
 demo: $(HAS_HALFWISE) ## compare float32, autocast and halfwise on a small transformer
 	@$(BIN)/halfwise demo $(ARGS)
 
-test: lint pytest ## lint, then run the tests
+test: lint docs pytest ## lint, build the site, then run the tests
 
 pytest: $(HAS_DEV) ## run the tests alone
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
@@ -59,6 +61,12 @@ lint: $(HAS_DEV) ## check style, types and import layers
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+docs: $(HAS_MKDOCS) ## build the manual as a site in build/site, and check its links
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+docs-serve: $(HAS_MKDOCS) ## serve the site on localhost, and rebuild it as you edit
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs serve --no-strict $(ARGS)
 
 compare: $(HAS_DEV) ## compare results, bit for bit, with the last release or ARGS=COMMIT
 	$(BIN)/python scripts/compare_commits.py $(ARGS)
@@ -149,6 +157,12 @@ install_list = $(BIN)/python -c 'import tomllib; \
 $(STAMPS)/extra-%: pyproject.toml | $(HAS_HALFWISE)
 	@echo "Installing the $* extra."
 	@$(call install_list,["project"]["optional-dependencies"]["$*"])
+	@touch $@
+
+# The site needs neither PyTorch nor a compiler.
+$(HAS_MKDOCS): pyproject.toml | $(STAMPS)/venv
+	@echo "Installing MkDocs."
+	@$(call install_list,["project"]["optional-dependencies"]["docs"])
 	@touch $@
 
 $(HAS_BUILD_TOOLS): pyproject.toml | $(HAS_HALFWISE)

@@ -121,7 +121,13 @@ def members(kind: type) -> Iterator[tuple[str, str]]:
             continue
         call = f"({', '.join(parameters(member))})" if callable(member) else ""
         owner = f"{kind.__name__}." if inspect.ismethod(member) else ""
-        yield f"`{owner}{name}{call}`", " ".join(inspect.getdoc(member).split())
+        yield f"`{owner}{name}{call}`", one_line(inspect.getdoc(member))
+
+
+def one_line(docstring: str) -> str:
+    """Return a docstring as the sentences of a table's cell."""
+    text = re.sub(r"Returns:\s+(\w)", lambda found: f"Returns {found[1].lower()}", docstring)
+    return " ".join(re.sub(r"Raises:\s+(\w+):", r"Raises `\1`", text).split())
 
 
 def table(head: str, rows: list[tuple[str, str]]) -> str:
