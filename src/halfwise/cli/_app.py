@@ -167,6 +167,10 @@ def convert(
     metric: Annotated[
         str, typer.Option(metavar="NAME", help="l2 (relative), kl (for logits) or cosine.")
     ] = "l2",
+    runtime: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="For ONNX: onnxruntime (on CUDA), tensorrt or any."),
+    ] = "onnxruntime",
     policy: Annotated[str | None, typer.Option(metavar="FILE", help="A policy, in TOML.")] = None,
     headroom: Annotated[
         float, typer.Option(metavar="X", help="How much larger unseen values may safely be.")
@@ -199,6 +203,7 @@ def convert(
             full,
             tolerance=tolerance,
             metric=metric,
+            runtime=runtime,
             headroom=headroom,
             half_weights=not float32_weights,
             half_io=half_io,

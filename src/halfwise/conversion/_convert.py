@@ -13,7 +13,7 @@ from torch import nn
 
 from halfwise._compat import require
 from halfwise._compat.torch_precision import true_float32
-from halfwise._core import Progress, as_metric, checked_number
+from halfwise._core import Progress, as_metric, checked_number, suggest
 from halfwise.conversion import _example_files, _examples
 from halfwise.conversion._plan import Options
 from halfwise.conversion._result import Conversion
@@ -22,6 +22,7 @@ from halfwise.conversion._source import Source
 from halfwise.policy import PolicyLike, as_policy
 
 _ONNX_PACKAGES = ("onnx", "onnx_ir", "onnxruntime")
+_RUNTIMES = ("onnxruntime", "tensorrt", "any")
 
 
 def convert(
@@ -31,6 +32,7 @@ def convert(
     policy: PolicyLike = "float16",
     tolerance: float = 1e-2,
     metric: str | Callable[[Any, Any], Any] = "l2",
+    runtime: str = "onnxruntime",
     half_weights: bool = True,
     half_io: bool = False,
     headroom: float = 8.0,
@@ -50,6 +52,8 @@ def convert(
         tolerance: the most error, by the metric, that the model may have on any example.
         metric: `"l2"` (the worst output's relative error), `"kl"` (mean KL divergence, for logits),
             `"cosine"` (mean cosine distance), or a function of the result and the float32 result.
+        runtime: for ONNX, whose half kernels may be used: `"onnxruntime"` (its CUDA provider),
+            `"tensorrt"`, or `"any"` for all that the standard allows.
         half_weights: `False` keeps every weight in float32, and casts it as the model runs.
         half_io: `True` makes the float32 inputs and outputs half. The examples stay float32.
         headroom: how many times larger than on the examples a value may get without overflow.
@@ -74,7 +78,13 @@ def convert(
     if time_limit is not None:
         time_limit = checked_number("time_limit", time_limit, "above 0", lambda value: value > 0)
     options = Options(
-        as_policy(policy), headroom, half_weights, half_io, time_limit, as_metric(metric)
+        as_policy(policy),
+        headroom,
+        half_weights,
+        half_io,
+        time_limit,
+        as_metric(metric),
+        _checked_runtime(runtime),
     )
     with (
         Progress(progress) as show,
@@ -84,6 +94,16 @@ def convert(
         settled = settle(source, options, tolerance, show)
         show("building the converted model")
         return Conversion(source, options, settled, source.build(settled.plan), tolerance)
+
+
+def _checked_runtime(runtime: Any) -> str:
+    choices = "'onnxruntime', 'tensorrt' or 'any'"
+    if not isinstance(runtime, str):
+        raise TypeError(f"runtime must be {choices}, not {runtime!r}.")
+    if runtime.lower() not in _RUNTIMES:
+        hint = suggest(runtime, _RUNTIMES)
+        raise ValueError(f"Unknown runtime {runtime!r}.{hint} Give {choices}.")
+    return runtime.lower()
 
 
 def _open(model: Any, examples: Any, options: Options, dynamic_shapes: Any) -> Source:
@@ -101,6 +121,8 @@ def _open(model: Any, examples: Any, options: Options, dynamic_shapes: Any) -> S
         )
     if dynamic_shapes is not None and not isinstance(model, nn.Module):
         raise ValueError("dynamic_shapes is for a module: an exported model's sizes are settled.")
+    if options.runtime == "tensorrt" and not is_onnx:
+        raise ValueError("The runtime 'tensorrt' is for ONNX. Export the model, and convert that.")
     is_file = isinstance(examples, str | os.PathLike)
     listed = (
         _example_files.read_example_file(Path(examples)) if is_file else _examples.listed(examples)

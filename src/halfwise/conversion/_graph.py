@@ -80,6 +80,7 @@ class Node:
     aliases: Sequence[str] = ()  # more names that `Policy.ops` may use
     paths: Sequence[str] = ()  # what `Policy.modules` may match
     blocked: str | None = None  # why it cannot run in half
+    unserved: str | None = None  # the same, if it is the runtime that lacks a kernel
     literals: Sequence[float] = ()  # numbers that it holds as arguments
     is_reversed: bool = False  # its literal is the first operand, as in `1 - x`
     snaps: bool = False  # it rounds its second input to whole places

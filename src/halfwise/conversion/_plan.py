@@ -38,6 +38,7 @@ class Options:
     half_io: bool = False
     time_limit: float | None = None
     metric: Metric = _L2
+    runtime: str = "onnxruntime"
 
 
 @dataclass
@@ -84,6 +85,9 @@ class Planner:
             self._pin(node, pin)
         for node, pin in list(_unmeasured.pins(graph, self.rules, ranges, self.notes)):
             self._pin(node, pin)
+        for node in graph.nodes:
+            if node.unserved and node.tied_values():
+                self._pin(node, Rule("float32", Force.NAMED, node.unserved))
         room = _ranges.headrooms(graph, ranges, headroom) if ranges else {}
         for node in graph.nodes if ranges else ():
             is_open = self.rules[node].rule != "float32" and node.op not in (INPUT, OUTPUT)

@@ -107,6 +107,8 @@ class Conversion:
 
     def _summary(self) -> Iterator[tuple[str, str]]:
         yield "Type", type_name(self._dtype)
+        if self._built.runtime:
+            yield "Runtime", self._built.runtime
         if self.error is None:
             yield "Error", "unknown: nothing was validated, since there were no examples"
         else:

@@ -24,6 +24,7 @@ class Built(NamedTuple):
     casts: int
     inputs: Sequence[str]  # the name, type and shape of each
     fixed: Sequence[str] = ()  # the arguments that can no longer vary
+    runtime: str | None = None  # whose kernels it keeps to
 
 
 class Source(Protocol):

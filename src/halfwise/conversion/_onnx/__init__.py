@@ -15,9 +15,10 @@ from halfwise._core import MOST_DRIFT, Outputs, distance, first_line, type_name,
 from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._graph import Graph
 from halfwise.conversion._onnx import _feeds, _ops, _serde, _write
-from halfwise.conversion._onnx._blobs import Blob
+from halfwise.conversion._onnx._blobs import Blob, graphs
 from halfwise.conversion._onnx._describe import HALVES, describe
 from halfwise.conversion._onnx._edit import OnnxEditor, TwinEditor
+from halfwise.conversion._onnx._kernels import KERNELS
 from halfwise.conversion._onnx._probe import UNSEEN, add_probes
 from halfwise.conversion._onnx._read import read
 from halfwise.conversion._onnx._runtime import Runtime, RuntimeFault
@@ -52,15 +53,16 @@ class OnnxSource:
         self.notes: list[str] = []
         self.graph, self._runtime = Graph(), Runtime(options.time_limit)
         self._options, self._dtype = options, options.policy.dtype
+        self._kernels = KERNELS[options.runtime]
         try:
             self._original = read(model)
             skeleton, self._blobs = self._original.skeleton, self._original.blobs
             self.converted_to = {p.key: p.value for p in skeleton.metadata_props}.get(MARK)
             self._tidy = skeleton
             if self._dtype in HALVES and not self.converted_to:
-                self._tidy, types = tidied(skeleton, HALVES[self._dtype], self.notes)
+                self._tidy, types = tidied(skeleton, HALVES[self._dtype], self._kernels, self.notes)
                 self.graph = describe(
-                    _serde.from_proto(self._tidy), types, self._blobs, self._dtype
+                    _serde.from_proto(self._tidy), types, self._blobs, self._dtype, self._kernels
                 )
         except (OSError, MemoryError):
             raise
@@ -127,6 +129,12 @@ class OnnxSource:
             self.notes[:] = [note for note in self.notes if "unchanged" in note]
         if self._dtype in HALVES and not self.converted_to:
             skeleton.metadata_props.add(key=MARK, value=type_name(self._dtype))
+        kernels = self._kernels if self.graph.nodes else None
+        if kernels and (refused := [op for op in _op_types(self._tidy) if kernels.refuses(op)]):
+            self.notes.append(
+                f"{kernels.name} has no {', '.join(refused)} of any type. Like the original, this "
+                "model needs a plugin for each."
+            )
         return Built(
             functools.partial(_write.whole, skeleton, blobs),
             functools.partial(_write.save, skeleton, blobs, self._original.files),
@@ -134,6 +142,7 @@ class OnnxSource:
             _write.size(skeleton, blobs),
             casts,
             [str(_feeds.described(value)) for value in skeleton.graph.input],
+            runtime=kernels.name if kernels else None,
         )
 
     def close(self) -> None:
@@ -195,6 +204,11 @@ class OnnxSource:
 
 def _opset(model: onnx.ModelProto) -> int:
     return next((opset.version for opset in model.opset_import if not opset.domain), 0)
+
+
+def _op_types(model: onnx.ModelProto) -> list[str]:
+    nodes = (node for graph in graphs(model.graph) for node in graph.node)
+    return sorted({node.op_type for node in nodes if not node.domain})
 
 
 def _checker_fault(model: onnx.ModelProto) -> str | None:

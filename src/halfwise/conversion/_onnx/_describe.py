@@ -21,6 +21,7 @@ from halfwise.conversion._graph import (
     Value,
 )
 from halfwise.conversion._onnx import _blobs, _fused, _ops, _walk
+from halfwise.conversion._onnx._kernels import Kernels
 from halfwise.conversion._onnx._tidy import Type
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 from halfwise.conversion._products import sums_nothing
@@ -38,10 +39,14 @@ class Use(NamedTuple):
 
 
 def describe(
-    model: ir.Model, types: dict[str, Type], blobs: list[_blobs.Blob], dtype: torch.dtype
+    model: ir.Model,
+    types: dict[str, Type],
+    blobs: list[_blobs.Blob],
+    dtype: torch.dtype,
+    kernels: Kernels | None,
 ) -> Graph:
     """Return the graph. Its keys are names, which hold in any copy of the model."""
-    return _Describer(model, types, blobs, dtype).graph
+    return _Describer(model, types, blobs, dtype, kernels).graph
 
 
 def arrays(tensor: Any, blobs: list[_blobs.Blob]) -> Iterator[Any]:
@@ -66,11 +71,16 @@ def _formals(op_type: str, opset: int) -> tuple[list[str], list[str], dict[str, 
 
 class _Describer:
     def __init__(
-        self, model: ir.Model, types: dict[str, Type], blobs: list[_blobs.Blob], dtype: torch.dtype
+        self,
+        model: ir.Model,
+        types: dict[str, Type],
+        blobs: list[_blobs.Blob],
+        dtype: torch.dtype,
+        kernels: Kernels | None,
     ) -> None:
         self.graph = Graph()
         self._types, self._blobs, self._dtype = dict(types), blobs, dtype
-        self._half = HALVES.get(dtype, FLOAT)
+        self._half, self._kernels = HALVES.get(dtype, FLOAT), kernels
         self._opset = model.opset_imports[""]
         self._values: dict[ir.Value, Value] = {}
         for value in model.graph.inputs:
@@ -137,6 +147,13 @@ class _Describer:
         roles = {} if source.domain else _ops.ROLES.get(op_type, {})
         if is_op(source, "Cast") and source.attributes["to"].value not in (self._half, FLOAT):
             roles = {0: Role.FIXED}
+        if self._kernels and not source.domain:
+            node.unserved = self._kernels.lack(op_type, self._opset, self._half)
+        if roles.get(0) is Role.SHAPE and (given := inputs[0]):  # Its type still picks the kernel.
+            if node.unserved:
+                roles = {}
+            elif reads and not self._allows_half(given, allowed[reads[0]]):
+                roles = {0: Role.FIXED}
         fixed = [v for i, v in enumerate(inputs) if roles.get(i) in (Role.FIXED, Role.SHAPE)]
         fixed += _ops.fixed_outputs(source)
         tied = {(v, f) for v, f in formals if f in allowed}

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from halfwise._core import first_line
 from halfwise.conversion._onnx import _blobs, _inference, _inline, _metadata, _serde, _walk
+from halfwise.conversion._onnx._kernels import Kernels
 from halfwise.conversion._onnx._walk import FLOAT, is_op
 
 # The nodes that we add need opset 9. From opset 22, convolutions and LSTMs take bfloat16.
@@ -25,7 +26,7 @@ class Type(NamedTuple):
 
 
 def tidied(
-    skeleton: onnx.ModelProto, half: ir.DataType, notes: list[str]
+    skeleton: onnx.ModelProto, half: ir.DataType, kernels: Kernels | None, notes: list[str]
 ) -> tuple[onnx.ModelProto, dict[str, Type]]:
     """Return the tidy model, and the type of each value that has a known one."""
     model = _serde.from_proto(_inline.inlined(skeleton))
@@ -35,7 +36,7 @@ def tidied(
     _fix_weights(model, notes)
     model.graph.sort()
     _check(model)
-    model = _upgraded(model, half, notes)
+    model = _upgraded(model, half, kernels, notes)
     _name(model.graph)
     _hoist(model.graph)
     types = _inferred(_serde.to_proto(model))
@@ -80,15 +81,21 @@ def _check(model: ir.Model) -> None:
     _inference.check(proto, data)
 
 
-def _upgraded(model: ir.Model, half: ir.DataType, notes: list[str]) -> ir.Model:
+def _upgraded(
+    model: ir.Model, half: ir.DataType, kernels: Kernels | None, notes: list[str]
+) -> ir.Model:
     opset = model.opset_imports[""]
-    if opset == 8 and any(is_op(node, "Scan") for node in model.graph.all_nodes()):
+    ops = {node.op_type for node in model.graph.all_nodes() if not node.domain}
+    if opset == 8 and "Scan" in ops:
         return model  # ONNX's converter would drop its batch dimension.
     targets = [_USUAL_OPSET] if opset < _OLDEST_OPSET else []
+    lost = sorted(ops.intersection(kernels.lost_in_22 if kernels else ()))
     if half == ir.DataType.BFLOAT16 and opset < _BFLOAT16_OPSET:
-        ops = {node.op_type for node in model.graph.all_nodes() if not node.domain}
-        gains = any(_takes_bfloat16(op, _BFLOAT16_OPSET) > _takes_bfloat16(op, opset) for op in ops)
-        targets = [_BFLOAT16_OPSET] * gains + [_USUAL_OPSET] * (opset < _USUAL_OPSET)
+        gains = {o for o in ops if _takes_bfloat16(o, _BFLOAT16_OPSET) > _takes_bfloat16(o, opset)}
+        pays = "Conv" in gains if lost else bool(gains)
+        targets = [_BFLOAT16_OPSET] * pays + [_USUAL_OPSET] * (opset < _USUAL_OPSET)
+    elif opset == 11 and kernels and "Clip" in ops and kernels.lack("Clip", opset, half):
+        targets = [12]  # That step changes no op's meaning. The one from 10 rewrites many.
     if not targets:
         return model
     _name(model.graph)  # The converter drops metadata, and names are how it is put back.
@@ -102,13 +109,17 @@ def _upgraded(model: ir.Model, half: ir.DataType, notes: list[str]) -> ir.Model:
         _metadata.restore_nodes(before.graph, proto.graph, {})
         _metadata.ValueNotes(before).restore(proto)
         model.graph = _serde.from_proto(proto).graph
-        model.ir_version = max(model.ir_version, 7 if target == _USUAL_OPSET else 10)
+        model.ir_version = max(model.ir_version, 10 if target == _BFLOAT16_OPSET else 7)
         notes.append(f"The opset was raised from {opset} to {target}, for the sake of half types.")
+        if kernels and lost and target == _BFLOAT16_OPSET:
+            notes.append(
+                f"Conv takes bfloat16 only from that opset, where {kernels.name} leaves "
+                f"{', '.join(lost)} to the CPU in any type. In float16 all would stay on the GPU."
+            )
         return model
     if _USUAL_OPSET in targets:
         raise ValueError(f"its opset, {opset}, is too old, and could not be raised: {fault}")
-    if fault:
-        notes.append(f"More ops take bfloat16 in opset {_BFLOAT16_OPSET}, but: {fault}")
+    notes.append(f"More ops take {half.name.lower()} in opset {targets[0]}, but: {fault}")
     return model
 
 
