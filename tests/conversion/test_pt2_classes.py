@@ -54,3 +54,26 @@ def test_a_result_of_an_unknown_class_is_kept():
 def test_an_input_of_an_unknown_class_is_named():
     with pytest.raises(ValueError, match=r"takes a 'absent.Answer'.*pass torch.export.load"):
         hw.convert(lacking(Answer(torch.randn(4, 16), ())))
+
+
+def test_a_class_is_not_built_from_a_recipe_in_the_file():
+    built = []
+
+    class Box(list):
+        pass
+
+    torch.utils._pytree.register_pytree_node(
+        Box,
+        lambda box: ([*box], {"call": "any.function"}),
+        lambda items, recipe: built.append(recipe) or Box(items),
+        serialized_type_name="present.Box",
+    )
+
+    class Boxed(nn.Linear):
+        def forward(self, x):
+            return Box([super().forward(x)])
+
+    path = written(unzipped(saved(torch.export.export(Boxed(16, 16), (torch.randn(4, 16),)))))
+    built.clear()
+    assert hw.convert(path).half_share == 1
+    assert not built

@@ -84,6 +84,11 @@ def rebuilt(
     return result
 
 
+def is_container(value: Any) -> bool:
+    """Tell whether export looks inside a value."""
+    return bool(flatten(value)[1].type)
+
+
 def leaf_paths(tree: Any) -> list[str]:
     from torch.utils import _pytree
 
@@ -91,17 +96,29 @@ def leaf_paths(tree: Any) -> list[str]:
 
 
 def spec_paths(spec: Any) -> list[str]:
-    """Return the path of each leaf of a nesting, or only its place if the nesting has no keys."""
-    places = range(spec.num_leaves)
-    with contextlib.suppress(Exception):  # A class of the user's may insist on tensors.
-        if len(paths := leaf_paths(unflatten(places, spec))) == len(places):
-            return paths
-    return [f"[{place}]" for place in places]
+    """Return the path of each leaf of a nesting. It builds no object: a class may need tensors."""
+    if spec.is_leaf():
+        return [""]
+    parts, keys = spec.children(), getattr(spec.context, "__match_args__", spec.context)
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):  # It has more than its keys.
+        keys = keys[0]
+    if not isinstance(keys, list | tuple) or len(keys) != len(parts):
+        keys = getattr(spec.type, "__match_args__", ())[: len(parts)]
+    pairs = zip(keys if len(keys) == len(parts) else range(len(parts)), parts, strict=True)
+    return [f"[{key!r}]{path}" for key, part in pairs for path in spec_paths(part)]
 
 
-def refuse_size_one(program: ExportedProgram, places: Sequence[tuple[str, int]]) -> None:
-    """Add a guard that fails if every one of these inputs' dimensions is 1."""
-    program._guards_code.append(" or ".join(f"L{path}.size()[{dim}] != 1" for path, dim in places))
+def refuse_size(program: ExportedProgram, places: Sequence[tuple[str, int]], size: int) -> None:
+    """Add a guard that fails if every one of these inputs' dimensions has this size."""
+    program._guards_code.append(" or ".join(f"L{at}.size()[{dim}] != {size}" for at, dim in places))
+
+
+def unbound_sum(program: ExportedProgram, size: Any) -> None:
+    """Export takes each dynamic size to be 2 or more, and so refuses a sum of two below 4."""
+    if isinstance(size, torch.SymInt):
+        bounds = program.range_constraints.get(size.node.expr)
+        if bounds is not None and bounds.lower <= 4:
+            program.range_constraints[size.node.expr] = type(bounds)(2, bounds.upper)
 
 
 def argument_names(program: ExportedProgram) -> Sequence[str]:

@@ -185,6 +185,9 @@ def convert(
     float32_weights: Annotated[
         bool, typer.Option("--float32-weights", help="Keep the weights in float32.")
     ] = False,
+    float32_cache: Annotated[
+        bool, typer.Option("--float32-cache", help="Keep a decoder's cache in float32.")
+    ] = False,
     half_io: Annotated[
         bool, typer.Option("--half-io", help="Make float32 inputs and outputs half.")
     ] = False,
@@ -207,6 +210,7 @@ def convert(
             headroom=headroom,
             half_weights=not float32_weights,
             half_io=half_io,
+            half_cache=not float32_cache,
             time_limit=time_limit,
         )
 

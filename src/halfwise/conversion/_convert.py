@@ -35,6 +35,7 @@ def convert(
     runtime: str = "onnxruntime",
     half_weights: bool = True,
     half_io: bool = False,
+    half_cache: bool = True,
     headroom: float = 8.0,
     dynamic_shapes: Any = None,
     time_limit: float | None = None,
@@ -56,6 +57,7 @@ def convert(
             `"tensorrt"`, or `"any"` for all that the standard allows.
         half_weights: `False` keeps every weight in float32, and casts it as the model runs.
         half_io: `True` makes the float32 inputs and outputs half. The examples stay float32.
+        half_cache: `False` keeps a decoder's cache of keys and values in float32 between calls.
         headroom: how many times larger than on the examples a value may get without overflow.
         dynamic_shapes: for a module, passed to `torch.export.export`. By default every size that
             can vary does.
@@ -71,7 +73,8 @@ def convert(
         ValueError: a file, an example or an option is wrong, or the examples validate nothing.
     """
     tolerance = checked_number("tolerance", tolerance, "above 0", lambda value: value > 0)
-    for name, flag in {"half_weights": half_weights, "half_io": half_io}.items():
+    flags = {"half_weights": half_weights, "half_io": half_io, "half_cache": half_cache}
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     headroom = checked_number("headroom", headroom, "1 or more", lambda x: 1 <= x < math.inf)
@@ -85,6 +88,7 @@ def convert(
         time_limit,
         as_metric(metric),
         _checked_runtime(runtime),
+        half_cache,
     )
     with (
         Progress(progress) as show,

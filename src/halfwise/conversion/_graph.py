@@ -83,6 +83,7 @@ class Node:
     unserved: str | None = None  # the same, if it is the runtime that lacks a kernel
     literals: Sequence[float] = ()  # numbers that it holds as arguments
     is_reversed: bool = False  # its literal is the first operand, as in `1 - x`
+    is_state: bool = False  # it is an end of a tensor that the model changes in place
     snaps: bool = False  # it rounds its second input to whole places
     depth: int | None = None  # how many terms a product sums, if that is fixed
     judge: Callable[[OpRule], str | None] | None = None  # the rule that a condition gives it
@@ -123,6 +124,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
+    updates: dict[Node, Node] = field(default_factory=dict)  # each state's input -> its output
 
     def add(self, node: Node) -> Node:
         self.nodes.append(node)

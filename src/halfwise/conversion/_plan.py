@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from halfwise._core import Metric, as_metric
-from halfwise.conversion import _choices, _min_cut, _ranges, _sensitive_nodes, _unmeasured
+from halfwise.conversion import _caches, _choices, _min_cut, _ranges, _sensitive_nodes, _unmeasured
 from halfwise.conversion._graph import (
     INPUT,
     OUTPUT,
@@ -39,6 +39,7 @@ class Options:
     time_limit: float | None = None
     metric: Metric = _L2
     runtime: str = "onnxruntime"
+    half_cache: bool = True
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Plan:
     stored: set[Value] = field(default_factory=set)  # the constants that are stored in half
     shifts: dict[Node, _ranges.Shifts] = field(default_factory=dict)
     reasons: dict[Node, str] = field(default_factory=dict)
+    cache: _caches.Cache | None = None
 
     def is_half(self, value: Value) -> bool:
         """Tell whether a value is written or stored in half."""
@@ -102,6 +104,7 @@ class Planner:
         self._typed = [node for node in graph.nodes if node.tied_values()]
         self._stored = {v for v in graph.values if options.half_weights and self._may_round(v)}
         self._leaders = self._groups()
+        self.cache = _caches.find(graph, self._static)
 
     def is_binding(self, unit: Unit) -> bool:
         """Tell whether the user asked for this unit in half, so that it may not be promoted."""
@@ -111,7 +114,7 @@ class Planner:
         raised = set(promoted)
         for weight in [unit for unit in promoted if isinstance(unit, Value)]:
             raised.update(node for node in readers(weight) if not self.is_binding(node))
-        plan = Plan(stored=self._stored - raised)
+        plan = Plan(stored=self._stored - raised, cache=self.cache)
         sides = self._sides(raised, plan.reasons)
         plan.shifts = {n: shifts for n, shifts in self._shifts.items() if sides[n] == _min_cut.HALF}
         count = max(sides.values(), default=0) + _min_cut.FIRST_FREE
@@ -168,12 +171,22 @@ class Planner:
                     stack += [other for other in sharing if other and other not in leaders]
         return leaders
 
+    def _half_cache(self, raised: set[Unit]) -> set[Node]:
+        """Return all of the cache's nodes, or none: runtimes allocate it in one type."""
+        nodes = set(self.cache.nodes if self.cache else ())
+        inner = (node for node in nodes if node.op not in (INPUT, OUTPUT))
+        is_held = any(self.rules[node].rule == "float32" for node in inner)
+        return nodes if self._options.half_cache and not is_held and not nodes & raised else set()
+
     def _sides(self, raised: set[Unit], reasons: dict[Node, str]) -> dict[Node, int]:
         """Return each node's place in the cut, and note why some are settled in float32."""
         settled: dict[Node, int] = {}
+        cache = self._half_cache(raised)
         for node, leader in self._leaders.items():
             rule = self.rules[node]
-            if rule.rule == "float32" or node in raised or _has_fixed_container(node):
+            if node in cache:
+                settled[leader] = _min_cut.HALF
+            elif rule.rule == "float32" or node in raised or _has_fixed_container(node):
                 reasons[node] = PROMOTED if node in raised else rule.reason or _IN_A_SEQUENCE
                 settled[leader] = _min_cut.WIDE
             elif rule.rule == "half" or node in self._shifts:

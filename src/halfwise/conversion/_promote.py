@@ -45,6 +45,7 @@ class Search:
         """Return a plan within the tolerance, or raise. `power` is the metric's."""
         is_binding = self._planner.is_binding
         free = [node for node in self._nodes if not is_binding(node)]
+        free = self._sparing_cache(free, tolerance / 2**power)
         floor = self._try([*free, *self._weights]).error
         if floor > tolerance and not any(map(is_binding, self._nodes)):
             raise too_noisy(tolerance, floor)
@@ -73,6 +74,16 @@ class Search:
         best = min(t.error for t in self._trials.values() if self._is_useful(t.plan))
         fix = "Only the float32 original meets it. Use float16 if you have not, or raise"
         raise unmet(tolerance, best, groups, _name, fix)
+
+    def _sparing_cache(self, nodes: list[Node], most: float) -> list[Node]:
+        """Leave out a half cache, and if possible its readers, unless they err by over `most`."""
+        cache = self._planner.cache
+        if cache and self._first.plan.half.issuperset(cache.nodes):
+            for spared in {*cache.nodes, *cache.attention}, set(cache.nodes):
+                rest = [node for node in nodes if node not in spared]
+                if self._passes(most, [*rest, *self._weights]):
+                    return rest
+        return nodes
 
     def _try(self, promoted: Sequence[Unit]) -> Trial:
         if (key := frozenset(promoted)) not in self._trials:

@@ -1,6 +1,7 @@
 """The result of a conversion, and its report."""
 
 import functools
+import itertools
 import math
 import os
 import textwrap
@@ -72,6 +73,7 @@ class Conversion:
                 for node, shifts in plan.shifts.items()
             }
         )
+        self._cache = _cache(options, plan)
         self.notes = (*source.notes, *_notes(source, options, plan))
 
     @functools.cached_property
@@ -134,12 +136,36 @@ class Conversion:
             guess = ", by guessed sizes" if self.error is None and 0 < self.half_share < 1 else ""
             yield "Matrix work", f"{self.half_share:.1%} in half{guess}"
         yield "Casts", f"{self.casts:,}"
-        for index, text in enumerate(self._built.inputs):
+        if self._cache:
+            yield "Cache", self._cache
+        for index, text in enumerate(_grouped(self._built.inputs)):
             yield "" if index else "Inputs", text
         if self._built.fixed:
             yield "Fixed", ", ".join(self._built.fixed)
         for note in self.notes:
             yield "Note", note
+
+
+def _cache(options: Options, plan: Plan) -> str | None:
+    if plan.cache is None:
+        return None
+    nodes, count = (
+        plan.cache.nodes,
+        f"{plan.cache.tensors:,} tensor{'s' * (plan.cache.tensors > 1)}",
+    )
+    if plan.half.issuperset(nodes):
+        return f"{count}, in {type_name(options.policy.dtype)} from one call to the next"
+    held = (node for node in nodes if node.is_real and node not in plan.half)
+    why = next((f", as {node} is" for node in held if options.half_cache), "")
+    return None if options.half_io else f"{count}, in float32{why}"
+
+
+def _grouped(inputs: Sequence[str]) -> Iterator[str]:
+    """Give one line to a long run of like inputs, such as a cache's."""
+    for kind, group in itertools.groupby(inputs, lambda text: text.rpartition(": ")[2]):
+        first, *rest = group
+        short = f"{first.rpartition(': ')[0]} and the next {len(rest)}: {kind}"
+        yield from [first, *rest] if len(rest) < 3 or "float" not in kind else [short]
 
 
 def _notes(source: Source, options: Options, plan: Plan) -> Iterator[str]:

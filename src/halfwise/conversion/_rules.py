@@ -54,7 +54,7 @@ def rules_of(graph: Graph, policy: Policy, half_io: bool) -> dict[Node, Rule]:
         if node.blocked:
             rules[node] = Rule("float32", Force.NAMED, node.blocked, exact=True)
         elif node.op in (INPUT, OUTPUT):
-            rules[node] = Rule("half" if half_io else "float32", Force.NAMED)
+            rules[node] = Rule("half" if half_io and not node.is_state else "float32", Force.NAMED)
         elif not node.is_real:
             rules[node] = Rule("follow", Force.DEFAULT)
         else:

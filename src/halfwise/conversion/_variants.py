@@ -52,13 +52,28 @@ def smallest(feeds: Mapping[str, Feed]) -> str:
 
 def unvaried(feeds: Sequence[Feed], inputs: Iterable[Input]) -> list[Axis]:
     """Return the dynamic dimensions that have one size in all the examples."""
-    axes = []
+    axes, masks = [], totals(feeds[0])
     for name, _, wanted in inputs:
         shapes = {tuple(given[name].shape) for given in map(arrays, feeds) if name in given}
         for dim, sizes in enumerate(zip(*shapes, strict=False)):
             if len(set(sizes)) == 1 and (wanted is None or not isinstance(wanted[dim], int)):
                 axes.append((name, dim))
-    return axes
+    return [axis for axis in axes if axis not in masks]
+
+
+def totals(feed: Feed) -> dict[Axis, tuple[Axis, Axis]]:
+    """Find each mask that is as long as a decoder's cache and its new tokens together."""
+    shapes = {name: value.shape for name, value in arrays(feed).items() if value.ndim > 1}
+    masks = [name for name in shapes if "mask" in name.lower()]
+    pasts = [(name, len(s) - 2) for name, s in shapes.items() if len(s) > 3 and name not in masks]
+    news = [(name, 1) for name, s in shapes.items() if len(s) < 4 and name not in masks]
+    return {
+        (mask, len(shapes[mask]) - 1): (past, new)
+        for mask in masks
+        for past in pasts[:1]
+        for new in news[::-1]
+        if shapes[past[0]][past[1]] + shapes[new[0]][1] == shapes[mask][-1]
+    }
 
 
 def second_sizes(
@@ -86,7 +101,9 @@ def alike(feed: Feed, axes: list[Axis], by_place: bool) -> list[list[Axis]]:
 
 def resized(feed: Feed, sizes: Mapping[Axis, int]) -> Feed:
     """Return an example that is cut short, or repeated, to other sizes."""
-    result = dict(feed)
+    result, sizes = dict(feed), dict(sizes)
+    for total, parts in totals(feed).items():
+        sizes[total] = sum(sizes.get(axis, feed[axis[0]].shape[axis[1]]) for axis in parts)
     for (name, dim), size in sizes.items():
         value = result[name]
         if value.shape[dim]:
@@ -112,5 +129,12 @@ def restrided(feed: Feed) -> Feed | None:
 
 def shapes(feed: Feed, before: Feed) -> str:
     """Name the shapes that differ from an example's."""
-    changed = [(n, v) for n, v in arrays(feed).items() if v.shape != before[n].shape]
-    return ", ".join(f"{name} {list(value.shape)}" for name, value in changed)
+    changed = defaultdict(list)
+    for name, value in arrays(feed).items():
+        if value.shape != before[name].shape:
+            changed[str(list(value.shape))].append(name)
+    return ", ".join(
+        f"{name} {shape}"
+        for shape, (first, *rest) in changed.items()
+        for name in ([first, *rest] if len(rest) < 3 else [f"{first} and {len(rest)} more"])
+    )

@@ -24,6 +24,8 @@ from halfwise.conversion._export._capture import capture, defaults
 from halfwise.conversion._export._describe import describe, identity
 from halfwise.conversion._export._edit import ExportEditor
 from halfwise.conversion._export._outputs import Labels
+from halfwise.conversion._export._plain_caches import PlainCaches
+from halfwise.conversion._export._state import as_buffers
 from halfwise.conversion._graph import Value
 from halfwise.conversion._plan import Options, Plan
 from halfwise.conversion._ranges import Ranges
@@ -49,19 +51,23 @@ class ExportSource:
             self._opened = _archive.load(model)
             model, self.notes = self._opened.program, self._opened.notes
         self.converted_to = _mark_of(model)
-        self._model = model
+        self._caches = None
         if isinstance(model, nn.Module):
-            exported, examples = capture(model, examples, dynamic_shapes, self.notes)
+            exported, examples, self._caches = capture(model, examples, dynamic_shapes, self.notes)
         else:
-            exported = model
+            exported = model = as_buffers(model)
+        self._model = model
         self._program = program = _programs.functional(exported)
         self._fixed = _calls.fixed(program)
         self._fixed += defaults(model, program) if isinstance(model, nn.Module) else []
         names = {node.name for node in _calls.user_inputs(program, program.graph)}
         self._module = _programs.tidied(program.graph_module, names)
         self._state = {**program.state_dict, **program.constants}
-        self.graph = describe(self._module, program.graph_signature, self._state, self._dtype)
-        self._signature, self._labels = _calls.Signature(program), Labels(program)
+        labels = torch_export.spec_paths(program.call_spec.out_spec)
+        labels = self._caches.labelled(labels) if self._caches else labels
+        signature = program.graph_signature
+        self.graph = describe(self._module, signature, self._state, self._dtype, labels)
+        self._signature, self._labels = _calls.Signature(program), Labels(program, labels)
         self._inputs = _calls.user_inputs(program, self._module.graph)
         self.inputs = [described for described in map(_calls.described, self._inputs) if described]
         self.examples = {
@@ -155,8 +161,9 @@ class ExportSource:
             example = torch_export.unflatten([*map(self._input, flat, inputs)], nesting)
         parts = {k: state[k] for k in old.state_dict}, {k: state[k] for k in old.constants}
         program = torch_export.rebuilt(old, module, signature, parts, example)
+        cache = {node.name for node in plan.cache.nodes if node in plan.half} if plan.cache else ()
         return Built(
-            functools.partial(_callable, program),
+            functools.partial(_callable, program, _calls.Signature(program, cache), self._caches),
             functools.partial(_saving.save, program, self._opened, self._files),
             _bytes(self._state),
             _bytes(state),
@@ -185,8 +192,8 @@ class ExportSource:
         except (RuntimeError, IndexError, TypeError, AssertionError) as error:
             raise ValueError(f"{failure}: {first_line(error)}") from error
         wanted = _original.outputs(self._guarded, _calls.tensors(call), failure)
-        if isinstance(self._model, nn.Module):
-            with _original.evaluating(self._model):
+        if isinstance(self._model, nn.Module) and self._caches is not None:
+            with _original.evaluating(self._model), self._caches.applied(self._model):
                 wanted = _original.outputs(self._model, call, failure)
         return [*own[: len(own) - len(wanted)], *wanted]
 
@@ -279,10 +286,15 @@ def _bytes(state: dict[str, Any]) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors.values())
 
 
-def _callable(program: ExportedProgram) -> nn.Module:
+def _callable(
+    program: ExportedProgram, signature: _calls.Signature, caches: PlainCaches | None
+) -> nn.Module:
     with warnings.catch_warnings(action="ignore"):
         module = program.module()
     for name in "train", "eval":  # Export makes these raise, but there is no mode left to change.
         vars(module).pop(name, None)
-    module.register_forward_pre_hook(_calls.Signature(program), prepend=True, with_kwargs=True)
+    if caches:
+        caches.restore(module, signature)
+    else:
+        module.register_forward_pre_hook(signature, prepend=True, with_kwargs=True)
     return module.eval()

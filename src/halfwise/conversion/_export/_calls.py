@@ -1,7 +1,7 @@
 """Matching examples and calls to an exported program's inputs."""
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from halfwise._compat import torch_export
 from halfwise._core import type_name
 from halfwise.conversion import _examples
 from halfwise.conversion._examples import Example, Feed, Input
+from halfwise.conversion._export._cache_objects import needs_plain_form
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -54,8 +55,8 @@ def fixed(program: ExportedProgram) -> list[str]:
 
 def tensors(example: Any) -> Any:
     """Return a copy with tensors for arrays. Export takes one tensor given twice for one input."""
-    from_array = torch_export.map_only(np.ndarray, _tensor, example)
-    return torch_export.map_only(Tensor, _dense_copy, from_array)
+    from_array = torch_export.map_only(np.ndarray, _tensor, example, needs_plain_form)
+    return torch_export.map_only(Tensor, _dense_copy, from_array, needs_plain_form)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
@@ -71,26 +72,35 @@ def _tensor(array: Any) -> Tensor:
 
 
 class Signature:
-    """The one way of passing arguments that an exported program takes."""
+    """The one way of passing arguments that an exported program takes.
 
-    def __init__(self, program: ExportedProgram) -> None:
+    `cache` names the placeholders for which a caller may also give float32.
+    """
+
+    def __init__(self, program: ExportedProgram, cache: Collection[str] = ()) -> None:
         self._spec = program.call_spec.in_spec
-        args, kwargs = self.call(range(self._spec.num_leaves))
+        args, kwargs = self._spec.children()
         known = torch_export.argument_names(program)
-        self._count = len(args)
-        self._names = [
-            *(known[i] if i < len(known) else f"arg{i}" for i in range(len(args))),
-            *kwargs,
+        self.count = args.num_children
+        self.names = [
+            *(known[i] if i < len(known) else f"arg{i}" for i in range(self.count)),
+            *kwargs.context,
         ]
+        self._changed = set(program.graph_signature.user_inputs_to_mutate.values())
+        self._cache = {
+            index: (node.name, node.meta["val"].dtype)
+            for index, node in enumerate(user_inputs(program, program.graph))
+            if node.name in cache
+        }
 
     def call(self, flat: Sequence[Any]) -> Arguments:
         return torch_export.unflatten(flat, self._spec)
 
-    def paths(self) -> list[str]:
+    def paths(self, flat: Sequence[Any]) -> list[str]:
         """Return how a guard names each placeholder, as in `['x'][0]`."""
-        args, kwargs = self.call(range(self._spec.num_leaves))
+        args, kwargs = self.call(flat)
         return torch_export.leaf_paths(
-            dict(zip(self._names, [*args, *kwargs.values()], strict=True))
+            dict(zip(self.names, [*args, *kwargs.values()], strict=True))
         )
 
     def feed(self, example: Example, inputs: list[fx.Node], place: str) -> Feed:
@@ -112,11 +122,27 @@ class Signature:
 
     def __call__(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """As a hook, this lets a caller pass any argument by position or by name."""
-        given = dict(zip(self._names, args, strict=False)) | kwargs
-        is_whole = len(args) + len(kwargs) == len(given) and set(given) == set(self._names)
-        return self._arranged(given, "The call") if is_whole else (args, kwargs)
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        is_whole = len(args) + len(kwargs) == len(given) and set(given) == set(self.names)
+        return self.typed(given) if is_whole else (args, kwargs)
+
+    def typed(self, given: dict[str, Any], may_copy_state: bool = False) -> Arguments:
+        """Return a call with its cache in the program's type."""
+        call = self._arranged(given, "The call")
+        flat, spec = torch_export.flatten(call if self._cache else ())
+        wide = [i for i, v in enumerate(flat) if getattr(v, "dtype", None) == torch.float32]
+        if len(flat) != self._spec.num_leaves or self._cache.keys().isdisjoint(wide):
+            return call
+        for index in self._cache.keys() & wide:
+            name, dtype = self._cache[index]
+            if name in self._changed and not may_copy_state:
+                raise ValueError(
+                    f"The model updates its cache in place, so give {name} as {type_name(dtype)}."
+                )
+            flat[index] = flat[index].to(dtype)
+        return torch_export.unflatten(flat, spec)
 
     def _arranged(self, example: Example, place: str) -> Arguments:
-        values = _examples.by_name(example, self._names, place)
-        named = zip(self._names[self._count :], values[self._count :], strict=True)
-        return tuple(values[: self._count]), dict(named)
+        values = _examples.by_name(example, self.names, place)
+        named = zip(self.names[self.count :], values[self.count :], strict=True)
+        return tuple(values[: self.count]), dict(named)

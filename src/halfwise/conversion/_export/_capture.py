@@ -2,11 +2,12 @@
 
 import contextlib
 import inspect
+import itertools
 import re
 import reprlib
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -20,14 +21,16 @@ from halfwise.conversion._examples import Example, Feed
 from halfwise.conversion._export import _calls
 from halfwise.conversion._export._calls import Arguments
 from halfwise.conversion._export._original import (
-    attributes_kept,
     evaluating,
+    exporting,
     first_outputs,
     outputs,
     quiet,
 )
+from halfwise.conversion._export._plain_caches import PlainCaches
 from halfwise.conversion._export._programs import functional
 from halfwise.conversion._export._sizes import grown, tensors_in
+from halfwise.conversion._export._state import as_buffers
 from halfwise.runtime import zeros_at_padding
 
 _PACKED = (
@@ -38,15 +41,22 @@ _FAST_PATH = (
     "PyTorch's inference path for attention treats float masks and fully masked rows in its own "
     "way. To convert what was trained, call torch.backends.mha.set_fastpath_enabled(False)."
 )
-_SIZE_ONE = "It refuses a size of 1, as in {}: the original takes another path there."
+_SMALL_SIZE = "It refuses a size of {}, as in {}: the original takes another path there."
 
+_PAST = re.compile("past|cache")
 _UNKNOWN_TYPE = re.compile(r"(?:(?:Found|Unsupported input type) <class|unhashable type:) '(.+?)'")
+
+
+class Captured(NamedTuple):
+    program: ExportedProgram
+    examples: list[Example]  # in the one form that the program takes
+    caches: PlainCaches
 
 
 def capture(
     module: nn.Module, examples: list[Example], dynamic_shapes: Any, notes: list[str]
-) -> tuple[ExportedProgram, list[Example]]:
-    """Return a program that gives the module's results on the examples, and those in one form."""
+) -> Captured:
+    """Return a program that gives the module's results on the examples."""
     if not examples:
         raise ValueError(
             "A module needs at least one example, to export it: convert(model, [(x,)]). "
@@ -57,38 +67,53 @@ def capture(
     if not isinstance(module, fx.GraphModule) and any(part.training for part in module.modules()):
         notes.append("The model was in training mode. It is converted as in eval mode.")
     with evaluating(module):
-        calls = _alike(module, examples)
-        named = {f"example {number}": call for number, call in enumerate(calls, 1)}
-        wanted = {n: first_outputs(module, c, f"The model fails on {n}") for n, c in named.items()}
-        fault: Exception | None = None
-        for call, shapes in _attempts(module, calls, dynamic_shapes):
-            try:
-                with (
-                    quiet(),
-                    torch_export.whole_recurrent_layers(),
-                    zeros_at_padding(module),
-                    attributes_kept(module),
-                ):
-                    program = functional(torch.export.export(module, *call, dynamic_shapes=shapes))
-                with quiet():
-                    exported = program.module()
-                for name, example in named.items():
-                    got = outputs(exported, example, f"The exported program refuses {name}")
-                    _agree(got, wanted[name], name, module)
-                notes += _other_sizes(module, program, exported, call)
-            except Exception as error:  # Tracing runs the user's code.
-                fault = error if fault is None or shapes is not None else fault
-                continue
-            if shapes is None:
-                notes.append(f"Every size is fixed: export failed otherwise. {_cause(fault)}")
-            return program, [kwargs or args for args, kwargs in calls]
+        caches = PlainCaches(module, calls := _alike(module, examples))
+        calls = [_calls.tensors(caches.plain(call)) if caches else call for call in calls]
+        with caches.applied(module):
+            program = _exported(module, calls, dynamic_shapes, caches, notes)
+    return Captured(program, [kwargs or args for args, kwargs in calls], caches)
+
+
+def _exported(
+    module: nn.Module,
+    calls: list[Arguments],
+    dynamic_shapes: Any,
+    caches: PlainCaches,
+    notes: list[str],
+) -> ExportedProgram:
+    named = {f"example {number}": call for number, call in enumerate(calls, 1)}
+    wanted = {n: first_outputs(module, c, f"The model fails on {n}") for n, c in named.items()}
+    fault: Exception | None = None
+    for call, shapes in _attempts(module, calls, dynamic_shapes, caches):
+        try:
+            with (
+                quiet(),
+                torch_export.whole_recurrent_layers(),
+                zeros_at_padding(module),
+                exporting(module, call[1]),
+            ):
+                program = torch.export.export(module, *call, dynamic_shapes=shapes)
+                program = functional(as_buffers(program))
+            _allow_short_masks(program, call)
+            with quiet():
+                exported = program.module()
+            for name, example in named.items():
+                got = outputs(exported, example, f"The exported program refuses {name}")
+                _agree(got, wanted[name], name, module)
+            notes += _other_sizes(module, program, exported, call)
+        except Exception as error:  # Tracing runs the user's code.
+            fault = error if fault is None or shapes is not None else fault
+            continue
+        if shapes is None:
+            notes.append(f"Every size is fixed: export failed otherwise. {_cause(fault)}")
+        return program
     raise ValueError(f"torch.export cannot export the model. {_cause(fault)}") from fault
 
 
 def defaults(module: nn.Module, program: ExportedProgram) -> list[str]:
     """Return the arguments of `forward` that the examples left out."""
     signature, given = inspect.signature(module.forward), _calls.Signature(program)
-    args, kwargs = given.call(range(program.call_spec.in_spec.num_leaves))
+    args, kwargs = given.names[: given.count], dict.fromkeys(given.names[given.count :])
     bound = signature.bind(*args, **kwargs).arguments
     optional = [p for p in signature.parameters.values() if p.default is not p.empty]
     return [f"{p.name}={reprlib.repr(p.default)}" for p in optional if p.name not in bound]
@@ -110,7 +135,7 @@ def _cause(error: Exception | None) -> str:
     if unknown := _UNKNOWN_TYPE.search(cause):
         cause = (
             f"It takes or returns a {unknown[1]}, which export does not know. Register a dataclass "
-            "with torch.export.register_dataclass; leave a cache out, as with use_cache=False."
+            "with torch.export.register_dataclass."
         )
     return "".join([*own[-1:], cause])
 
@@ -130,6 +155,14 @@ def _alike(module: nn.Module, examples: list[Example]) -> list[Arguments]:
         order = [*(name for name in signature.parameters if name in named), *sorted(named)]
         calls.append(((), {name: named[name] for name in order}) if is_named else (args, {}))
     return calls
+
+
+def _allow_short_masks(program: ExportedProgram, call: Arguments) -> None:
+    inputs = _calls.user_inputs(program, program.graph)
+    example = _calls.Signature(program).feed(call[1] or call[0], inputs, "The example")
+    fakes = {node.name: node.meta.get("val") for node in inputs}
+    for name, dim in _variants.totals(example):
+        torch_export.unbound_sum(program, fakes[name].shape[dim])  # type: ignore[union-attr]
 
 
 def _agree(got: list[Any], wanted: list[Any], name: str, module: nn.Module) -> None:
@@ -168,18 +201,29 @@ def _other_sizes(
         return bool(pair)
 
     _variants.second_sizes(example, axes, takes)
-    # Export takes it that no dynamic size is 1, and does not check that when the program runs.
-    for group in _variants.alike(example, axes, by_place=True):
-        single = _variants.resized(example, dict.fromkeys(group, 1))
+    # Export takes it that no dynamic size is 0 or 1, and does not check that when the program runs.
+    groups = _variants.alike(example, axes, by_place=True)
+    pasts = [group for group in groups if all(dim > 1 and _PAST.search(n) for n, dim in group)]
+    for group, size in [*((group, 1) for group in groups), *((group, 0) for group in pasts)]:
+        single = _variants.resized(example, dict.fromkeys(group, size))
         if (pair := results(single)) and distance(*pair) > MOST_DRIFT:
-            places = [(signature.paths()[[*example].index(name)], dim) for name, dim in group]
-            torch_export.refuse_size_one(program, places)
-            refusals.insert(0, _SIZE_ONE.format(_variants.shapes(single, example)))
+            paths = dict(zip(example, signature.paths([*example.values()]), strict=True))
+            places = [(paths[name], dim) for name, dim in group]
+            torch_export.refuse_size(program, places, size)
+            refusals.insert(0, _SMALL_SIZE.format(size, _variants.shapes(single, example)))
     return refusals[:1]
 
 
+def _names(module: nn.Module, call: Arguments) -> list[str]:
+    """Return a name for each of a call's tensors, which starts with its argument's."""
+    formals = itertools.chain(inspect.signature(module.forward).parameters, itertools.repeat(""))
+    given = [*zip(formals, call[0], strict=False), *call[1].items()]
+    names = (name for name, value in given for _ in tensors_in(value))
+    return [f"{name} {place}" for place, name in enumerate(names)]
+
+
 def _attempts(
-    module: nn.Module, calls: list[Arguments], asked: Any
+    module: nn.Module, calls: list[Arguments], asked: Any, caches: PlainCaches
 ) -> Iterator[tuple[Arguments, Any]]:
     """Yield calls to export, each with its dynamic shapes, the most general first."""
 
@@ -195,9 +239,10 @@ def _attempts(
     if asked is not None:
         yield call, asked
         return
-    for larger in [*grown(call, calls, runs), call]:
-        shapes = torch.export.ShapesCollection()
+    for larger in [*grown(call, calls, _names(module, call), runs), call]:
+        shapes, fixed = torch.export.ShapesCollection(), caches.fixed_dimensions(larger)
         for tensor in tensors_in(larger):
-            shapes[tensor] = {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if size > 1}
+            dims = {dim for dim, size in enumerate(tensor.shape) if size > 1}
+            shapes[tensor] = dict.fromkeys(sorted(dims - fixed.get(tensor, set())), Dim.AUTO)
         yield larger, shapes
     yield call, None

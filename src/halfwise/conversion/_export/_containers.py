@@ -21,7 +21,7 @@ def stand_in(record: Any, notes: list[str]) -> str | None:
         return None
     if taken := _replace(json.loads(signature.in_spec)[1]):
         raise ValueError(
-            f"it takes a {quoted(taken[0])}, which is not registered here. In Python, import or "
+            f"it takes a {quoted(taken[0])}, which cannot be built here. In Python, import or "
             "register that class, and pass torch.export.load(path) to halfwise.convert."
         )
     original, spec = signature.out_spec, json.loads(signature.out_spec)
@@ -35,11 +35,23 @@ def stand_in(record: Any, notes: list[str]) -> str | None:
     return original
 
 
+def _is_a_recipe(spec: dict[str, Any]) -> bool:
+    """Transformers' exporter rebuilds a cache by importing and calling what its record names."""
+
+    def has_record(value: Any) -> bool:
+        is_record = isinstance(value, dict) and "__enum__" not in value
+        return is_record or (isinstance(value, list) and any(map(has_record, value)))
+
+    with contextlib.suppress(TypeError, ValueError):
+        return has_record(json.loads(spec["context"]))
+    return False
+
+
 def _replace(spec: dict[str, Any]) -> list[str]:
     """Put a dict or a tuple in the place of each unknown class, and return their names."""
     name, parts = spec["type"], spec["children_spec"]
     found = [inner for part in parts for inner in _replace(part)]
-    if name is None or torch_archive.is_registered(name):
+    if name is None or (torch_archive.is_registered(name) and not _is_a_recipe(spec)):
         return found
     context, spec["type"], spec["context"] = spec["context"], "builtins.tuple", "null"
     with contextlib.suppress(TypeError, ValueError):

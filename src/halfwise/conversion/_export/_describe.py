@@ -1,7 +1,7 @@
 """From a tidy exported graph to the planner's graph."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,18 +42,20 @@ def describe(
     signature: ExportGraphSignature,
     state: Mapping[str, Any],
     dtype: torch.dtype,
+    labels: Sequence[str],
 ) -> Graph:
-    """Return the graph. A value's key lists its nodes: tied weights have several."""
+    """Return the graph. `labels` names the results. A value's key lists its nodes, if tied."""
     describer = _Describer(dtype)
     graph, weights = describer.graph, dict[Any, Value]()
     mutations = [s for s in signature.output_specs if s.kind is not OutputKind.USER_OUTPUT]
-    changed = {spec.target for spec in mutations}
+    changed, states = {spec.target for spec in mutations}, dict[Any, Node]()
     for spec, node in zip(signature.input_specs, _placeholders(module), strict=True):
         tensor = state.get(spec.target or "")
-        if spec.kind is InputKind.USER_INPUT:
-            source = graph.add(Node(node.name, "input", INPUT))
-            graph.write(source, describer.value(node), tied=node.name not in changed)
-        elif isinstance(tensor, Tensor) and spec.target not in changed:
+        is_state = (name := spec.target or node.name) in changed
+        if spec.kind is InputKind.USER_INPUT or is_state:
+            states[name] = graph.add(Node(node.name, "input", INPUT, is_state=is_state))
+            graph.write(states[name], describer.value(node))
+        elif isinstance(tensor, Tensor):
             if (key := identity(tensor)) in weights:
                 describer.values[node] = weights[key]
                 weights[key].key.append(node)
@@ -68,10 +70,13 @@ def describe(
     describer.body(module)
     output = module.graph.output_node()
     specs: Any = zip(signature.output_specs, output.args[0], strict=True)  # type: ignore[arg-type]
-    for position, (kind, result) in enumerate((s.kind, r) for s, r in specs if operands(r)):
-        role = Role.TIED if kind is OutputKind.USER_OUTPUT else Role.FIXED
-        sink = graph.add(Node(result.name, "output", OUTPUT))
-        graph.read(sink, describer.value(result), role, Use(output, position))
+    named = zip(specs, [*[""] * len(mutations), *labels], strict=True)
+    for position, ((own, result), label) in enumerate(n for n in named if operands(n[0][1])):
+        is_state = own.kind is not OutputKind.USER_OUTPUT
+        sink = graph.add(Node(result.name, "output", OUTPUT, aliases=[label], is_state=is_state))
+        graph.read(sink, describer.value(result), Role.TIED, Use(output, position))
+        if is_state and own.target in states:
+            graph.updates[states[own.target]] = sink
     return graph
 
 

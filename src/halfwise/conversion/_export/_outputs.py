@@ -15,12 +15,11 @@ from halfwise._core import STATE, Outputs
 class Labels:
     """A run's arrays are the new values of any state, and then the numbers that it returns."""
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, paths: Sequence[str]) -> None:
         specs, self._nesting = program.graph_signature.output_specs, program.call_spec.out_spec
         self._results = [spec.arg for spec in specs if spec.kind is OutputKind.USER_OUTPUT]
-        paths = torch_export.spec_paths(self._nesting)
         self._names = [
-            re.sub(r"^\['(\w+)'\]|^\.(\w+)", r"\1\2", path) if path[1:2].strip("0123456789")
+            re.sub(r"^\['(\w+)'\]", r"\1", path) if path[1:2].strip("0123456789")
             else f"output{path}"
             for path, result in zip(paths, self._results, strict=True)
             if _is_number(result)

@@ -1,11 +1,11 @@
 """Export fixes any size of 0 or 1, so a call is first given larger ones where it can take them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor
 
 from halfwise._compat import torch_export
+from halfwise.conversion import _variants
 from halfwise.conversion._export._calls import Arguments
 
 Axis = tuple[int, int]  # a tensor's place in the call, and a dimension
@@ -18,7 +18,7 @@ def tensors_in(call: Arguments) -> list[Tensor]:
 
 
 def grown(
-    call: Arguments, calls: list[Arguments], runs: Callable[[Arguments], bool]
+    call: Arguments, calls: list[Arguments], names: list[str], runs: Callable[[Arguments], bool]
 ) -> list[Arguments]:
     """Return larger forms of one of the calls that the model runs, the most general first."""
     tensors, others = tensors_in(call), [tensors_in(other) for other in calls]
@@ -40,7 +40,7 @@ def grown(
     def takes(group: list[Axis]) -> bool:
         # Each group has a size of its own, so that none fits another by chance.
         wanted = dict.fromkeys(group, 2 + len(found)) | sizes
-        if wanted != sizes and runs(larger := _resized(call, wanted)):
+        if wanted != sizes and runs(larger := _resized(call, names, wanted)):
             sizes.update(wanted)
             found.insert(0, larger)
             return True
@@ -49,14 +49,15 @@ def grown(
     any(map(takes, batches()))
     takes(empty)  # A decoder's cache is empty at its first step.
     for dim in sorted({dim for _, dim in ones}):  # Its later steps take one token.
-        takes([axis for axis in ones if axis[1] == dim])
+        group = [axis for axis in ones if axis[1] == dim]
+        if not takes(group):  # Its cache may have a single head.
+            takes([(place, dim) for place, _ in group if tensors[place].ndim < 4])
     return found
 
 
-def _resized(call: Arguments, sizes: dict[Axis, int]) -> Arguments:
-    larger: dict[int, Any] = {}
-    for place, tensor in enumerate(tensors_in(call)):
-        shape = [sizes.get((place, dim), size) for dim, size in enumerate(tensor.shape)]
-        filled = tensor.expand(shape) if tensor.numel() else tensor.new_zeros(shape)
-        larger[id(tensor)] = filled.contiguous()
-    return torch_export.map_only(Tensor, lambda tensor: larger[id(tensor)], call)
+def _resized(call: Arguments, names: list[str], sizes: dict[Axis, int]) -> Arguments:
+    """`names` has one for each of the call's tensors."""
+    feed = dict(zip(names, tensors_in(call), strict=True))
+    wanted = {(names[place], dim): size for (place, dim), size in sizes.items()}
+    larger = iter(_variants.resized(feed, wanted).values())
+    return torch_export.map_only(Tensor, lambda _: next(larger).clone().contiguous(), call)
