@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
@@ -116,7 +117,7 @@ def _record(route: Route, record: Any, output: Any, kind: str, *call: Any, **opt
     # A mode is off this stack while it handles an op, so those that are on it were passed by.
     if state and state.mode_stack and state.torch_function_mode_enabled and len(call) == 3:
         target, args, kwargs = call
-        op = _as_op(kind, target)
+        op = as_op(kind, target)
         if op and any(tensor.is_floating_point() for tensor in _examples((args, kwargs))):
             modes = [mode.realize().value for mode in state.mode_stack]
             if found := route(op, modes):
@@ -124,7 +125,7 @@ def _record(route: Route, record: Any, output: Any, kind: str, *call: Any, **opt
     return record(output, kind, *call, **options)
 
 
-def _as_op(kind: str, target: Any) -> Callable[..., Any] | None:
+def as_op(kind: str, target: Any) -> Callable[..., Any] | None:
     """Return the function that a mode would be given for a node of the graph."""
     if kind == "call_method":
         return getattr(Tensor, target, None)
@@ -186,6 +187,19 @@ def traced_nodes(name: str) -> Any:
 def traced_tensors(name: str) -> list[Tensor]:
     """Return the fake tensors inside a variable of the traced function."""
     return _examples(traced_nodes(name))
+
+
+def recorded_ops() -> list[torch.fx.Node]:
+    """Return the frame's graph so far, less its inputs; nothing, in a function that an op takes."""
+    output = _tracer().output
+    return [n for n in output.graph.nodes if n.op != "placeholder" and output.is_root_tracer()]
+
+
+@contextlib.contextmanager
+def on_examples() -> Iterator[None]:
+    """Let ops run on the graph's fake tensors, whose sizes may be symbolic."""
+    with _tracer().output.fake_mode, enable_python_dispatcher():
+        yield
 
 
 def traced_callers() -> Iterator[tuple[CodeType, int]]:

@@ -23,6 +23,7 @@ from halfwise.ops._floats import (
 from halfwise.ops._gated import forget_source
 from halfwise.ops._gather import as_index, take as take_along
 from halfwise.ops._handlers import General, Handler, Settings
+from halfwise.ops._head_steps import Logits, follow, other_arguments
 from halfwise.ops._huge_pages import LARGE, cast_gradient, converted
 from halfwise.ops._linear_loss import Head
 from halfwise.ops._linear_loss_rules import follows_defaults, linear_cross_entropy, linear_log_probs
@@ -41,11 +42,12 @@ for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = [
-    "FLOATS", "HALVES", "LARGE", "Deferred", "General", "Handler", "Head", "Op", "Settings",
-    "as_index", "beyond_length", "cast_gradient", "chance_for", "circumstances", "converted",
-    "cpu_multiplies", "defer", "describe", "eight_bit_layer", "factors", "finite_mask",
-    "float_tensors", "follows_defaults", "forget_source", "half_linear", "half_type", "handler_for",
-    "is_outer_product", "linear_cross_entropy", "linear_log_probs", "map_call", "real",
-    "refine_activations", "suits_eight_bits", "take_along", "tempered_log_softmax",
-    "tempered_softmax", "through", "warn_if_emulated", "warn_native", "wide_linear", "widest",
+    "FLOATS", "HALVES", "LARGE", "Deferred", "General", "Handler", "Head", "Logits", "Op",
+    "Settings", "as_index", "beyond_length", "cast_gradient", "chance_for", "circumstances",
+    "converted", "cpu_multiplies", "defer", "describe", "eight_bit_layer", "factors", "finite_mask",
+    "float_tensors", "follow", "follows_defaults", "forget_source", "half_linear", "half_type",
+    "handler_for", "is_outer_product", "linear_cross_entropy", "linear_log_probs", "map_call",
+    "other_arguments", "real", "refine_activations", "suits_eight_bits", "take_along",
+    "tempered_log_softmax", "tempered_softmax", "through", "warn_if_emulated", "warn_native",
+    "wide_linear", "widest",
 ]  # fmt: skip

@@ -27,7 +27,7 @@ class Logits(NamedTuple):
         return (rows[0], classes, rows[1]) if self.is_turned else (*rows, classes)
 
 
-def step_name(func: Any) -> str:
+def _name(func: Any) -> str:
     """Return a function's name, or an operator's. One that writes in place keeps its underscore."""
     name: str = getattr(func, "__name__", "")
     return name.removeprefix("__").removesuffix("__")
@@ -35,14 +35,14 @@ def step_name(func: Any) -> str:
 
 def other_arguments(logits: Any, func: Any, args: Args) -> Args | None:
     """Return the arguments that follow the logits, or `None` if those do not come first."""
-    if step_name(func) in ("mul", "rmul") and len(args) == 2 and args[1] is logits:
+    if _name(func) in ("mul", "rmul") and len(args) == 2 and args[1] is logits:
         args = args[::-1]
     return args[1:] if args and args[0] is logits else None
 
 
 def follow(logits: Logits, func: Any, args: Args, kwargs: Kwargs) -> Logits | Tensor | None:
     """Return `func(logits, *args, **kwargs)`, or `None` if that takes the logits themselves."""
-    name = step_name(func)
+    name = _name(func)
     if "out" in kwargs:
         return None
     if func is F.cross_entropy:

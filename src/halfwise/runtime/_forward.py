@@ -169,6 +169,7 @@ class Forward:
             if hasattr(real, name):  # `__getattr__` would slow every other lookup on this object.
                 vars(self)[name] = getattr(real, name)
         self._was_in_island = False
+        self._is_root = not path and self.attribute == "forward"
         self._refreshes = not path and rules.policy.weights == "master"
         if not path:
             rules.root = weakref.ref(module)
@@ -205,7 +206,7 @@ class Forward:
         if (mode := current_mode()) and mode.scope.owner is self.rules:
             return self._call_inside(mode, args, kwargs)
         forward, block, widens, ending = self._enter(args)
-        if self.is_stock and torch_compile.frame_callback() is not None:
+        if _frame_callback() is not None and (self.is_stock or self.drops_logits()):
             forward = self._with_frame(forward)
         try:
             block.__enter__()
@@ -242,12 +243,19 @@ class Forward:
 
     @never_a_frame
     def _callable(self) -> Callable[..., Any]:
-        is_root = not self.path and self.attribute == "forward"
-        if is_root and self.rules.drops_logits and _frame_callback() is None:
-            return self._without_logits
-        return self.__wrapped__
+        return self._without_logits if self.drops_logits() else self.__wrapped__
 
+    @never_a_frame
+    def drops_logits(self) -> bool:
+        """Tell whether this is a whole model that is to return its loss alone."""
+        return self._is_root and self.rules.drops_logits
+
+    @not_a_frame
     def _without_logits(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return compiler().call_without_logits(self, args, kwargs)
+        if _frame_callback() is not None:  # The model is compiled, but not as one graph.
+            return self.__wrapped__(*args, **kwargs)
         return _loss_only.run(current_mode(), self.module, self.__wrapped__, args, kwargs)
 
     @never_a_frame

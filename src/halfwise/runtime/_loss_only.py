@@ -37,9 +37,16 @@ class Pass:
         self._model, self._circumstances = model, circumstances()
         self.families: list[Any] = []
 
-    def takes(self, weight: Tensor) -> bool:
-        """Tell whether an output layer with this weight gives logits that can wait."""
-        if circumstances() != self._circumstances or len(weight) not in _vocabularies(self._model):
+    def takes(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        """Tell whether this call of an output layer gives logits that can wait."""
+        if not (
+            weight.ndim == 2
+            and input.shape[-1:] == weight.shape[1:]
+            and (bias is None or bias.shape == weight.shape[:1])
+            and all(t is None or t.dtype in (*HALVES, torch.float32) for t in (input, weight, bias))
+            and circumstances() == self._circumstances
+            and len(weight) in _vocabularies(self._model)
+        ):
             return False
         # A hook would read them, and FSDP's frees the weight first.
         hooked = (m for m in self._model.modules() if torch_modules.has_forward_hooks(m))
@@ -76,7 +83,7 @@ def run(
         mode.loss_only = outer
         mode.set_scope(mode.scope)
     if this.families:
-        output = _without_empty_fields(map_tensors(_returned, output, Deferred))
+        output = without_empty_fields(map_tensors(_returned, output, Deferred))
         for family in this.families:  # The model may have kept some, and its weights will change.
             family.make_real()
     return output
@@ -90,11 +97,7 @@ def deferring(general: General, usual: Handler, args: Args, kwargs: Kwargs, mode
     if not (
         torch_tensors.is_ordinary(input, weight, bias)
         and (half := half_type(input))
-        and weight.ndim == 2
-        and input.shape[-1:] == weight.shape[1:]
-        and (bias is None or bias.shape == weight.shape[:1])
-        and all(t is None or t.dtype in (*HALVES, torch.float32) for t in (input, weight, bias))
-        and mode.loss_only.takes(weight)
+        and mode.loss_only.takes(input, weight, bias)
     ):
         return usual(args, kwargs, mode)
     settings = general.settings
@@ -123,7 +126,7 @@ def _returned(logits: Deferred) -> Tensor | None:
     return None if family.has_loss and not family.is_real else real(logits)
 
 
-def _without_empty_fields(output: Any) -> Any:
+def without_empty_fields(output: Any) -> Any:
     """Transformers' results are both dataclasses and dicts, and have no key for a `None`."""
     if isinstance(output, OrderedDict) and dataclasses.is_dataclass(output):
         for key in [key for key, value in output.items() if value is None]:

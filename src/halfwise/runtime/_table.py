@@ -58,6 +58,7 @@ class Table(dict[Callable[..., Any], Handler | None]):
         # This holds for all of a strict policy, even where its check is off, as in a composite op.
         self._is_narrow = is_narrow
         self.watching = Watching(self, QUERY)
+        self.defers_logits = bool(settings.wide_up_to) and follows_defaults(settings)
 
     def __missing__(self, func: Callable[..., Any]) -> Handler | None:
         op = describe(func, self._is_narrow)
@@ -77,9 +78,7 @@ class Table(dict[Callable[..., Any], Handler | None]):
             handler = (_foreign if has_rule else handler_for)(op, self._settings)
             if self._is_observed:
                 handler = _observer.announcing(op, handler)
-            elif (
-                func is F.linear and self._settings.wide_up_to and follows_defaults(self._settings)
-            ):
+            elif func is F.linear and self.defers_logits:
                 handler = functools.partial(deferring, General(op, self._settings), handler)
         self[func] = handler
         return handler

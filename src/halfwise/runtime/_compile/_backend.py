@@ -30,16 +30,20 @@ class Entry(NamedTuple):
 def compile_graph(
     entries: list[Entry],
     accumulators: set[str | None],
+    edits: list[Callable[[], None]],
     backend: Any,
     graph: torch.fx.GraphModule,
     inputs: list[Any],
 ) -> Callable[..., Any]:
     """Return the compiled graph, which tells each model that it enters of the pass."""
+    for edit in edits:
+        edit()
+        graph.recompile()
     places = {id(value): place for place, value in enumerate(inputs)}
     starts = {
         (places[id(token())], *rest): None for token, *rest in entries if id(token()) in places
     }
-    with torch_dynamo.backend_settings([_graph.run, _graph.enter_model], _version()):
+    with torch_dynamo.backend_settings(_graph.FUNCTIONS, _version()):
         compiled = backend(graph, inputs)
     if accumulators - {"native"}:
         compiled = with_float32_sums(compiled)

@@ -52,7 +52,7 @@ def keeps_float32(op: Op, scope: Scope) -> bool:
 def _was_cast(node: Any) -> bool:
     while isinstance(node, Node) and node not in _casts():
         if call := _graph.call_in(node):
-            name, args = call[0].name, call[1]
+            name, args = call[0].op.name, call[1]
         elif node.target is getattr:
             name, args = str(node.args[1]), node.args
         else:

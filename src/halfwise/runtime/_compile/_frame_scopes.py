@@ -28,6 +28,8 @@ class Trace:
         self.entries: list[Entry] = []
         # The `accumulate` of each policy that the frame enters.
         self.accumulators: set[str | None] = set()
+        # Changes to make to the finished graph.
+        self.edits: list[Callable[[], None]] = []
         # The rules of the prepared models that have been met.
         self.models: set[Rules] = set()
         self._is_in_block: bool | None = None
@@ -39,7 +41,8 @@ class Trace:
                 lambda: (now := current_scope()) is not None and _essence(now) == expected,
                 f"called under halfwise.{mode.scope.rules.policy!r}, in the same module rule",
             )
-        torch_dynamo.wrap_backend(functools.partial(compile_graph, self.entries, self.accumulators))
+        findings = self.entries, self.accumulators, self.edits
+        torch_dynamo.wrap_backend(functools.partial(compile_graph, *findings))
 
     @property
     def scope(self) -> Scope | None:

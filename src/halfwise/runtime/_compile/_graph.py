@@ -11,23 +11,25 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
+from halfwise._compat import torch_dispatch
 from halfwise._compat.torch_dynamo import kept_whole
-from halfwise.ops import HALVES, Op, float_tensors
+from halfwise.ops import HALVES, Head, Logits, Op, float_tensors, follow
 from halfwise.policy import Args, Kind, Kwargs
 from halfwise.runtime._flags import Flags, current_flags, restore_flags
 from halfwise.runtime._mode import run_in
 from halfwise.runtime._scope import Rules, Scope
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     op: Op
     scope: Scope
     flags: Flags
 
 
 # A graph can hold only plain values, so it names these by keys. None of them refers to a model.
-_KNOWN: dict[str, _Call] = {}
+_KNOWN: dict[str, Call] = {}
 # No other process can know what a function in a policy does.
 _THIS_PROCESS = uuid.uuid4().hex
 
@@ -43,7 +45,7 @@ def register(op: Op, scope: Scope, flags: Flags) -> str:
     if key not in _KNOWN:
         rules = Rules(policy)
         scope = scope._replace(rules=rules, owner=scope.owner and rules, path=path, root=None)
-        _KNOWN[key] = _Call(op, scope, flags)
+        _KNOWN[key] = Call(op, scope, flags)
     return key
 
 
@@ -63,8 +65,8 @@ def run(key: str, kwargs: Kwargs, *args: Any) -> Any:
     (op, scope, flags), kwargs = _KNOWN[key], dict(kwargs)
     has_options = op.kernel is not None and op.kind is not Kind.SUM  # Such as dropout's chance.
     if has_options or (op.reads_numbers and _has_half((*args, *kwargs.values()))):
-        args = tuple(map(_fixed, args))
-        kwargs = {name: _fixed(value) for name, value in kwargs.items()}
+        args = tuple(map(fixed, args))
+        kwargs = {name: fixed(value) for name, value in kwargs.items()}
     before = current_flags()
     restore_flags(flags)
     try:
@@ -78,10 +80,27 @@ def enter_model(token: torch.Tensor) -> None:
     """Make a prepared model's token an input of the graph, which so learns whose it is."""
 
 
-def call_in(node: torch.fx.Node) -> tuple[Op, Args] | None:
-    """Return the op that a node runs under a policy, and its arguments."""
-    key: Any = node.args[0] if node.target is run else None
-    return None if key is None else (_KNOWN[key].op, node.args[2:])
+def head_loss(steps: Any, input: Any, weight: Any, bias: Any, factor: Any) -> Any:
+    """Take an output layer through steps that end in a loss. Give `None` if it cannot follow one.
+
+    A step is the name of a tensor method, or `cross_entropy`, with its other arguments.
+    """
+    result: Any = Logits(Head(input, weight, bias, factor))
+    with torch_dispatch.without_autocast():
+        for name, args, kwargs in steps:
+            func = getattr(F if name == "cross_entropy" else torch.Tensor, name)
+            result = result and follow(result, func, args, dict(kwargs))
+    return result
+
+
+# All that a graph may call of ours.
+FUNCTIONS = run, enter_model, head_loss
+
+
+def call_in(node: torch.fx.Node) -> tuple[Call, Args, Kwargs] | None:
+    """Return the call that a node makes under a policy, and its arguments."""
+    args: Any = node.args
+    return (_KNOWN[args[0]], args[2:], args[1]) if node.target is run else None
 
 
 def closing_island(graph: torch.fx.Graph) -> Flags | None:
@@ -100,6 +119,6 @@ def _has_half(values: Args) -> bool:
     return not HALVES.isdisjoint(dtypes | {tensor.dtype for tensor in float_tensors(values)})
 
 
-def _fixed(value: Any) -> Any:
+def fixed(value: Any) -> Any:
     """Fix a symbolic float at its value, since the op's type or its kernel may depend on it."""
     return float(value) if isinstance(value, torch.SymFloat) else value

@@ -11,6 +11,7 @@ from halfwise.policy import Args, Kwargs
 from halfwise.runtime._compile import _graph, _traced
 from halfwise.runtime._compile._backend import Entry
 from halfwise.runtime._compile._frame_scopes import current_trace
+from halfwise.runtime._compile._logits import call_without_logits
 from halfwise.runtime._compiler import expect_half_weights
 from halfwise.runtime._forward import (
     Forward,
@@ -36,7 +37,10 @@ def call_module(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if not torch.compiler.is_exporting():
             _graph.enter_model(rules.token)
     with _traced.block():
-        output = forward.traceable()(*args, **kwargs)
+        if forward.drops_logits():
+            output = call_without_logits(forward, args, kwargs)
+        else:
+            output = forward.traceable()(*args, **kwargs)
     return ended(output, widens, None) if widens else output
 
 
