@@ -59,7 +59,11 @@ def error_rows(ranks):
         stock, ours, exact = noise.to(half), noise.to(half), exact_sum(noise.to(half))
         dist.all_reduce(stock)
         hw.distributed.all_reduce(ours)
-        yield f"sum of {half}", roundings(stock, exact, half), roundings(ours, exact, half)
+        yield (
+            f"sum of {str(half).removeprefix('torch.')}",
+            roundings(stock, exact, half),
+            roundings(ours, exact, half),
+        )
     stock = (20_000 + 100 * noise).half()
     ours, exact = stock.clone(), exact_sum(stock) / ranks
     dist.all_reduce(stock)

@@ -148,7 +148,9 @@ def main() -> None:
         found += (row := [ratio(task, *column) for column in COLUMNS.values()])
         print(f"| {name} |", *(f"{value:.2f}x |" for value in row), flush=True)
     mean, worst = statistics.geometric_mean(found), min(found)
-    print(f"\ngeometric mean {mean:.2f}x, target {MEAN_TARGET}x")
+    means = (statistics.geometric_mean(found[i :: len(COLUMNS)]) for i in range(len(COLUMNS)))
+    print("| geometric mean |", *(f"{value:.2f}x |" for value in means))
+    print(f"\nmean of all {mean:.2f}x, target {MEAN_TARGET}x")
     print(f"worst {worst:.2f}x, target {WORST_TARGET}x")
     raise SystemExit(int(mean < MEAN_TARGET or worst < WORST_TARGET))
 

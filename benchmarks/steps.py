@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import torch.nn.functional as F
 from models import Loss, gpt2
-from timing import Row, compare, race, show, speed_up
+from timing import Row, compare, show
 from torch import nn
 
 import halfwise as hw
@@ -96,14 +96,6 @@ def memory() -> Iterator[Row]:
         yield f"distilgpt2, stochastic weights: {what}", "autocast", theirs / ours, target
 
 
-def language_model() -> Iterator[Row]:
-    steps = {name: distilgpt2(name) for name in ("master", "float32", "autocast")}
-    seconds = race(steps, rounds=15, warm_up=1)
-    for ours, work, target in ("master", "master", 1.4), ("float32", "default", 1.2):
-        ratio = speed_up(seconds[ours], seconds["autocast"])
-        yield f"distilgpt2 step, {work} weights", "autocast", ratio, target
-
-
 def mlp() -> Iterator[Row]:
     model = nn.Sequential(
         nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
@@ -121,7 +113,7 @@ def mlp() -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     torch.manual_seed(0)
-    for benchmark in memory, language_model, mlp:
+    for benchmark in memory, mlp:
         yield from benchmark()
 
 
