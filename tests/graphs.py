@@ -100,13 +100,13 @@ class SimulatedGraph(TorchDispatchMode):
 
         return mapped(torch.Tensor, place, values)
 
-    @torch.no_grad()
     def replay(self):
-        for func, arguments, made in self.calls:
-            args, kwargs = mapped(Place, Place.tensor, arguments)
-            results = tensors_in(func(*args, **kwargs))
-            for number, place in made.items():
-                place.storage().copy_(results[number].untyped_storage())
+        with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            for func, arguments, made in self.calls:
+                args, kwargs = mapped(Place, Place.tensor, arguments)
+                results = tensors_in(func(*args, **kwargs))
+                for number, place in made.items():
+                    place.storage().copy_(results[number].untyped_storage())
 
 
 class CudaGraph(torch.cuda.CUDAGraph):

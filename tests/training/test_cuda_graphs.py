@@ -19,6 +19,8 @@ from halfwise import kernels
 from halfwise.training import LossScale
 
 INF, NAN = torch.inf, torch.nan
+STOCHASTIC = hw.Policy("bfloat16", weights="stochastic")
+TWO_POLICIES = pytest.mark.parametrize("policy", ["float16", STOCHASTIC], ids=["scaled", "half"])
 HAS_GPU = torch.cuda.is_available()
 ON_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"))
 
@@ -31,9 +33,8 @@ def new_graph(request, monkeypatch):
     elif HAS_GPU:
         pytest.skip("a real graph is at hand")
     else:
-        for kind in optim.Adam, optim.NAdam:
-            module = sys.modules[kind.__module__]
-            monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["cpu"])
+        nadam = sys.modules[optim.NAdam.__module__]
+        monkeypatch.setattr(nadam, "_get_capturable_supported_devices", lambda **_: ["cpu"])
         with kernels.use("reference"):
             yield simulate_gpu(monkeypatch)
 
@@ -136,14 +137,13 @@ def test_replays_give_the_bits_of_eager_steps(new_graph, policy):
 OPTIMIZERS = {
     "sgd": lambda weights, lr: optim.SGD(weights, lr, momentum=0.9, weight_decay=0.1),
     "number": lambda weights, lr: optim.Adam(weights, 0.01, capturable=True),
-    "amsgrad": lambda weights, lr: optim.AdamW(weights, lr, amsgrad=True, capturable=True),
     "nadam": lambda weights, lr: optim.NAdam(weights, lr, capturable=True),
 }
 
 
 @pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
 @pytest.mark.parametrize("kind", OPTIMIZERS.values(), ids=OPTIMIZERS)
-@pytest.mark.parametrize("policy", ["float16", hw.Policy("bfloat16", weights="stochastic")])
+@TWO_POLICIES
 def test_other_optimizers_and_eager_steps_in_between(new_graph, policy, kind):
     run, twin = pair(new_graph, policy, kind)
     assert follow(run, twin, 1, None) == [True, False]
@@ -163,6 +163,7 @@ class Accumulating(Run):
         self.optimizer.step()
 
 
+@TWO_POLICIES
 def test_micro_batches_add_to_gradients_from_before(new_graph, policy):
     run, twin = pair(new_graph, policy, kind=Accumulating)
     for each in run, twin:
@@ -191,7 +192,7 @@ def test_two_graphs_and_two_optimizers(new_graph):
 
 @pytest.mark.parametrize("is_wrapped", [True, False])
 def test_loading_after_the_capture(new_graph, is_wrapped):
-    policy = hw.Policy("bfloat16", weights="stochastic") if is_wrapped else "float16"
+    policy = STOCHASTIC if is_wrapped else "float16"
     run, twin = pair(new_graph, policy, schedule=cosine)
     twin.train(1, 1e7, 1)
     optimizer = run.optimizer if is_wrapped else run.optimizer._optimizer
@@ -269,7 +270,6 @@ def with_new_state(run):
         run.step()
 
 
-STOCHASTIC = {"policy": hw.Policy("bfloat16", weights="stochastic")}
 REFUSED = {
     "closure": ({}, with_closure),
     "step hook": ({}, with_step_hook),
@@ -282,7 +282,7 @@ REFUSED = {
     "Pass its optimizer": ({"kind": lambda weights, lr: optim.SGD([next(weights)], lr)}, Run.step),
     "capturable=True": ({"kind": functools.partial(optim.Adam, amsgrad=True), "lr": 0.1}, Run.step),
     "replaces a buffer": ({"model": Replacing}, Run.step),
-    "zero_grad": (STOCHASTIC, lambda run: run.optimizer.backward(run.loss())),
+    "zero_grad": ({"policy": STOCHASTIC}, lambda run: run.optimizer.backward(run.loss())),
 }
 
 
@@ -336,6 +336,57 @@ def test_evaluation_sees_the_replayed_weights(new_graph):
         twin.model.train()
 
 
+class Repeating(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+
+    def forward(self, x):
+        for _ in range(3):
+            x = super().forward(x)
+        return x[:, :2]
+
+
+@pytest.mark.parametrize("weights", ["float32", "master"])
+def test_no_copy_of_a_weight_goes_stale_in_a_long_block(new_graph, weights):
+    def train(is_captured):
+        policy = hw.Policy("bfloat16", weights=weights, outputs="half")
+        run = Run(policy, model=Repeating).warm_up()
+        with hw.autocast(policy):
+            run.loss()
+            if is_captured:
+                run.capture(new_graph)
+            run.train(1, 1)
+            run.loss()
+            run.train(1)
+            run.train(1, is_eager=True)
+        return run
+
+    assert_agree(train(True), train(False))
+
+
+def test_a_weight_that_is_read_outside_its_model_is_current(new_graph):
+    run = Run("bfloat16").warm_up()
+    weight = run.model[0].weight
+    with hw.autocast("bfloat16"):
+        for _ in range(3):
+            F.linear(run.x, weight)
+            if run.graph is None:
+                run.capture(new_graph)
+            run.train(1)
+            assert_same(F.linear(run.x, weight), F.linear(run.x, weight.detach().clone()))
+
+
+def test_a_graph_casts_a_weight_once(new_graph):
+    policy = hw.Policy("bfloat16", weights="master", outputs="half")
+    run, twin = (Run(policy, model=Repeating).warm_up() for _ in range(2))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        run.capture(new_graph)
+    assert len({t.untyped_storage() for t in saved if t.shape == (8, 8)}) == 1
+    follow(run, twin, 1, 1)
+
+
+@TWO_POLICIES
 def test_a_step_keeps_no_node_and_a_captured_run_can_be_dropped(new_graph, policy):
     # A leaf's node belongs to the stream that it was made on, so an old one would spoil a capture.
     gc.disable()

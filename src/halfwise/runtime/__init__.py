@@ -5,7 +5,7 @@ from halfwise.runtime._attach import NARROWED, attach, detach, detached, droppin
 from halfwise.runtime._autocast import autocast
 from halfwise.runtime._cast import Cast
 from halfwise.runtime._compiler import compiler
-from halfwise.runtime._copies import drop_kept_copy, keep, kept_copy
+from halfwise.runtime._copies import drop_kept_copy, keep, kept_copy, note_in_graph
 from halfwise.runtime._cublas import float32_sums_in_backward
 from halfwise.runtime._encoders import zeros_at_padding
 from halfwise.runtime._forward import Ending, Forward, HookedCall, ModelRules, forward_of, stand_ins
@@ -31,7 +31,7 @@ __all__ = [
     "HookedCall", "ModelRules", "ModuleForward", "Readers", "Rules", "Scope", "adapter_weights",
     "attach", "autocast", "compiler", "current_scope", "detach", "detached", "drop_kept_copy",
     "dropping_logits", "entered", "float32_sums_in_backward", "forward_of", "in_current_scope",
-    "is_refined", "keep", "kept_copy", "output_paths", "outside_policy", "refine_backward",
-    "running", "running_backward", "running_op", "stand_ins", "too_large", "unscale_for_hooks",
-    "watching_ops", "zeros_at_padding",
+    "is_refined", "keep", "kept_copy", "note_in_graph", "output_paths", "outside_policy",
+    "refine_backward", "running", "running_backward", "running_op", "stand_ins", "too_large",
+    "unscale_for_hooks", "watching_ops", "zeros_at_padding",
 ]  # fmt: skip

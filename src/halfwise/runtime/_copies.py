@@ -23,6 +23,8 @@ from halfwise.runtime._shared_casts import SharedCasts
 
 # The attribute of a weight's storage that holds its kept copy, which so lives and dies with it.
 _KEPT = "_halfwise_copy"
+# The attribute of a storage that a CUDA graph uses. Its replays write unseen, and at any time.
+_IN_GRAPH = "_halfwise_in_graph"
 
 # After these, memory can be written at any time through what they returned.
 GIVE_ADDRESS = frozenset(
@@ -91,13 +93,22 @@ class Copies:
         # The last frozen half weight that the model widened, its version, and the wide copy.
         self._widened: tuple[Tensor, int, weakref.ref[Tensor]] | None = None
         self.last_input: list[Any] = []  # An 8-bit copy, which goes stale as the others do.
+        self._is_captured = is_capturing()
 
     def read(self, tensor: Tensor, half: torch.dtype, keeps: bool) -> Tensor | None:
         """Return `tensor.to(half)`, or `None` for a weight that is beyond the range of `half`.
 
         With `keeps`, a parameter's copy outlasts the scope.
         """
-        if self._held and not torch.is_grad_enabled() and torch_autograd.is_inference():
+        if not tensor.is_cpu and is_capturing():
+            # A CUDA graph may read only the copies that it makes, and nothing else may read those.
+            if isinstance(tensor, nn.Parameter):
+                note_in_graph(tensor)
+            if not self._is_captured:
+                self._shelve()  # A noted cast keeps alive a leaf's node, which has another stream.
+                return converted(tensor, half)
+            keeps = False
+        elif self._held and not torch.is_grad_enabled() and torch_autograd.is_inference():
             held = _held_copy(self._held, tensor, half, keeps)
             if held is not None:
                 return held
@@ -177,6 +188,8 @@ class Copies:
 
     def refresh(self, weights: Iterable[Tensor], half: torch.dtype) -> None:
         """Bring these weights' kept copies up to date in one launch, and not one for each."""
+        if is_capturing():
+            return
         stale = [
             (weight, made)
             for weight in weights
@@ -325,6 +338,13 @@ def drop_kept_copy(weight: Tensor) -> None:
         torch_storage.unseal(storage)
 
 
+def note_in_graph(weight: Tensor) -> None:
+    """From now on, have eager code cast this weight afresh for each use."""
+    if torch_tensors.is_ordinary(weight):
+        drop_kept_copy(weight)
+        vars(weight.untyped_storage())[_IN_GRAPH] = True
+
+
 def _sealed_copy(weight: Tensor, storage: UntypedStorage, form: Any) -> _Copy | None:
     copy: _Copy | None = vars(storage).get(_KEPT)
     if copy is None or not torch_storage.is_sealed(weight):
@@ -365,14 +385,14 @@ def _is_cheap_to_read(weight: Tensor, half: torch.dtype) -> bool:
 
 
 def _is_plain(weight: Tensor) -> bool:
-    """Tell whether writes to a weight are counted, and nothing records the ops for a replay."""
+    """Tell whether writes to a weight are counted, and no tracer records the ops."""
     if (
         not torch_tensors.is_ordinary(weight)
         or weight.is_inference()
         or torch_dispatch.has_torchs_dispatch_mode()
     ):
         return False
-    return weight.is_cpu or not is_capturing()
+    return weight.is_cpu or _IN_GRAPH not in vars(weight.untyped_storage()) or is_capturing()
 
 
 def _form(weight: Tensor, half: torch.dtype) -> tuple[Any, ...]:

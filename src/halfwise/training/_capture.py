@@ -11,6 +11,7 @@ from torch import Tensor, optim
 
 from halfwise._core import WARM_UP, refuse_capture
 from halfwise.ops import HALVES
+from halfwise.runtime import note_in_graph
 
 # These choose among PyTorch's ways to compute one update.
 _NOT_SETTINGS = frozenset({"foreach", "fused", "capturable"})
@@ -98,6 +99,9 @@ class Addresses:
         optimizer = stepper.optimizer()
         for tensor in stepper.count, stepper.scaler.value, stepper.scaler.good_steps:
             self._kept[id(tensor)] = tensor
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                note_in_graph(weight)
         for weight, entry in optimizer.state.items():
             if isinstance(weight, Tensor) and weight.grad is not None:
                 tensors = {key: value for key, value in entry.items() if is_on_device(value)}

@@ -66,7 +66,8 @@ class Replays:
         """Record the ops that add a row to the log."""
         log = self._log
         totals = log[-1, _TAKEN] + 1, log[-1, _APPLIED] + verdict.is_good
-        row = torch.stack([*verdict.figures(), *totals, log.new_full((), len(self.steps))])
+        number = log.new_full((), len(self.steps))
+        row = torch.cat([verdict.figures(), torch.stack([*totals, number])])
         log.copy_(torch.cat([log[1:], row[None]]))
         self.steps.append(_CapturedStep(verdict, trackers, read_settings, read_settings()))
 
