@@ -11,6 +11,7 @@ import math
 import operator
 import os
 import subprocess
+import types
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from simulated_cuda import cost, libraries
+from simulated_cuda import cost, libraries, rules
 
 # Whether ATen's CPU kernels give floats their values. Triton's kernels never run.
 computes = False
@@ -28,7 +29,7 @@ computes = False
 _SOURCE = Path(__file__).with_name("device.cpp")
 _FILLED = 1 << 16  # Larger floats are left as untouched pages, which take no memory.
 _logs: list[list[cost.Work]] = []
-_sizes: dict[int, int] = {}  # The bytes of the latest tensor at each address.
+_sizes: dict[int, int] = {}  # The bytes of the latest storage at each address.
 
 
 def install() -> None:
@@ -95,12 +96,16 @@ def _stand_in_for_the_driver() -> None:
         "current_device": 0,
         "device_count": 1,
         "get_device_capability": (9, 0),
+        "get_device_properties": types.SimpleNamespace(major=9, minor=0, name="simulated"),
         "synchronize": None,
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
+    torch.cuda.set_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    torch.cuda.set_sync_debug_mode = rules.set_sync_debug_mode
     torch.cuda.device_of = lambda tensor: contextlib.nullcontext()
-    torch.cuda.current_stream = torch.accelerator.current_stream
+    torch.cuda.current_stream = lambda *_, **__: torch.accelerator.current_stream()
     Tensor.pin_memory = lambda tensor: tensor
 
 
@@ -126,6 +131,7 @@ def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
     op = _op(name)
     with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
         inputs = _tensors(args, kwargs)
+        rules.check(op, args, kwargs, inputs)
         moved = [tensor for tensor in inputs if tensor.is_cuda]
         stays = kwargs.get("device") is None or kwargs["device"].type == "cuda"
         kwargs |= {"device": torch.device("cpu")} if kwargs.get("device") else {}
@@ -136,11 +142,14 @@ def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
                 result = _result(op, args, kwargs, inputs)
             given = {tensor._cdata for tensor in inputs}
             made = [tensor for tensor in _tensors(result) if tensor._cdata not in given]
+            if any(tensor.layout is not torch.strided for tensor in made):
+                raise NotImplementedError("The simulated device has no sparse tensors.")
             moved += made if stays else []
         finally:
             for tensor in moved:
                 _native().relabel(tensor._cdata, True)
-        _sizes.update((tensor.data_ptr(), tensor.nbytes) for tensor in made)
+        storages = map(Tensor.untyped_storage, made)
+        _sizes.update((storage.data_ptr(), storage.nbytes()) for storage in storages)
         _log(cost.of_op(op, args, kwargs, made))
     return result
 
