@@ -1,4 +1,7 @@
-"""Uniform random numbers. The CPU's half kernels draw 8 or 11 bits, too few for a rare event."""
+"""Uniform random numbers. The stock half kernels give a rare event the wrong rate.
+
+The CPU's may draw only 8 or 11 bits. CUDA's turn each draw that rounds up to 1 into 0.
+"""
 
 import math
 from typing import Any
@@ -42,7 +45,7 @@ def _handler(op: Op, general: General, otherwise: Handler) -> Handler:
 @provides("handler", "uniform")
 def _in_place_handler(op: Op, general: General, otherwise: Handler) -> Handler:
     def handler(args: Args, kwargs: Kwargs, context: Context) -> Any:
-        if not (args and args[0].dtype in HALVES and args[0].is_cpu) or general.settings.is_float32:
+        if not (args and args[0].dtype in HALVES) or general.settings.is_float32:
             return op.func(*args, **kwargs)
         target, low, high = args[0], *(op.argument(args, kwargs, name) for name in ("from", "to"))
         draws = op.func(torch.empty_like(target, dtype=torch.float32), *args[1:], **kwargs)
