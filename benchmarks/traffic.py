@@ -1,8 +1,10 @@
-"""The launches and bytes of a step on CUDA's code paths, beside autocast. It needs no GPU."""
+"""A step's launches, bytes and memory on CUDA's code paths, beside autocast. It needs no GPU."""
 
 import argparse
 import collections
 import functools
+import gc
+import math
 from collections.abc import Callable, Iterator
 
 import models
@@ -13,10 +15,12 @@ from steps import our_step, stock_step
 
 import halfwise as hw
 
-MOST_BYTES, MOST_LAUNCHES = 1.0, 1.1
+MOST_LAUNCHES, MOST_BYTES, MOST_MEMORY = 1.1, 1.0, 0.6
+GPT2 = "distilgpt2, 16 x 1,024 tokens"  # The only one with a target for memory.
 
 MODELS = models.MODELS | {
     "distilgpt2": functools.partial(models.gpt2, is_pretrained=False),
+    GPT2: functools.partial(models.gpt2, 16, 1024, is_pretrained=False),
     "ResNet-18, contiguous": functools.partial(models.resnet, layout=torch.contiguous_format),
     "ResNet-18, 256 images": functools.partial(models.resnet, 256),
     "ResNet-18, 256 contiguous": functools.partial(models.resnet, 256, torch.contiguous_format),
@@ -24,16 +28,19 @@ MODELS = models.MODELS | {
 }
 
 
-def work_of(make: Callable[[], models.Task], policy: hw.Policy | None) -> list[Work]:
-    """Return the work of a step after the first, which makes the optimizer's state."""
+def work_of(make: Callable[[], models.Task], policy: hw.Policy | None) -> tuple[list[Work], int]:
+    """Return the work of the second step, and its peak memory, weights and state included."""
     torch.manual_seed(0)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
     with torch.device("cuda"):
         task = make()
     step = our_step(*task, policy) if policy else stock_step(*task, torch.bfloat16)
     step()
+    torch.cuda.reset_peak_memory_stats()
     with simulated_cuda.logging() as log:
         step()
-    return log
+    return log, torch.cuda.max_memory_allocated() - before
 
 
 def totals(log: list[Work]) -> tuple[int, int]:
@@ -61,14 +68,17 @@ if __name__ == "__main__":
     parser.add_argument("--ops", action="store_true", help="list the ops whose counts differ")
     options = parser.parse_args()
     simulated_cuda.install()
-    print("| model | launches | autocast's | MB | autocast's | launches | bytes |")
-    print("|---|" + "--:|" * 6)
+    print("| model | launches | autocast's | MB | autocast's | launches | bytes | peak memory |")
+    print("|---|" + "--:|" * 7)
     has_missed = False
     for name in options.models:
-        logs = work_of(MODELS[name], hw.Policy("bfloat16")), work_of(MODELS[name], None)
+        sides = (work_of(MODELS[name], policy) for policy in (hw.Policy("bfloat16"), None))
+        logs, peaks = zip(*sides, strict=True)
         ours, theirs = map(totals, logs)
+        pairs = *zip(ours, theirs, strict=True), peaks
+        limits = MOST_LAUNCHES, MOST_BYTES, MOST_MEMORY if name == GPT2 else math.inf
         cells = []
-        for mine, stock, most in zip(ours, theirs, (MOST_LAUNCHES, MOST_BYTES), strict=True):
+        for (mine, stock), most in zip(pairs, limits, strict=True):
             cells.append(f"{mine / stock:.3f}x{' MISSED' * (mine > most * stock)} |")
             has_missed |= mine > most * stock
         print(row(name, ours, theirs), *cells, flush=True)

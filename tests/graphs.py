@@ -167,3 +167,13 @@ def side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         yield
     torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def no_waiting():
+    """Make it an error for the host to wait for the GPU."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -25,6 +25,21 @@ def network():
     return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 2))
 
 
+class Tagger(nn.Module):
+    """It gives its own loss, and meets each family of GPU kernels but the 8-bit ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.norm = nn.Embedding(5000, 16), nn.LayerNorm(16)
+        self.mix = nn.Sequential(nn.Conv1d(16, 16, 3, padding=1, bias=False), nn.BatchNorm1d(16))
+        self.head = nn.Linear(16, 5000)
+
+    def forward(self, words):
+        h = self.norm(self.mix(self.words(words).mT).mT)[:, None]
+        h = F.gelu(F.scaled_dot_product_attention(h, h, h, is_causal=True))
+        return F.cross_entropy(self.head(h).flatten(0, 2), words.flatten())
+
+
 def prepared(model, policy, kind=torch.optim.AdamW, lr=1e-2, **options):
     return hw.prepare(model, kind(model.parameters(), lr=lr), policy=policy, **options)
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from simulated_cuda import cost, libraries, rules
+from simulated_cuda import cost, libraries, memory, rules
 
 # Whether ATen's CPU kernels give floats their values. Triton's kernels never run.
 computes = False
@@ -29,7 +29,6 @@ computes = False
 _SOURCE = Path(__file__).with_name("device.cpp")
 _FILLED = 1 << 16  # Larger floats are left as untouched pages, which take no memory.
 _logs: list[list[cost.Work]] = []
-_sizes: dict[int, int] = {}  # The bytes of the latest storage at each address.
 
 
 def install() -> None:
@@ -48,7 +47,7 @@ def install() -> None:
 
     from halfwise.kernels._triton import launch
 
-    launch._attempt = lambda device, launches: _log(cost.of_triton(launches, _sizes))
+    launch._attempt = lambda device, launches: _log(cost.of_triton(launches, memory.sizes))
 
 
 @contextlib.contextmanager
@@ -104,6 +103,8 @@ def _stand_in_for_the_driver() -> None:
     torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     torch.cuda.set_sync_debug_mode = rules.set_sync_debug_mode
+    for function in memory.STATISTICS:
+        setattr(torch.cuda, function.__name__, function)
     torch.cuda.device_of = lambda tensor: contextlib.nullcontext()
     torch.cuda.current_stream = lambda *_, **__: torch.accelerator.current_stream()
     Tensor.pin_memory = lambda tensor: tensor
@@ -148,8 +149,8 @@ def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
         finally:
             for tensor in moved:
                 _native().relabel(tensor._cdata, True)
-        storages = map(Tensor.untyped_storage, made)
-        _sizes.update((storage.data_ptr(), storage.nbytes()) for storage in storages)
+        for tensor in made if stays else ():
+            memory.note(tensor.untyped_storage())
         _log(cost.of_op(op, args, kwargs, made))
     return result
 

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from graphs import no_waiting
 from ranks import Pool, assert_same_bits, from_all
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -56,16 +57,6 @@ def start_nccl():
             dist.all_reduce(torch.zeros(1, device=GPU))
     assert dist.get_backend() == "nccl"
     assert hw.distributed.init() == torch.device("cuda", 0)
-
-
-@contextlib.contextmanager
-def no_waiting():
-    """Make it an error for the host to wait for the GPU."""
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @contextlib.contextmanager

@@ -1,12 +1,21 @@
 """CUDA's code paths: which ops they launch, and what they compute if those ops are sound."""
 
+import contextlib
+
 import pytest
 import simulated_cuda
 import torch
 import torch.nn.functional as F
+from frameworks import every_policy
+from functorch.compile import make_boxed_func
+from graphs import no_waiting
 from rounding import roundings
 from simulated_cuda.cost import Work
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.utils import get_first_incompatible_cudagraph_node
+from torch.utils._pytree import tree_leaves
+from toys import Tagger
 from traffic import totals, work_of
 
 import halfwise as hw
@@ -164,6 +173,49 @@ def test_a_step_of_a_convolutional_net_moves_less_than_under_autocast():
         model = nn.Sequential(*blocks[0], *blocks[1], *head)
         return model, lambda model: F.cross_entropy(model(images), classes)
 
-    ours, theirs = (totals(work_of(make, policy)) for policy in (hw.Policy("bfloat16"), None))
+    ours, theirs = (totals(work_of(make, policy)[0]) for policy in (hw.Policy("bfloat16"), None))
     assert ours[1] <= theirs[1]
     assert ours[0] <= theirs[0] + 18  # Most of these guard the running statistics.
+
+
+def test_the_device_refuses_a_host_tensor_and_can_refuse_a_wait():
+    x = leaf(3)
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(3)
+    for wait in x.sum().item, x.tolist, lambda: x[x > 0], torch.ones(3).cuda:
+        with no_waiting(), pytest.raises(RuntimeError, match="synchronizing"):
+            wait()
+
+
+@every_policy
+def test_a_whole_step_reads_nothing_from_the_device(policy):
+    with torch.device("cuda"):
+        model, words, rate = Tagger(), torch.zeros(4, 6, dtype=torch.int64), torch.tensor(0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), rate)
+    _, optimizer = hw.prepare(model, optimizer, policy=policy, max_grad_norm=1.0)
+    for rule in contextlib.nullcontext(), no_waiting():
+        with rule:
+            optimizer.zero_grad()
+            optimizer.backward(model(words))
+            optimizer.step()
+
+
+def test_a_compiled_model_is_fit_for_reduce_overhead():
+    """Inductor leaves out of its CUDA graphs any op that is on the host, or reads a value."""
+    graphs = []
+
+    def note(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    with torch.device("cuda"):
+        model, words = hw.prepare(Tagger(), policy="float16"), torch.zeros(4, 6, dtype=torch.int64)
+    run = torch.compile(model, backend=aot_autograd(fw_compiler=note), fullgraph=True)
+    for rule in contextlib.nullcontext(), no_waiting():
+        with rule:
+            run(words).backward()
+    assert len(graphs) == 2
+    for graph in graphs:
+        assert get_first_incompatible_cudagraph_node(graph) is None
+        values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes if node.users])
+        assert all(value.is_cuda for value in values if isinstance(value, torch.Tensor))
