@@ -13,8 +13,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_FILES := $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h')
 ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1
 # The other tests make no CUDA tensors.
-GPU_TESTS := tests/distributed/test_nccl.py tests/test_functional.py $(addprefix tests/, \
-  ops runtime training triton_kernels testing conversion diagnosis cli/test_training.py)
+GPU_TESTS := $(addprefix tests/, gpu triton_kernels ops runtime training testing conversion diagnosis \
+  test_functional.py distributed/test_nccl.py cli/test_training.py \
+  examples/test_gradient_penalty.py integrations/test_llama_blocks.py integrations/test_generation.py \
+  test_docs.py::test_snippets_run[cuda-graphs.md])
 
 # Each of these files records a finished installation.
 STAMPS := $(VENV)/stamps

@@ -2,8 +2,10 @@
 
 import argparse
 import copy
+import functools
 import gc
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 
 import eight_bit
 import host
@@ -75,9 +77,10 @@ def norms() -> Iterator[Row]:
 
 
 GPT2 = "6-layer GPT-2, 16 x 1,024 tokens"
+SMALL_GPT2 = "6-layer GPT-2, 4 x 128 tokens"
 MODELS = {
     GPT2: lambda: models.gpt2(16, 1024, is_pretrained=False),
-    "6-layer GPT-2, 4 x 128 tokens": lambda: models.gpt2(is_pretrained=False),
+    SMALL_GPT2: lambda: models.gpt2(is_pretrained=False),
     "Llama, 16 x 1,024 tokens": lambda: models.llama(16, 1024),
     "BERT, 128 x 128 tokens": lambda: models.bert(128),
     "ViT, 128 images": lambda: models.vit(128),
@@ -99,28 +102,19 @@ def warmed_up(make: Callable[[], Callable[[], None]]) -> tuple[Callable[[], None
     return step, held + peak_bytes(step, torch.device("cuda"))
 
 
-def whole_step(name: str, is_compiled: bool) -> Iterator[Row]:
+def whole_step(name: str, mode: str | None) -> Iterator[Row]:
+    """`mode` is for `torch.compile`. With `None`, both sides are eager."""
     torch.compiler.reset()
     with torch.device("cuda"):
         model, loss_of = MODELS[name]()
-    loss_of = torch.compile(loss_of) if is_compiled else loss_of
+    loss_of = torch.compile(loss_of, mode=mode) if mode else loss_of
     theirs = warmed_up(lambda: stock_step(copy.deepcopy(model).cuda(), loss_of, HALF))
     ours = warmed_up(lambda: our_step(copy.deepcopy(model).cuda(), loss_of, hw.Policy(HALF)))
-    work, peer = (f"{name}, compiled", "compiled autocast") if is_compiled else (name, "autocast")
-    target = 0.95 if name != GPT2 else 1.1 if is_compiled else 1.3
+    work, peer = (f"{name}, compiled ({mode})", "compiled autocast") if mode else (name, "autocast")
+    target = 0.95 if name != GPT2 else 1.1 if mode else 1.3
     yield work, peer, compare(ours[0], theirs[0], rounds=9), target
     if name == GPT2:
         yield f"{work}: peak memory", peer, theirs[1] / ours[1], 1 / 0.6
-
-
-def whole_steps() -> Iterator[Row]:
-    for name in MODELS:
-        yield from whole_step(name, is_compiled=False)
-
-
-def compiled_steps() -> Iterator[Row]:
-    for name in MODELS:
-        yield from whole_step(name, is_compiled=True)
 
 
 def captured(step: Callable[[], None]) -> Callable[[], None]:
@@ -170,26 +164,46 @@ def eight_bits() -> Iterator[Row]:
             yield work, "autocast", compare(ours, theirs, rounds=5), 1.3
 
 
+Job = Callable[[], Iterator[Row]]
+
+
+def steps(mode: str | None, names: Iterable[str] = MODELS) -> dict[str, Job]:
+    return {name: functools.partial(whole_step, name, mode) for name in names}
+
+
 # Compiling takes most of the time, so it comes last.
-PARTS = {
-    part.__name__: part
-    for part in (
-        embedding, cross_entropy, norms, whole_steps, cuda_graphs, eight_bits, compiled_steps
-    )
-}  # fmt: skip
+PARTS: dict[str, dict[str, Job]] = {
+    "whole_steps": steps(None),
+    **{
+        job.__name__: {job.__name__: job}
+        for job in (cuda_graphs, embedding, cross_entropy, norms, eight_bits)
+    },
+    "compiled_steps": steps("default"),
+    "reduce_overhead": steps("reduce-overhead", [SMALL_GPT2]),
+}
 
 
-def rows(parts: list[str]) -> Iterator[Row]:
-    torch.manual_seed(0)
+def rows(parts: list[str], wanted: str) -> Iterator[Row]:
+    """A job that raises, as for lack of memory, counts as a miss. The others still run."""
     for part in parts:
-        yield from PARTS[part]()
+        for name, job in PARTS[part].items():
+            if wanted.lower() not in name.lower():
+                continue
+            torch.manual_seed(0)
+            try:
+                yield from job()
+            except Exception as error:
+                traceback.print_exc()
+                yield f"{part}: {name} raised {type(error).__name__}", "", 0.0, 1.0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--match", default="", help="run only the models with this in their name")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device, and a PyTorch built for it.")
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}\n")
-    show(rows(options.parts))
+    torch.backends.cudnn.benchmark = True  # The peer at its best. Both sides get its kernels.
+    show(rows(options.parts, options.match))

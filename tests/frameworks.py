@@ -72,10 +72,9 @@ def trainer_for(policy, model=None, loss_scale="auto", given=None, kind=None, **
         "max_grad_norm": 0.3,
         "logging_steps": 1,
         "save_strategy": "no",
+        "use_cpu": True,
     }
-    arguments = TrainingArguments(
-        "run", use_cpu=True, report_to="none", disable_tqdm=True, **defaults | options
-    )
+    arguments = TrainingArguments("run", report_to="none", disable_tqdm=True, **defaults | options)
     given = given or {}
     model = None if "model_init" in given else model or language_model()
     kind = kind or Trainer
@@ -148,7 +147,7 @@ def quiet_lightning(policy, loss_scale="auto", **options):
 def weights(model):
     """Return every parameter's exact value, in one vector."""
     state = float32_state_dict(model)
-    return torch.cat([state[name].flatten() for name, _ in model.named_parameters()])
+    return torch.cat([state[name].flatten().cpu() for name, _ in model.named_parameters()])
 
 
 def assert_follows(model, reference, start, policy):

@@ -156,7 +156,9 @@ def test_a_large_constant_saturates(hide, value, half, device):
     mask = torch.tensor([[False, True], [True, True]])
     with hw.autocast(half):
         scores = hide(torch.randn(2, 2).to(half), mask, value)
-        assert scores.dtype == half
+        # A number on a GPU is not read, so it has to be taken for a large one.
+        is_unread = hide is MASKINGS["tensor"] and (device, half) == ("cuda", torch.float16)
+        assert scores.dtype == (torch.float32 if is_unread else half)
         assert scores.softmax(1).tolist() == [[1, 0], [0.5, 0.5]]
 
 

@@ -139,6 +139,7 @@ def test_it_does_so_when_what_prepare_returns_is_dropped(device):
     model = network()
     given = optim.AdamW(model.parameters())
     hw.prepare(model, given)
+    step(model, given)  # On a GPU, even a skipped first step makes the state.
     before = snapshot(model, given)
     step(model, given, gain=torch.nan)
     assert_same(snapshot(model, given), before)
