@@ -78,6 +78,20 @@ def test_a_constant_does_not_hide_the_error_of_logits(shape, spread, constant):
     assert as_metric("l2")(got + offset, wanted + offset) == pytest.approx(plain, rel=0.3)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((2, 19, 8, 16), 1), ((1, 3, 8, 8, 8), 1), ((2, 8, 8, 21), -1), ((1, 2, 30, 200), -1)],
+)
+def test_the_classes_of_larger_logits_are_found(shape, dim):
+    wanted = torch.randn(shape, dtype=torch.float64)
+    got = wanted + 0.02 * torch.randn(shape, dtype=torch.float64)
+    offsets = 100 * torch.randn_like(wanted.sum(dim, keepdim=True))
+    results = [{"logits": side + offsets} for side in (got, wanted)]
+    divergences = F.kl_div(got.log_softmax(dim), wanted.softmax(dim), reduction="none").sum(dim)
+    assert as_metric("kl")(*results) == pytest.approx(divergences.mean().item(), rel=1e-6)
+    assert as_metric("l2")(*results) == pytest.approx(0.02, rel=0.2)
+
+
 @pytest.mark.parametrize("mask", [-1e4, torch.finfo(torch.float32).min])
 def test_a_mask_does_not_hide_the_error_of_logits(mask):
     wanted = torch.randn(8, 100)

@@ -93,6 +93,26 @@ def test_a_function_gets_results_as_the_model_returns_them(form):
     assert "(your metric)" in str(result)
 
 
+def test_a_map_of_logits_is_reported_by_its_classes():
+    model = Classifier(wrap=lambda logits, _: {"logits": logits.view(1, 8, 8, 50).movedim(3, 1)})
+    result, got = converted("onnx", model, ["logits"], policy="bfloat16")
+    rows = (side["logits"].movedim(1, 3).reshape(64, 50) for side in (got, model(X)))
+    found = re.search(r"logits: KL divergence (\S+), .* of 64\)", str(result))
+    assert float(found[1]) == pytest.approx(divergence(*rows), rel=0.01)
+
+
+def test_a_function_that_writes_to_its_arguments_spoils_no_comparison():
+    def errors(subtract):
+        def worst(result, exact):
+            return subtract(exact, result).abs().max()
+
+        comparison = hw.compare(model, [(X,)], policies="bfloat16", metric=worst)
+        return [row.error for row in comparison.rows]
+
+    model = Classifier()
+    assert errors(torch.Tensor.sub_) == errors(torch.sub)
+
+
 def test_an_overflow_counts_in_an_output_that_the_metric_does_not_read():
     model = Classifier(wrap=lambda logits, hidden: {"logits": logits, "big": 1e3 * hidden * 1e3})
     policy = hw.Policy("float16", ops={"mul": "half"})
@@ -115,8 +135,11 @@ def test_a_function_may_hold_labels_for_the_examples():
 def test_a_metric_that_cannot_work_is_refused(call):
     with pytest.raises(ValueError, match="Did you mean 'cosine'"):
         call(Classifier(), [(X,)], metric="cosin")
-    with pytest.raises(ValueError, match="must measure error"):
-        call(Classifier(), [(X,)], metric=lambda a, b: F.cosine_similarity(a, b).mean())
+    for sign in 1, -1:
+        with pytest.raises(ValueError, match="must measure error"):
+            call(Classifier(), [(X,)], metric=lambda a, b, s=sign: s * F.cosine_similarity(a, b)[0])
+    with pytest.raises(TypeError, match="not <class"):
+        call(Classifier(), [(X,)], metric=nn.MSELoss)
     with pytest.raises(ValueError, match="vector of floats"):
         call(Classifier(wrap=lambda logits, _: logits.sum()), [(X,)], metric="kl")
 

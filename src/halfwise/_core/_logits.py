@@ -17,6 +17,7 @@ _OTHER_NAMES = re.compile("hidden|embed|pool|feature|attention|box|state|cache|p
 _MASKED = 5e3
 # Outside these standard deviations, a softmax would be uniform, or all or nothing.
 _FLATTEST, _STEEPEST = 1e-3, 200.0
+_WIDEST_MAP = 4  # times its height
 
 
 def named_logits(names: Sequence[str]) -> list[int]:
@@ -32,6 +33,19 @@ def likely_logits(names: Sequence[str], arrays: Sequence[Any]) -> list[int]:
         if is_float_vector(array) and array.shape[-1] > 1
         if place in named or (not _OTHER_NAMES.search(name) and _has_their_range(array))
     ]
+
+
+def with_classes_last(array: Any) -> Any:
+    """Return logits of four or more dimensions as rows. Others already have their classes last.
+
+    A map has its classes in dimension 1. It is known by its height and width, which are alike.
+    """
+    if not is_float_vector(array) or array.ndim <= 3:
+        return array
+    sizes = np.log(array.shape)
+    if abs(sizes[-1] - sizes[-2]) < min(abs(sizes[1] - sizes[2]), math.log(_WIDEST_MAP)):
+        array = np.moveaxis(array, 1, -1)
+    return array.reshape(-1, array.shape[-1])
 
 
 def is_float_vector(array: Any) -> bool:
@@ -68,7 +82,7 @@ def centred_distance(got: Any, wanted: Any) -> float:
 
     It is 0 if those are no larger than chance makes a mean, since they then hide nothing.
     """
-    if wanted.ndim > 3:  # A map's classes may be on any axis, so only its whole mean goes.
+    if wanted.ndim > 3:  # It may be an image, so only its whole mean goes.
         got, wanted = got.reshape(len(got), -1), wanted.reshape(len(got), -1)
     error = size = whole = 0.0
     for ours, exact in row_blocks(got, wanted):

@@ -36,6 +36,13 @@ class Outputs(NamedTuple):
         names, arrays = ([items[place] for place in places] for items in self[:2])
         return Outputs(names, arrays, self.as_returned)
 
+    def with_classes_last(self) -> "Outputs":
+        """Make rows of the outputs that are named as logits, and have over three dimensions."""
+        arrays = list(self.arrays)
+        for place in _logits.named_logits(self.names):
+            arrays[place] = _logits.with_classes_last(arrays[place])
+        return self._replace(arrays=arrays)
+
     def without_caches(self) -> "Outputs":
         """A cache's many tensors would hide the logits. Transformers return one in training too."""
         places = [place for place, name in enumerate(self.names) if not _CACHE.search(name)]
@@ -74,7 +81,7 @@ def as_metric(metric: str | Callable[[Any, Any], Any]) -> Metric:
     choices = "'l2', 'kl', 'cosine', or a function of the result and the float32 result"
     if isinstance(metric, str):
         raise ValueError(f"Unknown metric {metric!r}.{suggest(metric, _NAMED)} Give {choices}.")
-    if not callable(metric):
+    if not callable(metric) or isinstance(metric, type):
         raise TypeError(f"metric must be {choices}, not {metric!r}.")
 
     def checked(got: Outputs, wanted: Outputs) -> float:
@@ -92,10 +99,10 @@ def as_metric(metric: str | Callable[[Any, Any], Any]) -> Metric:
 
 def check_metric(metric: Metric, exact: Outputs, tolerance: float) -> None:
     """Raise before a search if the metric cannot measure this model, or is a score."""
-    if metric.name != "l2" and not (error := metric.measure(exact, exact)) <= tolerance:
+    if metric.name != "l2" and not abs(error := metric.measure(exact, exact)) <= tolerance:
         raise ValueError(
-            f"The metric gives {error:g} for the float32 result against itself, which is over "
-            f"the tolerance of {tolerance:g}. It must measure error: 0 if the two agree."
+            f"The metric gives {error:g} for the float32 result against itself, and the tolerance "
+            f"is {tolerance:g}. It must measure error: 0 if the two agree."
         )
 
 
@@ -115,16 +122,21 @@ def _l2(got: Outputs, wanted: Outputs) -> float:
     """A large mean would hide the error of logits, so they are also measured without it."""
     if (plain := distance(got.arrays, wanted.arrays)) in (0, math.inf):
         return plain
-    places = _logits.likely_logits(wanted.names, wanted.arrays)
-    return max(
-        [plain, *(_logits.centred_distance(got.arrays[p], wanted.arrays[p]) for p in places)]
-    )
+    errors, named = [plain], _logits.named_logits(wanted.names)
+    for place in _logits.likely_logits(wanted.names, wanted.arrays):
+        pair = got.arrays[place], wanted.arrays[place]
+        errors.append(_logits.centred_distance(*pair))
+        if place in named and pair[1].ndim > 3:
+            errors.append(_logits.centred_distance(*map(_logits.with_classes_last, pair)))
+    return max(errors)
 
 
 def _kl(got: Outputs, wanted: Outputs) -> float:
     """A result that names its logits, as Transformers' do, is judged by those alone."""
     if len(got.arrays) == len(wanted.arrays) and (places := _logits.named_logits(wanted.names)):
         got, wanted = got.only(places), wanted.only(places)
+        if _shapes(got) == _shapes(wanted):
+            got, wanted = got.with_classes_last(), wanted.with_classes_last()
     return _worst("kl", _logits.divergence, got, wanted)
 
 

@@ -35,10 +35,11 @@ class Gauge:
 
     def agreements(self, got: Sequence[Any], wanted: Sequence[Any]) -> list[Agreement]:
         found = defaultdict(list)
-        for ours, exact in self._pairs(got, wanted):
+        for pair in self._pairs(got, wanted):
+            ours, exact = (side.with_classes_last() for side in pair)
             for place in likely_logits(exact.names, exact.arrays):
                 one, other = ours.arrays[place], exact.arrays[place]
-                if one.shape == other.shape and other.ndim <= 3:  # A map's classes are not last.
+                if one.shape == other.shape and other.ndim <= 3:  # Else it may be an image.
                     is_same = one.argmax(-1) == other.argmax(-1)
                     figures = divergence(one, other), int(is_same.sum()), is_same.size
                     found[place, exact.names[place]].append(figures)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfwise._core import Metric, arrays, as_metric, map_tensors, tensors_in
 from halfwise.diagnosis._compare._steps import Outcome
+from halfwise.diagnosis._trial import fresh
 
 _L2 = as_metric("l2")
 
@@ -35,7 +36,10 @@ class Reference:
         for array in arrays(got.result):
             checksum = zlib.crc32(array.tobytes(), checksum)
         is_known = self._metric is _L2 and self._scores is self._wanted.result
-        error = l2 if is_known else self._metric(got.result, self._wanted.result)
+        results: Any = got.result, self._wanted.result
+        if self._metric.name is None:  # The user's function may write to them.
+            results = fresh(results, widen=False)
+        error = l2 if is_known else self._metric(*results)
         gap = _norm(map(_difference, got.gradients, self._wanted.gradients))
         gradient = gap and (gap / self._size if self._size and math.isfinite(gap) else math.inf)
         return Errors(error, l2, gradient, checksum)
