@@ -77,6 +77,15 @@ def test_the_opset_stays_if_raising_it_would_only_lose_a_kernel():
         assert "h" in half_nodes(result)
 
 
+@pytest.mark.parametrize(("examples", "ops"), [([], {}), ([(IMAGE,)], {"Conv": "wide"})])
+def test_max_pool_keeps_its_kernel_if_no_conv_is_half(examples, ops):
+    result = convert(cnn(17), *examples, policy=hw.Policy("bfloat16", ops=ops))
+    assert opset_of(result) == 21
+    assert stored(result)["w"] == TensorProto.BFLOAT16
+    assert "to the CPU" not in " ".join(result.notes)
+    assert error(result, cnn(17), x=IMAGE) < 1e-2
+
+
 @pytest.mark.parametrize(
     ("dtype", "op", "runtime"),
     [
@@ -111,6 +120,14 @@ def test_an_op_that_tensorrt_refuses_is_named():
     original = model("h = MatMul(x, w)  y, i = Unique<axis=0>(h)", w=weight())
     assert "has no Unique of any type" in convert(original, runtime="tensorrt").notes[0]
     assert "Unique" not in " ".join(convert(original).notes)
+
+
+def test_other_domains_and_new_opsets_are_named_for_tensorrt():
+    original = model("h = MatMul(x, w)  y = com.microsoft.FastGelu(h)", opset=25, w=weight())
+    notes = " ".join(convert(original, runtime="tensorrt").notes)
+    assert "has no com.microsoft::FastGelu" in notes
+    assert "opsets up to 24" in notes
+    assert not [note for note in convert(original).notes if "Like the original" in note]
 
 
 def test_a_wrong_runtime_is_refused(command, refuses):

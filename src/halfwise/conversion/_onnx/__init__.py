@@ -18,7 +18,7 @@ from halfwise.conversion._onnx import _feeds, _ops, _serde, _write
 from halfwise.conversion._onnx._blobs import Blob, graphs
 from halfwise.conversion._onnx._describe import HALVES, describe
 from halfwise.conversion._onnx._edit import OnnxEditor, TwinEditor
-from halfwise.conversion._onnx._kernels import KERNELS
+from halfwise.conversion._onnx._kernels import KERNELS, Kernels
 from halfwise.conversion._onnx._probe import UNSEEN, add_probes
 from halfwise.conversion._onnx._read import read
 from halfwise.conversion._onnx._runtime import Runtime, RuntimeFault
@@ -124,17 +124,15 @@ class OnnxSource:
             rewrite(self.graph, plan, editor)
             editor.finish()
             skeleton, blobs, casts = _serde.to_proto(model), editor.blobs, editor.casts
+            self._settle_opset(skeleton)
             self._check(skeleton, blobs)
         else:
             self.notes[:] = [note for note in self.notes if "unchanged" in note]
         if self._dtype in HALVES and not self.converted_to:
             skeleton.metadata_props.add(key=MARK, value=type_name(self._dtype))
         kernels = self._kernels if self.graph.nodes else None
-        if kernels and (refused := [op for op in _op_types(self._tidy) if kernels.refuses(op)]):
-            self.notes.append(
-                f"{kernels.name} has no {', '.join(refused)} of any type. Like the original, this "
-                "model needs a plugin for each."
-            )
+        if kernels:
+            self.notes += _refusals(kernels, self._tidy)
         return Built(
             functools.partial(_write.whole, skeleton, blobs),
             functools.partial(_write.save, skeleton, blobs, self._original.files),
@@ -187,6 +185,30 @@ class OnnxSource:
             )
         return results
 
+    def _settle_opset(self, skeleton: onnx.ModelProto) -> None:
+        """Give up opset 22 if it costs the runtime a kernel and no node came to need it."""
+        before = _opset(self._original.skeleton)
+        if not 0 < before < _opset(skeleton):
+            return
+        kernels, lost = self._kernels, []
+        if kernels and _opset(skeleton) == 22:
+            lost = [op for op in _op_types(skeleton) if op in kernels.lost_in_22]
+        (entry,) = (opset for opset in skeleton.opset_import if not opset.domain)
+        if lost:
+            entry.version = 21  # 22 only added bfloat16 to its ops.
+            entry.version += bool(_checker_fault(skeleton))
+        if before < entry.version:
+            self.notes.append(
+                f"The opset was raised from {before} to {entry.version}, "
+                "for the sake of half types."
+            )
+        if kernels and lost and entry.version == 22:
+            self.notes.append(
+                f"Conv takes bfloat16 only from that opset, where {kernels.name} leaves "
+                f"{', '.join(lost)} to the CPU in any type. To keep all on the GPU, use float16, "
+                "or give Conv the rule 'wide'."
+            )
+
     def _check(self, skeleton: onnx.ModelProto, blobs: list[Blob]) -> None:
         if fault := _checker_fault(skeleton):
             if not (inherited := _checker_fault(self._tidy)):
@@ -203,12 +225,26 @@ class OnnxSource:
 
 
 def _opset(model: onnx.ModelProto) -> int:
-    return next((opset.version for opset in model.opset_import if not opset.domain), 0)
+    return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
 
 
 def _op_types(model: onnx.ModelProto) -> list[str]:
     nodes = (node for graph in graphs(model.graph) for node in graph.node)
-    return sorted({node.op_type for node in nodes if not node.domain})
+    return sorted({f"{node.domain}::{node.op_type}".removeprefix("::") for node in nodes})
+
+
+def _refusals(kernels: Kernels, model: onnx.ModelProto) -> Iterator[str]:
+    """Say why the runtime may not load a model, whatever its types."""
+    if refused := [op for op in _op_types(model) if kernels.refuses(op)]:
+        yield (
+            f"{kernels.name} has no {', '.join(refused)} of any type. Like the original, this "
+            "model needs a plugin for each."
+        )
+    if _opset(model) > kernels.newest_opset:
+        yield (
+            f"{kernels.name} supports opsets up to {kernels.newest_opset}. Like the original, this "
+            f"model has {_opset(model)}."
+        )
 
 
 def _checker_fault(model: onnx.ModelProto) -> str | None:

@@ -17,6 +17,7 @@ class Kernels(NamedTuple):
     """One runtime's table."""
 
     name: str
+    newest_opset: int
     both: Collection[str]  # in float16 and bfloat16
     float16: Collection[str]  # in float16 alone
     opsets: Mapping[tuple[str, ir.DataType], range] = {}
@@ -33,9 +34,9 @@ class Kernels(NamedTuple):
 
     def refuses(self, op_type: str) -> bool:
         """Tell whether it refuses a model that has this op, whatever its type."""
-        return self.neither is not None and not any(
-            op_type in ops for ops in (self.both, self.float16, self.neither)
-        )
+        if self.neither is None or op_type.startswith("trt::"):  # TensorRT's own domain
+            return False
+        return not any(op_type in ops for ops in (self.both, self.float16, self.neither))
 
 
 def _ops(text: str) -> frozenset[str]:
@@ -46,6 +47,7 @@ def _ops(text: str) -> frozenset[str]:
 # `test_the_table_is_the_cuda_providers` compares the two wherever that provider loads.
 _ONNXRUNTIME = Kernels(
     "ONNX Runtime 1.32's CUDA provider",
+    newest_opset=28,
     both=_ops("""
         Abs Add Attention AveragePool Cast Compress Concat ConstantOfShape Conv Cos DeformConv Div
         Dropout Erf Exp Expand Flatten Gather GatherElements GatherND Gelu Gemm HardSigmoid
@@ -73,12 +75,13 @@ _ONNXRUNTIME = Kernels(
         ("Dropout", _BFLOAT16): range(22),
         ("Attention", _BFLOAT16): range(25),
     },
-    lost_in_22=_ops("Elu InstanceNormalization MaxPool Selu ThresholdedRelu"),
+    lost_in_22=_ops("Elu EyeLike InstanceNormalization MaxPool Selu ThresholdedRelu"),
 )
 
 # From docs/operators.md of onnx-tensorrt, the parser that TensorRT 10.15 ships.
 _TENSORRT = Kernels(
     "TensorRT 10.15",
+    newest_opset=24,
     both=_ops("""
         Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
         BatchNormalization Cast CastLike Ceil Celu Clip Concat Constant ConstantOfShape Conv

@@ -89,7 +89,7 @@ def _upgraded(
     if opset == 8 and "Scan" in ops:
         return model  # ONNX's converter would drop its batch dimension.
     targets = [_USUAL_OPSET] if opset < _OLDEST_OPSET else []
-    lost = sorted(ops.intersection(kernels.lost_in_22 if kernels else ()))
+    lost = ops.intersection(kernels.lost_in_22 if kernels else ())
     if half == ir.DataType.BFLOAT16 and opset < _BFLOAT16_OPSET:
         gains = {o for o in ops if _takes_bfloat16(o, _BFLOAT16_OPSET) > _takes_bfloat16(o, opset)}
         pays = "Conv" in gains if lost else bool(gains)
@@ -110,12 +110,6 @@ def _upgraded(
         _metadata.ValueNotes(before).restore(proto)
         model.graph = _serde.from_proto(proto).graph
         model.ir_version = max(model.ir_version, 10 if target == _BFLOAT16_OPSET else 7)
-        notes.append(f"The opset was raised from {opset} to {target}, for the sake of half types.")
-        if kernels and lost and target == _BFLOAT16_OPSET:
-            notes.append(
-                f"Conv takes bfloat16 only from that opset, where {kernels.name} leaves "
-                f"{', '.join(lost)} to the CPU in any type. In float16 all would stay on the GPU."
-            )
         return model
     if _USUAL_OPSET in targets:
         raise ValueError(f"its opset, {opset}, is too old, and could not be raised: {fault}")
