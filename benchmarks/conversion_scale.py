@@ -1,10 +1,11 @@
-"""Converting at scale: time against node count, and memory against file size.
+"""Converting at scale: time against node count and depth, and memory against file size.
 
-Usage: python benchmarks/conversion_scale.py
+Usage: python benchmarks/conversion_scale.py [scaling] [searching] [exporting] [memory]
 
 It writes about 5 GB to the temporary folder. Reading memory needs Linux.
 """
 
+import io
 import os
 import subprocess
 import sys
@@ -14,11 +15,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
 from onnx import TensorProto, helper, numpy_helper
+from torch import nn
 
 import halfwise as hw
 
 MOST_GROWTH, MOST_MEMORY = 2.0, 1.5
+MOST_SEARCH_GROWTH, MOST_EXPORT_SECONDS = 12, 60
 
 
 def assembled(nodes: list, weights: list, width: int) -> onnx.ModelProto:
@@ -50,6 +54,52 @@ def scaling() -> bool:
         each.append((time.perf_counter() - start) / count)
         print(f"| {count:,} | {each[-1] * count:.2f} | {each[-1] * 1e6:.0f} µs |", flush=True)
     return each[-1] <= MOST_GROWTH * each[0]
+
+
+class Block(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.LayerNorm(64), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+def search_seconds(depth: int, as_onnx: bool) -> float:
+    """Time a conversion at half the error that the model has without a search."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(Block() for _ in range(depth))).eval(), torch.randn(4, 16, 64)
+    if as_onnx:
+        torch.onnx.export(model, (x,), file := io.BytesIO(), dynamo=False)
+        model = onnx.load_from_string(file.getvalue())
+    tolerance = hw.convert(model, [(x,)], progress=False).error / 2
+    start = time.perf_counter()
+    hw.convert(model, [(x,)], tolerance=tolerance, progress=False)
+    return time.perf_counter() - start
+
+
+def searching() -> bool:
+    print("\n| model | blocks | seconds | ten times as deep | growth |\n" + "|---" * 5 + "|")
+    passed = True
+    for as_onnx in False, True:
+        for depth in 3, 10:
+            few, many = (search_seconds(blocks, as_onnx) for blocks in (depth, 10 * depth))
+            passed &= many <= MOST_SEARCH_GROWTH * few
+            name = "ONNX" if as_onnx else "module"
+            print(f"| {name} | {depth} | {few:.1f} | {many:.1f} | {many / few:.1f}x |", flush=True)
+    return passed
+
+
+def exporting() -> bool:
+    """Swin's padding and windows make long formulas of a dynamic height and width."""
+    from transformers import Swinv2Config, Swinv2Model
+
+    sizes = {"image_size": 32, "patch_size": 2, "embed_dim": 16, "window_size": 4}
+    model = Swinv2Model(Swinv2Config(depths=[2, 2], num_heads=[2, 2], **sizes)).eval()
+    start = time.perf_counter()
+    result = hw.convert(model, [(torch.randn(2, 3, 32, 32),)], progress=False)
+    seconds = time.perf_counter() - start
+    print(f"\nA small Swinv2 converts in {seconds:.0f} s.", *result.notes, flush=True)
+    return seconds <= MOST_EXPORT_SECONDS
 
 
 def write_large(folder: Path, layers: int, width: int) -> int:
@@ -119,4 +169,6 @@ def memory() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not all([scaling(), memory()]))
+    parts = {part.__name__: part for part in (scaling, searching, exporting, memory)}
+    results = [parts[name]() for name in sys.argv[1:] or parts]
+    sys.exit(not all(results))

@@ -17,7 +17,7 @@ class Group(NamedTuple):
 
     parts: list[Any]
     error: float
-    # How many splits in a row, among parts of one role, left both halves over the target.
+    # How many splits in a row, among parts of one role, left both halves to blame.
     even_splits: int = 0
 
 
@@ -27,9 +27,12 @@ def blame(
     worth_splitting: Callable[[list[Group]], list[Group]],
     most_splits: int,
     role: Callable[[Part], object] = lambda _: None,
-    target: float = math.inf,
+    is_even: Callable[[float, float], bool] = lambda less, more: False,
 ) -> list[Group]:
-    """Halve the worst group that is worth it, until none is. Cut between roles if possible."""
+    """Halve the worst group that is worth it, until none is. Cut between roles if possible.
+
+    `is_even` tells from the errors of two halves whether both are to blame.
+    """
 
     def alone(parts: list[Part]) -> Group:
         return Group(parts, error_alone(parts))
@@ -44,28 +47,32 @@ def blame(
         borders = [at for at in range(1, len(parts)) if role(parts[at - 1]) != role(parts[at])]
         cut = min(borders, key=lambda at: abs(2 * at - len(parts)), default=len(parts) // 2)
         halves = alone(parts[:cut]), alone(parts[cut:])
-        is_even = not borders and min(half.error for half in halves) > target
-        splits = worst.even_splits + 1 if is_even else 0
+        errors = sorted(half.error for half in halves)
+        splits = worst.even_splits + 1 if not borders and is_even(*errors) else 0
         groups[place : place + 1] = [half._replace(even_splits=splits) for half in halves]
     return groups
 
 
-def least_passing(low: int, high: int, passes: Callable[[int], bool]) -> int:
-    """Bisect between a number that fails and one that is taken to pass. Neither is tried."""
-    while high - low > 1:
+def least_passing(low: int, high: int, passes: Callable[[int], bool], slack: float = 0) -> int:
+    """Bisect between a number that fails and one that is taken to pass. Neither is tried.
+
+    The result may be too large by the share `slack`.
+    """
+    while high - low > max(slack * high, 1):
         middle = (low + high) // 2
         low, high = (low, middle) if passes(middle) else (middle, high)
     return high
 
 
 def shortest_prefix(
-    ranked: list[Part], passes: Callable[[list[Part]], bool], guess: int
+    ranked: list[Part], passes: Callable[[list[Part]], bool], guess: int, slack: float = 0
 ) -> list[Part]:
     """Return the shortest start of `ranked` that passes, or else all. The empty one must fail."""
     low, high = 0, guess
     while high < len(ranked) and not passes(ranked[:high]):
         low, high = high, 4 * high
-    return ranked[: least_passing(low, min(high, len(ranked)), lambda n: passes(ranked[:n]))]
+    high = min(high, len(ranked))
+    return ranked[: least_passing(low, high, lambda n: passes(ranked[:n]), slack)]
 
 
 def pruned(
@@ -76,10 +83,12 @@ def pruned(
     most_runs: int,
     most_failures: float = math.inf,
     last_first: bool = False,
+    slack: float = 0,
 ) -> list[Part]:
     """Return `kept` without the parts that prove needless, trying the dearest group first.
 
-    It gives up after `most_failures` in a row. `last_first` is the order among equal costs.
+    It gives up after `most_failures` in a row, and leaves a group that costs less than the share
+    `slack` of all that is kept. `last_first` is the order among equal costs.
     """
     members, failures = set(kept), 0
     waiting = [(cost(g), g) for group in groups if (g := [p for p in group if p in members])]
@@ -87,6 +96,8 @@ def pruned(
         if not waiting or failures == most_failures:
             break
         waiting.remove(dearest := max(waiting[:: -1 if last_first else 1], key=lambda e: e[0]))
+        if slack and dearest[0] < slack * cost(kept):
+            break
         group, dropped = dearest[1], set(dearest[1])
         if passes(rest := [part for part in kept if part not in dropped]):
             kept, failures = rest, 0

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +20,9 @@ from halfwise._core import (
 from halfwise.conversion._graph import Node, Value, readers
 from halfwise.conversion._plan import Plan, Planner, Unit
 from halfwise.conversion._products import work
+
+# Where all blocks err alike, these keep the number of runs from growing with the depth.
+_MOST_EVEN_SPLITS, _MOST_FAILURES, _SLACK = 2, 8, 1 / 16
 
 
 class Trial(NamedTuple):
@@ -50,13 +55,13 @@ class Search:
         if floor > tolerance and not any(map(is_binding, self._nodes)):
             raise too_noisy(tolerance, floor)
         if floor > tolerance:
-            groups = self._blame([list(filter(is_binding, self._nodes))], tolerance / 8**power)
+            groups = self._blame([list(filter(is_binding, self._nodes))], tolerance, power)
             fix = "They are half because the policy or half_io says so: change that, or raise"
             raise unmet(tolerance, floor, groups, _name, fix)
         kinds: list[list[Unit]] = [[], [], [*self._weights]]
         for node in free:
             kinds[bool(self._work[node])].append(node)
-        groups = self._blame(kinds, tolerance / 8**power)
+        groups = self._blame(kinds, tolerance, power)
         groups.sort(
             key=lambda group: -(max(group.error, 0) ** (2 / power)) / self._cost(group.parts)
         )
@@ -66,9 +71,14 @@ class Search:
         orders = ranked, self._with_weights(ranked), self._with_weights([*free, *self._weights])
         for target in max(MARGIN**power * tolerance, floor), tolerance:
             passes = functools.partial(self._passes, target)
-            start = min((shortest_prefix(o, passes, len(o)) for o in orders), key=self._cost)
+            start = min(
+                (shortest_prefix(o, passes, len(o), _SLACK) for o in orders), key=self._cost
+            )
             parts = (group.parts for group in groups)
-            trial = self._try(pruned(start, parts, self._cost, passes, self._budget // 3))
+            kept = pruned(
+                start, parts, self._cost, passes, self._budget // 3, _MOST_FAILURES, slack=_SLACK
+            )
+            trial = self._try(kept)
             if self._is_useful(trial.plan):
                 return trial
         best = min(t.error for t in self._trials.values() if self._is_useful(t.plan))
@@ -94,12 +104,28 @@ class Search:
     def _passes(self, target: float, promoted: Sequence[Unit]) -> bool:
         return self._try(promoted).error <= target
 
-    def _blame(self, kinds: list[list[Unit]], least: float) -> list[Group]:
+    def _blame(self, kinds: list[list[Unit]], tolerance: float, power: int) -> list[Group]:
+        """Tell the roles apart first, as a fault in one block is most often in all of them."""
+        roles = {unit: _role(unit) for units in kinds for unit in units}
+
+        def by_role(units: list[Unit]) -> list[Unit]:
+            alike = defaultdict(list)
+            for unit in units:
+                alike[roles[unit]].append(unit)
+            return [unit for each in alike.values() for unit in each]
+
+        def is_worth_splitting(group: Group) -> bool:
+            if len({*map(roles.get, group.parts)}) > 1:
+                return group.error > tolerance / 8**power
+            return group.error > tolerance / 2**power and group.even_splits < _MOST_EVEN_SPLITS
+
         return blame(
-            filter(None, kinds),
+            map(by_role, filter(None, kinds)),
             lambda units: self._measure(self._first.plan.only(units)),
-            lambda groups: [group for group in groups if group.error > least],
+            lambda groups: [*filter(is_worth_splitting, groups)],
             self._budget // 4,
+            roles.get,
+            lambda less, more: less * 2**power > more,
         )
 
     def _with_weights(self, units: Sequence[Unit]) -> list[Unit]:
@@ -125,6 +151,15 @@ class Search:
         if not products and not self._weights:
             return bool(plan.half) or not self._nodes
         return any(n in plan.half for n in products) or any(w in plan.stored for w in self._weights)
+
+
+def _role(unit: Unit) -> object:
+    """Return what a node or a weight shares with its like in the model's other blocks."""
+    if isinstance(unit, Value):
+        return re.sub(r"\d+", "", unit.name), unit.shape
+    weights = tuple(value.shape for value in unit.sources() if value.is_weight)
+    after = frozenset(node.label for value in unit.outputs for node in readers(value))
+    return re.sub(r"\d+", "", unit.name), unit.label, weights, after
 
 
 def _name(units: list[Unit]) -> str:

@@ -88,7 +88,7 @@ class ExportSource:
         return {"the stored sample": sample}
 
     def reference(self, examples: dict[str, Feed]) -> list[Any]:
-        module = _programs.copied(self._module, {})
+        module = ExportEditor(self._module, self._dtype).finish()
         return [self._untouched(module, name, feed) for name, feed in examples.items()]
 
     def measure(self, examples: dict[str, Feed]) -> tuple[list[Any], Ranges]:
@@ -134,7 +134,7 @@ class ExportSource:
         return self._labels(outputs)
 
     def build(self, plan: Plan) -> Built:
-        editor, old = self._edited(plan), self._program
+        editor, old = self._edited(plan, is_draft=False), self._program
         module = editor.finish()
         outputs = [copy.copy(spec) for spec in old.graph_signature.output_specs]
         signature = ExportGraphSignature(copy.deepcopy(old.graph_signature.input_specs), outputs)
@@ -207,8 +207,8 @@ class ExportSource:
             _trial.check(functools.partial(self._run, module, feed), size, seconds, failure)
             self._tried.add(shapes)
 
-    def _edited(self, plan: Plan) -> ExportEditor:
-        rewrite(self.graph, plan, editor := ExportEditor(self._module, self._dtype))
+    def _edited(self, plan: Plan, is_draft: bool = True) -> ExportEditor:
+        rewrite(self.graph, plan, editor := ExportEditor(self._module, self._dtype, is_draft))
         return editor
 
     def _typed(self, tensor: Any, node: fx.Node) -> Any:

@@ -18,7 +18,7 @@ from halfwise._compat import torch_export
 from halfwise._core import LIBRARIES, MOST_DRIFT, distance, first_line, has_nan
 from halfwise.conversion import _variants
 from halfwise.conversion._examples import Example, Feed
-from halfwise.conversion._export import _calls
+from halfwise.conversion._export import _budget, _calls
 from halfwise.conversion._export._calls import Arguments
 from halfwise.conversion._export._original import (
     evaluating,
@@ -29,7 +29,7 @@ from halfwise.conversion._export._original import (
 )
 from halfwise.conversion._export._plain_caches import PlainCaches
 from halfwise.conversion._export._programs import functional
-from halfwise.conversion._export._sizes import grown, tensors_in
+from halfwise.conversion._export._sizes import grown, tensors_in, varies
 from halfwise.conversion._export._state import as_buffers
 from halfwise.runtime import zeros_at_padding
 
@@ -42,6 +42,13 @@ _FAST_PATH = (
     "way. To convert what was trained, call torch.backends.mha.set_fastpath_enabled(False)."
 )
 _SMALL_SIZE = "It refuses a size of {}, as in {}: the original takes another path there."
+
+_ALL, _NONE = "", "Every size is fixed"
+_BATCH = "Only the batch, and sizes that differ among the examples, are dynamic"
+_SLOW = (
+    "export with more dynamic sizes was stopped after {:.0f} s. To choose the sizes, with no time "
+    "limit, pass dynamic_shapes."
+)
 
 _PAST = re.compile("past|cache")
 _UNKNOWN_TYPE = re.compile(r"(?:(?:Found|Unsupported input type) <class|unhashable type:) '(.+?)'")
@@ -84,13 +91,20 @@ def _exported(
     named = {f"example {number}": call for number, call in enumerate(calls, 1)}
     wanted = {n: first_outputs(module, c, f"The model fails on {n}") for n, c in named.items()}
     fault: Exception | None = None
-    for call, shapes in _attempts(module, calls, dynamic_shapes, caches):
+    seconds = None
+    if dynamic_shapes is None:
+        seconds = _budget.seconds_for(lambda: outputs(module, calls[0], "The model fails"))
+    slow: set[str] = set()
+    for call, shapes, dynamic in _attempts(module, calls, dynamic_shapes, caches):
+        if dynamic in slow:
+            continue
         try:
             with (
                 quiet(),
                 torch_export.whole_recurrent_layers(),
                 zeros_at_padding(module),
                 exporting(module, call[1]),
+                _budget.within(None if shapes is None else seconds),
             ):
                 program = torch.export.export(module, *call, dynamic_shapes=shapes)
                 program = functional(as_buffers(program))
@@ -101,13 +115,18 @@ def _exported(
                 got = outputs(exported, example, f"The exported program refuses {name}")
                 _agree(got, wanted[name], name, module)
             notes += _other_sizes(module, program, exported, call)
-        except Exception as error:  # Tracing runs the user's code.
-            fault = error if fault is None or shapes is not None else fault
+        except _budget.OverBudget:
+            slow.add(dynamic)
             continue
-        if shapes is None:
-            notes.append(f"Every size is fixed: export failed otherwise. {_cause(fault)}")
+        except Exception as error:  # Tracing runs the user's code.
+            fault = error if fault is None or dynamic == _ALL else fault
+            continue
+        if dynamic != _ALL:
+            why = _SLOW.format(seconds) if slow else f"export failed otherwise. {_cause(fault)}"
+            notes.append(f"{dynamic}: {why}")
         return program
-    raise ValueError(f"torch.export cannot export the model. {_cause(fault)}") from fault
+    stopped = f" An {_SLOW.format(seconds)}" if slow else ""
+    raise ValueError(f"torch.export cannot export the model. {_cause(fault)}{stopped}") from fault
 
 
 def defaults(module: nn.Module, program: ExportedProgram) -> list[str]:
@@ -224,8 +243,8 @@ def _names(module: nn.Module, call: Arguments) -> list[str]:
 
 def _attempts(
     module: nn.Module, calls: list[Arguments], asked: Any, caches: PlainCaches
-) -> Iterator[tuple[Arguments, Any]]:
-    """Yield calls to export, each with its dynamic shapes, the most general first."""
+) -> Iterator[tuple[Arguments, Any, str]]:
+    """Yield calls to export, with their dynamic shapes and a note, the most general first."""
 
     def ones(call: Arguments) -> int:
         return sum(size <= 1 for tensor in tensors_in(call) for size in tensor.shape)
@@ -237,12 +256,24 @@ def _attempts(
 
     call = min(calls, key=ones)
     if asked is not None:
-        yield call, asked
+        yield call, asked, _ALL
         return
-    for larger in [*grown(call, calls, _names(module, call), runs), call]:
-        shapes, fixed = torch.export.ShapesCollection(), caches.fixed_dimensions(larger)
-        for tensor in tensors_in(larger):
-            dims = {dim for dim, size in enumerate(tensor.shape) if size > 1}
-            shapes[tensor] = dict.fromkeys(sorted(dims - fixed.get(tensor, set())), Dim.AUTO)
-        yield larger, shapes
-    yield call, None
+    forms = [*grown(call, calls, _names(module, call), runs), call]
+    # Each attempt gets copies, since a failed export leaves its tensors marked as dynamic.
+    for larger in map(_calls.tensors, forms):
+        yield larger, _dynamic(larger, caches.fixed_dimensions(larger)), _ALL
+    for larger in map(_calls.tensors, forms[-2:]):  # The batch is what grows first.
+        fixed = {
+            tensor: {dim for dim in range(1, tensor.ndim) if not varies(calls, place, dim)}
+            for place, tensor in enumerate(tensors_in(larger))
+        }
+        yield larger, _dynamic(larger, fixed), _BATCH
+    yield call, None, _NONE
+
+
+def _dynamic(call: Arguments, fixed: dict[torch.Tensor, set[int]]) -> Any:
+    shapes = torch.export.ShapesCollection()
+    for tensor in tensors_in(call):
+        dims = {dim for dim, size in enumerate(tensor.shape) if size > 1}
+        shapes[tensor] = dict.fromkeys(sorted(dims - fixed.get(tensor, set())), Dim.AUTO)
+    return shapes

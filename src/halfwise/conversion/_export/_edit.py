@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ from halfwise.conversion._graph import TIED_ROLES, Node, Port, Value
 
 
 class ExportEditor:
-    """Edits a copy of `original`, which is `module`. `places` leads from each node to its copy."""
+    """Edits a copy of `original`, which is `module`. `places` leads from each node to its copy.
 
-    def __init__(self, original: fx.GraphModule, dtype: torch.dtype) -> None:
-        self.dtype, self.casts = dtype, 0
+    A draft can only be run. It records no shapes, which would take most of the time.
+    """
+
+    def __init__(self, original: fx.GraphModule, dtype: torch.dtype, is_draft: bool = True) -> None:
+        self.dtype, self.casts, self._like = dtype, 0, _type_alone if is_draft else _like
         self.places: dict[fx.Node, fx.Node] = {}
         self.module = copied(original, self.places)
         self._own_casts: list[fx.Node] = []
@@ -75,7 +79,7 @@ class ExportEditor:
         return self.module
 
     def _retype(self, node: fx.Node) -> None:
-        node.meta["val"] = _like(node.meta["val"], self.dtype)
+        node.meta["val"] = self._like(node.meta["val"], self.dtype)
         node.meta.pop("tensor_meta", None)
 
     def _settle_tuple(self, node: fx.Node) -> None:
@@ -92,8 +96,12 @@ class ExportEditor:
             node = reader.graph.call_function(op, args, kwargs)
         model = reader if reader.op == "call_function" else args[0]
         node.meta["nn_module_stack"] = model.meta.get("nn_module_stack", {})
-        node.meta["val"] = _like(args[0].meta["val"], kind)
+        node.meta["val"] = self._like(args[0].meta["val"], kind)
         return node
+
+
+def _type_alone(fake: Tensor, dtype: torch.dtype) -> Any:
+    return SimpleNamespace(dtype=dtype, is_cpu=fake.is_cpu)
 
 
 def _like(fake: Tensor, dtype: torch.dtype) -> Tensor:

@@ -80,16 +80,18 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
 
 def copied(module: fx.GraphModule, places: dict[fx.Node, fx.Node]) -> fx.GraphModule:
-    """Return a copy of a graph and its bodies, and note each node's copy in `places`."""
-    graph, root = fx.Graph(), nn.Module()
+    """Return a copy of a graph and its bodies, and note each node's copy in `places`.
+
+    It has no code until each of its `modules` is recompiled, which is best done once, after edits.
+    """
+    result = fx.GraphModule(nn.Module(), graph := fx.Graph())
     for node in module.graph.nodes:
         places[node] = copy = graph.node_copy(node, places.__getitem__)
         copy.name = node.name  # The signature knows it by this name, even if that is `input`.
         if node.op == "get_attr":
             inner = getattr(module, str(node.target))
             is_body = isinstance(inner, fx.GraphModule)
-            setattr(root, str(node.target), copied(inner, places) if is_body else inner)
-    result = fx.GraphModule(root, graph)
+            setattr(result, str(node.target), copied(inner, places) if is_body else inner)
     result.meta.update(module.meta)
     return result
 

@@ -17,22 +17,24 @@ def tensors_in(call: Arguments) -> list[Tensor]:
     return [leaf for leaf in torch_export.flatten(call)[0] if isinstance(leaf, Tensor)]
 
 
+def varies(calls: list[Arguments], place: int, dim: int) -> bool:
+    """Tell whether the calls differ in one dimension of one tensor."""
+    peers = (tensors[place] for tensors in map(tensors_in, calls) if len(tensors) > place)
+    return len({peer.shape[dim] for peer in peers if peer.ndim > dim}) > 1
+
+
 def grown(
     call: Arguments, calls: list[Arguments], names: list[str], runs: Callable[[Arguments], bool]
 ) -> list[Arguments]:
     """Return larger forms of one of the calls that the model runs, the most general first."""
-    tensors, others = tensors_in(call), [tensors_in(other) for other in calls]
+    tensors = tensors_in(call)
     axes = [(place, dim) for place, tensor in enumerate(tensors) for dim in range(tensor.ndim)]
     ones, empty = ([(p, d) for p, d in axes if tensors[p].shape[d] == n] for n in (1, 0))
-
-    def varies(place: int, dim: int) -> bool:
-        peers = [t[place] for t in others if len(t) > place and t[place].ndim > dim]
-        return any(peer.shape[dim] > 1 for peer in peers)
 
     def batches() -> Iterator[list[Axis]]:
         # The batch may be first in every tensor, second in all, or second only in recurrent states.
         for split in len(tensors), 0, *range(min(len(tensors) - 1, _MOST_SPLITS), 0, -1):
-            yield [(p, d) for p, d in ones if d == (p >= split) or varies(p, d)]
+            yield [(p, d) for p, d in ones if d == (p >= split) or varies(calls, p, d)]
 
     found: list[Arguments] = []
     sizes: dict[Axis, int] = {}

@@ -16,7 +16,7 @@ from torch.export.graph_signature import InputKind
 from halfwise._compat import torch_dispatch, torch_export
 from halfwise._compat.torch_export import OpOverload
 from halfwise.conversion._export._describe import identity, operands
-from halfwise.conversion._export._programs import arguments, aten, copied
+from halfwise.conversion._export._programs import arguments, aten, copied, modules
 
 
 def as_buffers(program: ExportedProgram) -> ExportedProgram:
@@ -46,7 +46,8 @@ def as_buffers(program: ExportedProgram) -> ExportedProgram:
     specs.sort(key=lambda pair: order.index(pair[0].kind) if pair[0].kind in order else len(order))
     for (_, before), (_, node) in itertools.pairwise(specs):
         before.append(node)
-    module.recompile()
+    for inner in modules(module):
+        inner.recompile()
     outputs = list(program.graph_signature.output_specs)
     signature = ExportGraphSignature([spec for spec, _ in specs], outputs)
     parts = dict(program.state_dict), constants

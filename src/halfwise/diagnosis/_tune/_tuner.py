@@ -153,7 +153,10 @@ class Tuner:
             together = sum(self._variance(group.error) for group in uneven)
             return uneven if together > 0.49 * self._variance(target) else []
 
-        return blame([paths], error_alone, worth_splitting, _MOST_SPLITS, role, target)
+        def is_even(less: float, _: float) -> bool:
+            return less > target
+
+        return blame([paths], error_alone, worth_splitting, _MOST_SPLITS, role, is_even)
 
     def _variance(self, error: float) -> float:
         """Return an error in the form in which those of separate roundings add up."""
