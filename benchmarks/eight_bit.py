@@ -126,7 +126,7 @@ def final_loss(policy: hw.Policy, steps: int = 300) -> float:
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
     model, optimizer = hw.prepare(model, optimizer, policy=policy, max_grad_norm=1.0)
-    for batch in rows[32 : 32 + 2 * steps].split(2):
+    for batch in rows[32 : 32 + 3 * steps].view(steps, 3, 64):  # Enough for every layer.
         optimizer.backward(model(batch, labels=batch).loss)
         optimizer.step()
         optimizer.zero_grad()

@@ -32,14 +32,16 @@ template <int kRows, class T>
 
 template <bool kIntegers, class T>
 [[gnu::flatten, gnu::noinline]] void rescale_row(const float* sums, int64_t columns, float scale,
-                                                 const float* scales, const float* bias, T* out) {
+                                                 float share, Scaling right, const float* bias,
+                                                 T* out) {
   for_each_place(0, columns, [&](auto at) {
     prefetch(sums, at);
     const auto exact = at.read([=](int64_t i, int n) {
       const Ints bits = load_bits<Ints>(sums + i, n);
       return kIntegers ? __builtin_convertvector(bits, Floats) : Floats(bits);
     });
-    const auto product = exact * scale * load(scales, at);
+    auto product = exact * scale * load(right.scales, at);
+    if (right.shares) product = product + load(right.shares, at) * share;
     store(out, at, bias ? product + load(bias, at) : product);
   });
 }
@@ -77,13 +79,14 @@ void sum_squares(const DenseRows& matrix, float* row_squares, float* column_squa
   });
 }
 
-void balance(const float* left_squares, const float* right_squares, int64_t count,
-             float* left_factors, float* right_factors) {
+void balance(const float* left_squares, const float* right_squares, const float* left_sums,
+             int64_t count, float* left_factors, float* right_factors, float* direction) {
   Floats zeros{};  // Or NaN, if any square is not finite.
   for_each_vector(0, count, [&](int64_t i, int n) {
     zeros += load(left_squares + i, n) * 0.f + load(right_squares + i, n) * 0.f;
   });
   const bool is_finite = add_lanes(zeros) == 0;
+  Floats mean_squares{};
   for_each_vector(0, count, [&](int64_t i, int n) {
     const auto size = [=](const float* squares) {
       return is_finite ? square_root(square_root(load(squares + i, n) + 0x1p-100f)) : splat(1);
@@ -91,20 +94,29 @@ void balance(const float* left_squares, const float* right_squares, int64_t coun
     const Floats left = size(left_squares), right = size(right_squares);
     store(left_factors + i, right / left, n);
     store(right_factors + i, left / right, n);
+    const Floats mean = load(left_sums + i, n) * (right / left);
+    store(direction + i, mean, n);
+    mean_squares += mean * mean;
+  });
+  const float squares = add_lanes(mean_squares);
+  const bool has_direction = is_finite && squares > 0x1p-80f && squares < __builtin_inff();
+  const Floats length = square_root(splat(squares));
+  for_each_vector(0, count, [&](int64_t i, int n) {
+    store(direction + i, has_direction ? load(direction + i, n) / length : Floats{}, n);
   });
 }
 
 void rescale(const void* sums, bool are_integers, int64_t rows, int64_t columns,
-             const float* row_scales, const float* column_scales, const float* bias, Type type,
-             void* out, int threads) {
+             const Scaling& left, const Scaling& right, const float* bias, Type type, void* out,
+             int threads) {
   threads = threads_for(double(rows) * columns, threads);
   with_type(type, [&](auto result) {
     using T = decltype(result);
     const auto scale = are_integers ? rescale_row<true, T> : rescale_row<false, T>;
     parallel_ranges(rows, divide_up(kTaskSize, columns), threads, [&](int64_t i, int64_t end) {
       for (; i < end; ++i) {
-        scale(static_cast<const float*>(sums) + i * columns, columns, row_scales[i], column_scales,
-              bias, static_cast<T*>(out) + i * columns);
+        scale(static_cast<const float*>(sums) + i * columns, columns, left.scales[i],
+              left.shares ? left.shares[i] : 0, right, bias, static_cast<T*>(out) + i * columns);
       }
     });
   });

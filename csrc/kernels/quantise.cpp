@@ -3,6 +3,7 @@
 #include "kernels/rotation.h"
 #include "kernels/work.h"
 #include "simd/bytes.h"
+#include "simd/math.h"
 
 namespace halfwise::HALFWISE_TARGET {
 namespace {
@@ -43,24 +44,65 @@ void store_rounded(uint8_t* to, Floats x, int n = kLanes) {
 
 int64_t in_blocks(int64_t depth) { return divide_up(depth, kRotated) * kRotated; }
 
-void fill_factors(const float* factors, int64_t depth, float* to) {
-  for (int64_t i = 0; i < in_blocks(depth); ++i) {
-    to[i] = i >= depth ? 0 : rotation_factor(i) * (factors ? factors[i] : 1);
+// Returns a `Smoothing` in whole blocks, with the rotation's factors in both of its vectors. A dot
+// product of two such vectors is `kRotated` times too small. `room` holds the two.
+Smoothing with_signs(const Smoothing& given, int64_t depth, float* room) {
+  const int64_t end = in_blocks(depth);
+  for (int64_t i = 0; i < end; ++i) {
+    const float sign = rotation_factor(i);
+    room[i] = i >= depth ? 0 : given.factors ? sign * given.factors[i] : sign;
+    if (given.direction) room[end + i] = i >= depth ? 0 : sign * given.direction[i];
   }
+  return {room, given.direction ? room + end : nullptr};
 }
 
-// Returns the row's scale. `room` holds the rotated values until it is known.
-template <bool kFloat8, class T>
-[[gnu::flatten, gnu::noinline]] float quantise_row(const T* row, int64_t depth,
-                                                   const float* factors, float* room,
-                                                   uint8_t* out) {
-  constexpr int kVectors = kRotated / kLanes;
-  Ints peak{};
-  const auto rotate = [&](int64_t first, auto read) {
+constexpr int kVectors = kRotated / kLanes;
+
+// Calls `take(first, vectors)` for each block of the row times `factors`.
+template <class T, class Take>
+void for_each_block(const T* row, int64_t depth, const float* factors, Take take) {
+  const auto block = [&](int64_t first, auto read) {
     Floats x[kVectors];
 #pragma GCC unroll 16
     for (int k = 0; k < kVectors; ++k) {
       x[k] = read(first + k * kLanes) * load(factors + first + k * kLanes);
+    }
+    take(first, x);
+  };
+  int64_t first = 0;
+  for (; first + kRotated <= depth; first += kRotated) {
+    block(first, [=](int64_t i) { return load(row + i); });
+  }
+  if (first < depth) {
+    block(first, [=](int64_t i) {
+      return i < depth ? load(row + i, int(min(kLanes, depth - i))) : Floats{};
+    });
+  }
+}
+
+template <class T>
+[[gnu::flatten, gnu::noinline]] float share_of_row(const T* row, int64_t depth, Smoothing how) {
+  Floats sums[kVectors] = {};
+  for_each_block(row, depth, how.factors, [&](int64_t first, const Floats(&x)[kVectors]) {
+#pragma GCC unroll 16
+    for (int k = 0; k < kVectors; ++k) {
+      sums[k] = multiply_add(x[k], load(how.direction + first + k * kLanes), sums[k]);
+    }
+  });
+  for (int k = 1; k < kVectors; ++k) sums[0] += sums[k];
+  return add_lanes(sums[0]) * kRotated;
+}
+
+// Returns the row's scale. `room` holds the rotated values until it is known.
+template <bool kFloat8, class T>
+[[gnu::flatten, gnu::noinline]] float quantise_row(const T* row, int64_t depth, Smoothing how,
+                                                   float share, float* room, uint8_t* out) {
+  Ints peak{};
+  for_each_block(row, depth, how.factors, [&](int64_t first, Floats(&x)[kVectors]) {
+    prefetch(row, Place<kVectors>{first}, depth);
+    if (how.direction) {
+#pragma GCC unroll 16
+      for (int k = 0; k < kVectors; ++k) x[k] -= load(how.direction + first + k * kLanes) * share;
     }
     mix_lanes(x, std::make_integer_sequence<int, kLanes>{});
     mix_vectors(x);
@@ -71,17 +113,7 @@ template <bool kFloat8, class T>
       block_peak = larger_size(block_peak, x[k]);
     }
     peak = block_peak > peak ? block_peak : peak;
-  };
-  int64_t first = 0;
-  for (; first + kRotated <= depth; first += kRotated) {
-    prefetch(row, Place<kVectors>{first}, depth);
-    rotate(first, [=](int64_t i) { return load(row + i); });
-  }
-  if (first < depth) {
-    rotate(first, [=](int64_t i) {
-      return i < depth ? load(row + i, int(min(kLanes, depth - i))) : Floats{};
-    });
-  }
+  });
   const auto largest = [](Floats a, Floats b) { return Floats(larger_size(Ints(a), b)); };
   const Scale scale = scale_for(Ints(splat(fold_lanes(Floats(peak), largest))), kFloat8);
   const int64_t end = in_blocks(depth);
@@ -92,13 +124,19 @@ template <bool kFloat8, class T>
   return scale.back[0];
 }
 
+// A matrix whose columns are to be quantised. `shares` is null, or has one for each of them.
+struct Columns : DenseRows {
+  Smoothing how;
+  const float* shares;
+};
+
 // Rotates the block of rows from `top`, in `width` <= kTile columns from `left`, and calls
 // `take(row, column, lanes, vectors)` with eight rows at a time: `row`, `row + 8` and so on.
 template <bool kWhole, class T, class Take>
-void rotate_tile(const DenseRows& matrix, const float* factors, int64_t top, int64_t left,
-                 int64_t width, Take take) {
+void rotate_tile(const Columns& matrix, int64_t top, int64_t left, int64_t width, Take take) {
   alignas(64) float room[kRotated][kTile];
   const int64_t stride = matrix.stride, height = matrix.rows - top;
+  const float *const factors = matrix.how.factors, *const direction = matrix.how.direction;
   const T* const corner = static_cast<const T*>(matrix.data) + top * stride + left;
   for (int row = 0; row < kRotated; row += 8) {
     for_each_vector(0, kWhole ? kTile : width, [&](int64_t i, int n) {
@@ -112,6 +150,11 @@ void rotate_tile(const DenseRows& matrix, const float* factors, int64_t top, int
           if (kWhole && i * sizeof(T) % 64 == 0) prefetch(from, Place<1>{i}, 2 * kTile);
           x[k] = load(from + i, n) * factors[top + row + k];
         }
+      }
+      if (direction) {
+        const Floats shares = load(matrix.shares + left + i, n);
+#pragma GCC unroll 8
+        for (int k = 0; k < 8; ++k) x[k] -= shares * direction[top + row + k];
       }
       mix_vectors(x);
 #pragma GCC unroll 8
@@ -135,16 +178,30 @@ struct Area {
 };
 
 template <class T, class Take>
-[[gnu::flatten, gnu::noinline]] void rotate_area(const DenseRows& matrix, const float* factors,
-                                                 const Area& area, Take take) {
+[[gnu::flatten, gnu::noinline]] void rotate_area(const Columns& matrix, const Area& area,
+                                                 Take take) {
   for (int64_t top = area.top; top < area.bottom; top += kRotated) {
     int64_t left = area.left;
     for (; top + kRotated <= matrix.rows && left + kTile <= area.right; left += kTile) {
-      rotate_tile<true, T>(matrix, factors, top, left, kTile, take);
+      rotate_tile<true, T>(matrix, top, left, kTile, take);
     }
     for (; left < area.right; left += kTile) {
-      rotate_tile<false, T>(matrix, factors, top, left, min(kTile, area.right - left), take);
+      rotate_tile<false, T>(matrix, top, left, min(kTile, area.right - left), take);
     }
+  }
+}
+
+// Adds the area's part of each column's share to `sums`, which is padded to whole vectors.
+template <class T>
+[[gnu::flatten, gnu::noinline]] void add_shares(const Columns& matrix, const Area& area,
+                                                float* sums) {
+  for (int64_t row = area.top; row < min(area.bottom, matrix.rows); ++row) {
+    const T* const from = static_cast<const T*>(matrix.data) + row * matrix.stride;
+    const Floats weight = splat(matrix.how.factors[row] * matrix.how.direction[row] * kRotated);
+    for_each_vector(area.left, area.right, [&](int64_t i, int n) {
+      prefetch(from, Place<1>{i}, matrix.stride);
+      store(sums + i, multiply_add(load(from + i, n), weight, load(sums + i)));
+    });
   }
 }
 
@@ -161,12 +218,12 @@ auto writer(const float* scales, uint8_t* bytes, int64_t columns) {
 
 }  // namespace
 
-void quantise_rows(const DenseRows& matrix, const float* factors, const Quantised& out,
+void quantise_rows(const DenseRows& matrix, const Smoothing& smoothing, const Quantised& out,
                    int threads) {
   const int64_t depth = in_blocks(matrix.columns);
   threads = threads_for(double(matrix.rows) * depth, threads);
-  const Buffer<float> signed_factors(depth), rooms(threads * depth);
-  fill_factors(factors, matrix.columns, signed_factors.data());
+  const Buffer<float> vectors(2 * depth), rooms(threads * depth);
+  const Smoothing how = with_signs(smoothing, matrix.columns, vectors.data());
   with_type(matrix.type, [&](auto type) {
     using T = decltype(type);
     const auto quantise = out.is_float8 ? quantise_row<true, T> : quantise_row<false, T>;
@@ -174,34 +231,51 @@ void quantise_rows(const DenseRows& matrix, const float* factors, const Quantise
     parallel_ranges(matrix.rows, step, threads, [&](int64_t begin, int64_t end) {
       float* const room = &rooms[thread_number() % threads * depth];
       for (int64_t i = begin; i < end; ++i) {
-        out.scales[i] =
-            quantise(static_cast<const T*>(matrix.data) + i * matrix.stride, matrix.columns,
-                     signed_factors.data(), room, out.bytes + i * depth);
+        const T* const row = static_cast<const T*>(matrix.data) + i * matrix.stride;
+        const float share =
+            how.direction ? out.shares[i] = share_of_row(row, matrix.columns, how) : 0;
+        out.scales[i] = quantise(row, matrix.columns, how, share, room, out.bytes + i * depth);
       }
     });
   });
 }
 
 // No cache holds whole columns, so they are rotated twice: for their scales, and for their values.
-void quantise_columns(const DenseRows& matrix, const float* factors, const Quantised& out,
+void quantise_columns(const DenseRows& matrix, const Smoothing& smoothing, const Quantised& out,
                       int threads) {
   const int64_t columns = matrix.columns, width = padded(columns), depth = in_blocks(matrix.rows);
   const int64_t band = in_blocks(divide_up(depth, kMostBands)), bands = divide_up(depth, band);
   const int64_t strips = divide_up(columns, kStrip);
   threads = threads_for(double(depth) * columns, threads);
-  const Buffer<float> signed_factors(depth), peaks(bands * width), scales(width);
-  fill_factors(factors, matrix.rows, signed_factors.data());
-  const auto rotate = [&](int64_t task, auto take) {
+  const Buffer<float> vectors(2 * depth), parts(bands * width), scales(width);
+  const Columns source{matrix, with_signs(smoothing, matrix.rows, vectors.data()), out.shares};
+  const auto area_of = [&](int64_t task) {
     const int64_t top = task / strips * band, left = task % strips * kStrip;
-    const Area area{top, min(depth, top + band), left, min(columns, left + kStrip)};
-    with_type(matrix.type, [&](auto type) {
-      rotate_area<decltype(type)>(matrix, signed_factors.data(), area, take);
-    });
+    return Area{top, min(depth, top + band), left, min(columns, left + kStrip)};
+  };
+  const auto rotate = [&](int64_t task, auto take) {
+    with_type(matrix.type,
+              [&](auto type) { rotate_area<decltype(type)>(source, area_of(task), take); });
+  };
+  // Each band has its own part of a result for every column, which starts at zero.
+  const auto fill_parts = [&](auto fill) {
+    __builtin_memset(parts.data(), 0, bands * width * sizeof(float));
+    parallel_for(bands * strips, threads,
+                 [&](int64_t task) { fill(task, &parts[task / strips * width]); });
   };
 
-  __builtin_memset(peaks.data(), 0, bands * width * sizeof(float));
-  parallel_for(bands * strips, threads, [&](int64_t task) {
-    float* const own = &peaks[task / strips * width];
+  if (smoothing.direction) {
+    fill_parts([&](int64_t task, float* own) {
+      with_type(matrix.type,
+                [&](auto type) { add_shares<decltype(type)>(source, area_of(task), own); });
+    });
+    for_each_vector(0, columns, [&](int64_t i, int n) {
+      Floats share{};
+      for (int64_t k = 0; k < bands; ++k) share += load(&parts[k * width + i]);
+      store(out.shares + i, share, n);
+    });
+  }
+  fill_parts([&](int64_t task, float* own) {
     rotate(task, [=](int64_t, int64_t column, int, const Floats(&x)[8]) {
       Ints peak = Ints(load(own + column));
 #pragma GCC unroll 8
@@ -211,7 +285,7 @@ void quantise_columns(const DenseRows& matrix, const float* factors, const Quant
   });
   for_each_vector(0, columns, [&](int64_t i, int n) {
     Ints peak{};
-    for (int64_t k = 0; k < bands; ++k) peak = larger_size(peak, load(&peaks[k * width + i]));
+    for (int64_t k = 0; k < bands; ++k) peak = larger_size(peak, load(&parts[k * width + i]));
     const Scale scale = scale_for(peak, out.is_float8);
     store(&scales[i], scale.forward);
     store(out.scales + i, scale.back, n);

@@ -144,7 +144,7 @@ def test_gradients_are_the_true_mean(two, policy):
 
 def eight_bits():
     torch.manual_seed(0)
-    net, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 4)), batch(0).repeat(16, 64)
+    net, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 4)), batch(0).repeat(32, 64)
     policy = hw.Policy(products="int8")
     twin = hw.prepare(copy.deepcopy(net), policy=policy)
     ddp, optimizer = build(policy, net=net)

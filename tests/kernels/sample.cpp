@@ -244,16 +244,19 @@ void eight_bit(const Kernels& kernels, Type type, bool is_float8) {
   Array matrix(type, kRows * kColumns), out(type, kRows * kColumns);
   Array sums(Type::kFloat32, kRows * kColumns), bytes(Type::kFloat16, kPadded * kPadded / 2);
   Array rows(Type::kFloat32, kColumns), columns(Type::kFloat32, kColumns);
-  Array left(Type::kFloat32, kColumns), right(Type::kFloat32, kColumns);
+  Array left(Type::kFloat32, kColumns), right(Type::kFloat32, kColumns),
+      mean(Type::kFloat32, kColumns);
   const DenseRows dense{type, matrix.data(), kRows, kColumns, kColumns};
-  kernels.balance(rows.floats(), columns.floats(), kColumns, left.floats(), right.floats());
+  kernels.balance(rows.floats(), columns.floats(), rows.floats(), kColumns, left.floats(),
+                  right.floats(), mean.floats());
+  mean.print("norm");
   for (const auto quantise : {kernels.quantise_rows, kernels.quantise_columns}) {
-    quantise(dense, left.floats(), {is_float8, static_cast<uint8_t*>(bytes.data()), rows.floats()},
-             kThreads);
+    quantise(dense, {left.floats(), nullptr},
+             {is_float8, static_cast<uint8_t*>(bytes.data()), rows.floats(), nullptr}, kThreads);
     for (const Array* array : {&bytes, &rows}) array->print("eight_bit");
   }
-  kernels.rescale(sums.data(), false, kRows, kColumns, rows.floats(), right.floats(), left.floats(),
-                  type, out.data(), kThreads);
+  kernels.rescale(sums.data(), false, kRows, kColumns, {rows.floats(), left.floats()},
+                  {right.floats(), columns.floats()}, left.floats(), type, out.data(), kThreads);
   out.print("eight_bit");
   kernels.sum_squares(dense, rows.floats(), columns.floats(), left.floats(), kThreads);
   for (const Array* array : {&rows, &columns, &left}) array->print("norm");

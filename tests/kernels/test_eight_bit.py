@@ -6,6 +6,7 @@ import torch
 
 from halfwise._compat import torch_kernels
 from halfwise.kernels.eight_bit import balance, multiply, quantise, reference, restore, sum_squares
+from halfwise.kernels.eight_bit.reference import Scaling
 
 FLOAT8 = torch.float8_e4m3fn
 each_format = pytest.mark.parametrize("bits", [torch.int8, FLOAT8], ids=["int8", "float8"])
@@ -23,9 +24,13 @@ def rotation(depth):
 
 
 def product(left, right, bits, bias=None, dtype=torch.float32):
-    factors = balance(sum_squares(left)[1], sum_squares(right)[1])
-    operands = *quantise(left, factors[0], bits), *quantise(right, factors[1], bits)
-    return multiply(*operands, bias, dtype)
+    _, squares, sums = sum_squares(left)
+    of_left, of_right, direction = balance(squares, sum_squares(right)[1], sums)
+    left, right = (
+        quantise(left, bits, of_left, direction),
+        quantise(right, bits, of_right, direction),
+    )
+    return multiply(*left, *right, bias, dtype)
 
 
 def error(actual, exact):
@@ -43,7 +48,11 @@ def test_sums(backend, dtype, shape):
 
 def test_balance_evens_out_channels(backend):
     left, right = torch.randn(2, 1101).mul(9).exp()
-    factors = balance(left, right)
+    *factors, direction = balance(left, right, sums := torch.randn(1101))
+    mean = sums.double() * factors[0]
+    torch.testing.assert_close(direction, (mean / mean.norm()).float(), rtol=1e-5, atol=0)
+    for size in 0, 1e-24, 1e30, math.nan:
+        assert not balance(left, left, sums * size)[2].any()
     torch.testing.assert_close(factors[0] * factors[1], torch.ones(1101))
     torch.testing.assert_close(left * factors[0] ** 2, right * factors[1] ** 2, rtol=1e-5, atol=0)
 
@@ -55,14 +64,32 @@ def test_quantise_rounds_the_rotated_rows(backend, bits, shape):
     matrix, factors = torch.randn(shape).to(types[sum(shape) % 4 % 3]), torch.rand(shape[1]) + 0.1
     exact = matrix.double() * factors @ rotation(shape[1])
     for layout in matrix, matrix.t().contiguous().t():
-        values, scales = quantise(layout, factors, bits)
+        values, scales = quantise(layout, bits, factors)[:2]
         largest, steps = reference.LARGEST[bits], exact / scales[:, None]
         torch.testing.assert_close(scales * largest, exact.abs().amax(1).float())
         spacing = 1 if bits == torch.int8 else (steps.abs() / 8).clamp(min=2**-9)
         assert ((values.double() - steps).abs() <= spacing / 2 + 1e-3).all()
-        same = reference.quantise(matrix, factors, bits)
+        same = reference.quantise(matrix, bits, factors, None)
         assert torch.equal(values.float(), same[0].float())
         assert torch.equal(scales, same[1])
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (133, 200), (1091, 70)])
+def test_a_row_gives_up_its_share_of_the_direction(backend, shape):
+    matrix, factors = torch.randn(shape).add(3).bfloat16(), torch.rand(shape[1]) + 0.1
+    direction = factors / factors.norm()
+    exact = matrix.double() * factors @ direction.double()
+    rest = (matrix.double() * factors - exact[:, None] * direction) @ rotation(shape[1])
+    for layout in matrix, matrix.t().contiguous().t():
+        values, scales, shares = quantise(layout, torch.int8, factors, direction)
+        torch.testing.assert_close(shares, exact.float())
+        assert (values - rest / scales[:, None]).abs().max() < 0.501
+
+
+def test_what_the_rows_have_in_common_is_not_rounded(backend):
+    left, right = torch.randn(40, 130) + 30 * torch.randn(130), torch.randn(9, 130)
+    left *= torch.rand(40, 1)
+    assert error(product(left, right, torch.int8), left.double() @ right.double().t()) < 0.002
 
 
 def test_many_bands_of_rows(backend):
@@ -70,7 +97,9 @@ def test_many_bands_of_rows(backend):
     torch.testing.assert_close(
         sum_squares(matrix), reference.sum_squares(matrix), atol=1e-3, rtol=1e-5
     )
-    actual, expected = (q(matrix.t(), None, torch.int8) for q in (quantise, reference.quantise))
+    actual, expected = (
+        q(matrix.t(), torch.int8, None, None) for q in (quantise, reference.quantise)
+    )
     assert all(map(torch.equal, actual, expected))
 
 
@@ -85,7 +114,7 @@ def test_float8_rounds_as_ml_dtypes_does(backend):
     matrix[:, 0], matrix[:, 64] = 8 * 448, 8 * torch.tensor(wanted)
     expected = wanted.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
     for layout in matrix, matrix.t().contiguous().t():
-        values, scales = quantise(layout, None, FLOAT8)
+        values, scales = quantise(layout, FLOAT8)[:2]
         assert (scales == 1).all()
         assert values[:, 64].float().tolist() == expected.tolist()
 
@@ -94,9 +123,9 @@ def test_any_strides(backend, restrided):
     for view in restrided(torch.randn(9, 70).half()):
         for ours, dense in zip(sum_squares(view), sum_squares(view.contiguous()), strict=True):
             torch.testing.assert_close(ours, dense)
-        actual, expected = (quantise(m, None, torch.int8) for m in (view, view.contiguous()))
+        actual, expected = (quantise(m, torch.int8) for m in (view, view.contiguous()))
         assert all(map(torch.equal, actual, expected))
-        assert error(restore(*actual, 70), view.double()) < 0.015
+        assert error(restore(*actual[:2], 70), view.double()) < 0.015
 
 
 @each_format
@@ -132,8 +161,8 @@ def test_a_bad_value_spoils_its_own_row_only(backend, bits, bad):
 
 
 def test_a_sum_too_long_for_int32(any_kernels):
-    values, scales = torch.full((2, 1 << 18), 127, dtype=torch.int8), torch.ones(2)
-    actual = multiply(values, scales, values, scales, None, torch.float32)
+    operand = torch.full((2, 1 << 18), 127, dtype=torch.int8), torch.ones(2), torch.ones(0)
+    actual = multiply(*operand, *operand, None, torch.float32)
     torch.testing.assert_close(actual, torch.full((2, 2), 127.0**2 * 2**18), rtol=1e-3, atol=0)
 
 
@@ -172,8 +201,9 @@ def test_the_calls_for_cuda_keep_to_its_limits(monkeypatch, bits, dtype, rows, c
         return (int_mm(a, b) * a_scale * b_scale + (0 if bias is None else bias)).to(out_dtype)
 
     left, right = torch.randn(100, rows).t(), torch.randn(columns, 100)
-    call = *quantise(left, None, bits), *quantise(right, None, bits), torch.ones(columns), dtype
-    expected = multiply(*call)
+    left, right, bias = quantise(left, bits), quantise(right, bits), torch.ones(columns)
+    expected = multiply(*left, *right, bias, dtype)
+    call = left[0], Scaling(left[1], None), right[0], Scaling(right[1], None), bias, dtype
     monkeypatch.setattr(_product, "has_arithmetic", lambda *_: True)
     monkeypatch.setattr(torch_kernels, "int_mm", lambda a, b, out: int_mm(a, b).int())
     monkeypatch.setattr(torch_kernels, "scaled_mm", scaled_mm)
@@ -189,22 +219,25 @@ def test_any_threads(same_on_any_threads):
 
 def test_bad_arguments(any_kernels):
     matrix, ones = torch.ones(3, 70), torch.ones(3)
-    values, scales = quantise(matrix, None, torch.int8)
+    values, scales, none = operand = quantise(matrix, torch.int8)
     for call in (
         lambda: sum_squares(ones),
         lambda: sum_squares(matrix[:0]),
-        lambda: balance(ones, ones[:2]),
-        lambda: quantise(matrix, ones, torch.int8),
-        lambda: multiply(values, scales[:2], values, scales, None, torch.float32),
-        lambda: multiply(values, scales, values[:, :64], scales, None, torch.float32),
-        lambda: multiply(values, scales, values, scales, ones.half(), torch.float32),
+        lambda: balance(ones, ones[:2], ones),
+        lambda: balance(ones, ones, ones[:2]),
+        lambda: quantise(matrix, torch.int8, ones),
+        lambda: quantise(matrix, torch.int8, None, ones),
+        lambda: multiply(values, scales[:2], none, *operand, None, torch.float32),
+        lambda: multiply(values, scales, ones, *operand, None, torch.float32),
+        lambda: multiply(*operand, values[:, :64], scales, none, None, torch.float32),
+        lambda: multiply(*operand, *operand, ones.half(), torch.float32),
     ):
         with pytest.raises(ValueError, match="must"):
             call()
     for call in (
-        lambda: quantise(matrix.double(), None, torch.int8),
-        lambda: quantise(matrix, None, torch.int16),
-        lambda: multiply(values, scales, values, scales, None, torch.float64),
+        lambda: quantise(matrix.double(), torch.int8),
+        lambda: quantise(matrix, torch.int16),
+        lambda: multiply(*operand, *operand, None, torch.float64),
     ):
         with pytest.raises(TypeError):
             call()

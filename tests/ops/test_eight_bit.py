@@ -25,7 +25,7 @@ def products(monkeypatch):
     """Let small layers take 8 bits, and return the shape of each 8-bit product's result."""
 
     def multiply(*args, original=_eight_bit.multiply):
-        shapes.append((args[0].shape[0], args[2].shape[0]))
+        shapes.append((args[0].shape[0], args[3].shape[0]))
         return original(*args)
 
     shapes = []

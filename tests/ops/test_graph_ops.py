@@ -37,7 +37,7 @@ def attend(x, **options):
 CASES = {
     "int8 products": (
         hw.autocast(hw.Policy(products="int8"))(lambda x, w, b: F.linear(x, w, b)),
-        lambda: [half(3, 320, 260), half(270, 260), half(270)],
+        lambda: [half(3, 480, 260), half(270, 260), half(270)],
         "sum_squares balance quantise multiply",
     ),
     "output layer and loss": (

@@ -87,7 +87,8 @@ def test_cross_entropy(assembly, classes, weighted, smoothing):
 def test_eight_bit(assembly, bits):
     matrix = torch.ones(256, 256).bfloat16()
     product(matrix, matrix, bits, torch.ones(256), torch.bfloat16)
-    assert {*assembly} == {"_sum_squares", "_balance", "_find_peaks", "_quantise", "_rescale"}
+    names = "_sum_squares", "_balance", "_find_shares", "_find_peaks", "_quantise", "_rescale"
+    assert {*assembly} == {*names}
     assert "ld.global.v4" in assembly["_quantise"]
     for inexact in ("fma.rn.f32", ".approx", "div.full"):
         assert inexact not in assembly["_quantise"]

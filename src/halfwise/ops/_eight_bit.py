@@ -29,7 +29,7 @@ class _Least(NamedTuple):
     volume: int
 
 
-_ON_CPU, _ON_GPU = _Least(256, 128, 1 << 26), _Least(1024, 1024, 1 << 32)
+_ON_CPU, _ON_GPU = _Least(256, 128, 10**8), _Least(1024, 1024, 1 << 32)
 
 
 class Layer(NamedTuple):
@@ -125,8 +125,9 @@ class _Input(NamedTuple):
     """What does not depend on the weight, so that the layers which read one input can share it."""
 
     squares: Tensor  # of each channel
+    sums: Tensor
     # The weight's gradient sums over rows, with no smoothing. So its operand is known at once.
-    kept: tuple[Tensor, Tensor] | tuple[None, None]
+    kept: tuple[Tensor, ...] | tuple[None, None]
 
 
 class _Plan(NamedTuple):
@@ -161,7 +162,8 @@ def _run(layer: Layer, half: torch.dtype, dtype: torch.dtype, last_input: list[A
 
 def _examined(input: Tensor, dtype: torch.dtype, keeps: bool) -> _Input:
     rows = input.detach().reshape(-1, input.shape[-1])
-    return _Input(sum_squares(rows)[1], quantise(rows.t(), None, dtype) if keeps else (None, None))
+    _, squares, sums = sum_squares(rows)
+    return _Input(squares, sums, quantise(rows.t(), dtype)[:2] if keeps else (None, None))
 
 
 class _StandIn(torch.autograd.Function):
@@ -188,9 +190,13 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
         by_output, by_input = sum_squares(weight)[:2][:: 1 if plan.flips else -1]
-        row_factors, weight_factors = balance(found.squares, by_input)
-        left = quantise(rows, row_factors, plan.dtype)
-        right = quantise(weight if plan.flips else weight.t(), weight_factors, plan.dtype)
+        row_factors, weight_factors, mean = balance(found.squares, by_input, found.sums)
+        # The float8 product scales its own result, and has no place for the shares.
+        direction = mean if plan.dtype == torch.int8 else None
+        right = quantise(
+            weight if plan.flips else weight.t(), plan.dtype, weight_factors, direction
+        )
+        left = quantise(rows, plan.dtype, row_factors, direction)
         output = multiply(*left, *right, None if bias is None else bias.float(), plan.half)
         for_input = (weight, by_output) if plan.keeps_weight else (None, None)
         ctx.save_for_backward(*found.kept, *for_input)
@@ -216,15 +222,16 @@ def _in_eight_bits(
         _, squares, sums = sum_squares(grad)
         grad_bias = sums if ctx.needs_input_grad[2] else None
     # Each pass over the gradient comes before a product drives it out of the cache.
-    columns = quantise(grad.t(), None, plan.dtype) if plan.keeps_input else None
+    columns = quantise(grad.t(), plan.dtype) if plan.keeps_input else None
     if plan.keeps_weight:
-        grad_factors, weight_factors = balance(squares, by_output)
-        left = quantise(grad, grad_factors, plan.dtype)
-        right = quantise(weight.t() if plan.flips else weight, weight_factors, plan.dtype)
+        grad_factors, weight_factors, _ = balance(squares, by_output, sums)
+        left = quantise(grad, plan.dtype, grad_factors)
+        right = quantise(weight.t() if plan.flips else weight, plan.dtype, weight_factors)
         grad_input = multiply(*left, *right, None, ctx.types[0])
         del left, right
     if columns is not None:
-        left, right = (columns, (values, scales)) if plan.flips else ((values, scales), columns)
+        kept = values, scales, scales.new_empty(0)
+        left, right = (columns, kept) if plan.flips else (kept, columns)
         grad_weight = multiply(*left, *right, None, ctx.types[1])
     return grad_input, grad_weight, grad_bias
 

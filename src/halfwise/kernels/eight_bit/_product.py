@@ -14,7 +14,8 @@ from halfwise.kernels._graph_ops import graph_op
 from halfwise.kernels._memory import empty
 from halfwise.kernels._tensors import TYPE_CODES, address_or_null
 from halfwise.kernels.eight_bit import reference
-from halfwise.kernels.eight_bit._passes import FAMILY, check_vector
+from halfwise.kernels.eight_bit._passes import FAMILY, dense_vector
+from halfwise.kernels.eight_bit.reference import Scaling
 
 # An int32 holds the sum of this many products of int8 values, whatever they are.
 _DEEPEST = 1 << 17
@@ -24,7 +25,7 @@ _BAND_ROWS, _BAND_SUMS = 1024, 1 << 22
 _CUDA_STEP = 32
 
 
-def _new_product(left: Tensor, _: Tensor, right: Tensor, *others: Any) -> Tensor:
+def _new_product(left: Tensor, _: Tensor, __: Tensor, right: Tensor, *others: Any) -> Tensor:
     return left.new_empty((left.shape[0], right.shape[0]), dtype=others[-1])
 
 
@@ -32,34 +33,46 @@ def _new_product(left: Tensor, _: Tensor, right: Tensor, *others: Any) -> Tensor
 def multiply(
     left: Tensor,
     left_scales: Tensor,
+    left_shares: Tensor,
     right: Tensor,
     right_scales: Tensor,
+    right_shares: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Return `left @ right.T + bias` in `dtype`, for operands and scales from `quantise`."""
-    _check(left, left_scales, right, right_scales, bias, dtype)
-    left_scales, right_scales = left_scales.contiguous(), right_scales.contiguous()
-    bias = None if bias is None else bias.contiguous()
-    if not left.is_cpu:
-        return _on_device(left, left_scales, right, right_scales, bias, dtype)
+    """Return `left @ right.T + bias` in `dtype`, for two results of `quantise`."""
+    _check_operands(left, right, dtype)
     rows, columns = left.shape[0], right.shape[0]
+    has_shares = bool(left_shares.numel() or right_shares.numel())
+    of_rows = _scaling("left", left_scales, left_shares if has_shares else None, rows)
+    of_columns = _scaling("right", right_scales, right_shares if has_shares else None, columns)
+    bias = dense_vector("bias", bias, columns)
+    if not left.is_cpu:
+        return _on_device(left, of_rows, right, of_columns, bias, dtype)
     out = empty((rows, columns), dtype)
     is_wide = dtype == torch.float32  # Its sums are scaled where they lie.
     bands = 1 if is_wide else rows // max(_BAND_ROWS, _BAND_SUMS // columns)
-    whole = left, left_scales, out
-    parts = zip(*(t.chunk(bands) for t in whole), strict=True) if bands > 1 else [whole]
-    for part, scales, to in parts:
-        sums = _sums(part, right, to.view(torch.int32) if is_wide else None)
-        _rescale(sums, scales, right_scales, bias, to)
+    if bands <= 1:
+        sums = _sums(left, right, out.view(torch.int32) if is_wide else None)
+        return _rescale(sums, of_rows, of_columns, bias, out)
+    for number in range(bands):
+        band = slice(rows * number // bands, rows * (number + 1) // bands)
+        shares = None if of_rows.shares is None else of_rows.shares[band]
+        of_band = Scaling(of_rows.scales[band], shares)
+        _rescale(_sums(left[band], right), of_band, of_columns, bias, out[band])
     return out
+
+
+def _scaling(side: str, scales: Tensor, shares: Tensor | None, rows: int) -> Scaling:
+    scales = dense_vector(f"{side}_scales", scales, rows)
+    return Scaling(scales, dense_vector(f"{side}_shares", shares, rows))
 
 
 def _on_device(
     left: Tensor,
-    left_scales: Tensor,
+    of_rows: Scaling,
     right: Tensor,
-    right_scales: Tensor,
+    of_columns: Scaling,
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -67,15 +80,14 @@ def _on_device(
     is_native = has_arithmetic(left.device, left.dtype)
     if is_native:
         left, right = _padded(left), _padded(right)
-    is_whole = (left.shape[0], right.shape[0]) == (rows, columns)
+    is_plain = (left.shape[0], right.shape[0]) == (rows, columns) and of_rows.shares is None
     # Every version's `_scaled_mm` can scale the rows and columns of a bfloat16 result itself.
-    if is_native and is_whole and left.dtype != torch.int8 and dtype == torch.bfloat16:
+    if is_native and is_plain and left.dtype != torch.int8 and dtype == torch.bfloat16:
         bias = None if bias is None else bias.to(dtype)
-        scales = left_scales.view(rows, 1), right_scales.view(1, columns)
+        scales = of_rows.scales.view(rows, 1), of_columns.scales.view(1, columns)
         return torch_kernels.scaled_mm(left, right.t(), *scales, bias, out_dtype=dtype)
     out = left.new_empty((rows, columns), dtype=dtype)
-    _rescale(_sums(left, right)[:rows, :columns], left_scales, right_scales, bias, out)
-    return out
+    return _rescale(_sums(left, right)[:rows, :columns], of_rows, of_columns, bias, out)
 
 
 def _padded(values: Tensor) -> Tensor:
@@ -103,28 +115,22 @@ def _sums(left: Tensor, right: Tensor, room: Tensor | None = None) -> Tensor:
 
 
 def _rescale(
-    sums: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None, out: Tensor
-) -> None:
-    inputs = sums, row_scales, column_scales, bias
-    if (gpu := _triton.kernels_for(FAMILY, *inputs)) and gpu.rescale(*inputs, out):
-        return
-    if kernels := kernels_for(out, sums, row_scales, column_scales, out if bias is None else bias):
+    sums: Tensor, left: Scaling, right: Scaling, bias: Tensor | None, out: Tensor
+) -> Tensor:
+    tensors = [t for t in (out, sums, *left, *right, bias) if t is not None]
+    gpu = _triton.kernels_for(FAMILY, *tensors)
+    if gpu and gpu.rescale(sums, left, right, bias, out):
+        return out
+    if kernels := kernels_for(*tensors):
         source = (sums := sums.contiguous()).data_ptr(), sums.dtype == torch.int32, *sums.shape
-        result = TYPE_CODES[out.dtype], out.data_ptr()
-        places = map(address_or_null, inputs[1:])
-        kernels.rescale(*source, *places, *result, torch.get_num_threads())
-    else:
-        out.copy_(reference.rescale(*inputs, out.dtype))
+        sides = (tuple(map(address_or_null, side)) for side in (left, right))
+        result = address_or_null(bias), TYPE_CODES[out.dtype], out.data_ptr()
+        kernels.rescale(*source, *sides, *result, torch.get_num_threads())
+        return out
+    return out.copy_(reference.rescale(sums, left, right, bias))
 
 
-def _check(
-    left: Tensor,
-    left_scales: Tensor,
-    right: Tensor,
-    right_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> None:
+def _check_operands(left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
     if left.dtype != right.dtype or left.dtype not in reference.LARGEST or dtype not in TYPE_CODES:
         types = " and ".join(map(type_name, (left.dtype, right.dtype)))
         raise TypeError(f"{types} have no 8-bit product in {type_name(dtype)}")
@@ -132,7 +138,3 @@ def _check(
     if not (is_matched and left.numel() and right.numel()) or left.shape[1] % reference.BLOCK:
         shapes = f"{tuple(left.shape)} and {tuple(right.shape)}"
         raise ValueError(f"operands must have rows of equally many whole blocks, not {shapes}")
-    check_vector("left_scales", left_scales, left.shape[0])
-    check_vector("right_scales", right_scales, right.shape[0])
-    if bias is not None:
-        check_vector("bias", bias, right.shape[0])

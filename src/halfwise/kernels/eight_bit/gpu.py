@@ -18,6 +18,7 @@ LINE = 1024
 _BLOCK = tl.constexpr(reference.BLOCK)
 _LEAST_SQUARES = tl.constexpr(reference.LEAST_SQUARES)
 _LEAST_PEAK = tl.constexpr(reference.LEAST_PEAK)
+_LEAST_MEAN = tl.constexpr(reference.LEAST_MEAN)
 _INF_BITS, _NAN_BITS = tl.constexpr(0x7F800000), tl.constexpr(0x7FC00000)
 # A fused multiply-add would round otherwise than the CPU's kernels do.
 _EXACT = {"enable_fp_fusion": False}
@@ -34,21 +35,34 @@ def sum_squares(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     return of_rows.sum(0), squares.sum(0), sums.sum(0)
 
 
-def balance(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
-    factors = torch.empty_like(left), torch.empty_like(right)
-    launch = Launch(_balance, 1, (left, right, len(left), *factors, LINE), _EXACT)
-    return factors if run(left.device, launch) else None
+def balance(left: Tensor, right: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    found = torch.empty_like(left), torch.empty_like(left), torch.empty_like(left)
+    launch = Launch(_balance, 1, (left, right, sums, len(left), *found, LINE), _EXACT)
+    return found if run(left.device, launch) else None
 
 
-def quantise(matrix: Tensor, factors: Tensor | None, values: Tensor, scales: Tensor) -> bool:
+def quantise(
+    matrix: Tensor,
+    factors: Tensor | None,
+    direction: Tensor | None,
+    values: Tensor,
+    scales: Tensor,
+    shares: Tensor,
+) -> bool:
     """A row's scale needs all of it, so one launch finds the peaks, and the next the values."""
     rows, depth = matrix.shape
     splits, span = _split(depth)
+    programs = ceil_div(rows, ROWS) * splits
+    operand = matrix, factors, direction, rows, depth, *matrix.stride(), splits, span
+    if direction is not None:
+        parts = scales.new_empty((splits, rows))
+        if not run(matrix.device, Launch(_find_shares, programs, (*operand, parts, ROWS), _EXACT)):
+            return False
+        torch.sum(parts, 0, out=shares)
     peaks = matrix.new_empty((splits, rows), dtype=torch.int32)
-    source = matrix, factors, rows, depth, *matrix.stride(), splits, span, peaks
+    source = *operand, None if direction is None else shares, peaks
     is_float8 = values.dtype != torch.int8
     out = values.view(torch.int8), *values.stride(), scales, reference.LARGEST[values.dtype]
-    programs = ceil_div(rows, ROWS) * splits
     return run(
         matrix.device,
         Launch(_find_peaks, programs, (*source, ROWS), _EXACT),
@@ -57,11 +71,15 @@ def quantise(matrix: Tensor, factors: Tensor | None, values: Tensor, scales: Ten
 
 
 def rescale(
-    sums: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None, out: Tensor
+    sums: Tensor,
+    left: reference.Scaling,
+    right: reference.Scaling,
+    bias: Tensor | None,
+    out: Tensor,
 ) -> bool:
     rows, columns = out.shape
     lines = ceil_div(columns, LINE)
-    arguments = sums, sums.stride(0), columns, lines, row_scales, column_scales, bias, out, LINE
+    arguments = sums, sums.stride(0), columns, lines, *left, *right, bias, out, LINE
     return run(out.device, Launch(_rescale, rows * lines, arguments, _EXACT))
 
 
@@ -116,13 +134,20 @@ def _size_bits(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
+@triton.jit
+def _fourth_root(squares: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(tl.sqrt_rn(tl.load(squares, mask, 0.0) + _LEAST_SQUARES))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _balance(
     left: tl.tensor,
     right: tl.tensor,
+    sums: tl.tensor,
     count: tl.tensor,
     left_factors: tl.tensor,
     right_factors: tl.tensor,
+    direction: tl.tensor,
     LINE: tl.constexpr,
 ) -> None:
     peaks, start = tl.zeros([LINE], tl.int32), 0
@@ -132,13 +157,52 @@ def _balance(
         peaks = tl.maximum(peaks, _size_bits(tl.load(right + at, at < count, 0.0)))
         start += LINE
     is_finite, start = tl.max(peaks) < _INF_BITS, 0
+    mean_squares = tl.zeros([LINE], tl.float32)
     while start < count:
         at = start + tl.arange(0, LINE)
-        a = tl.sqrt_rn(tl.sqrt_rn(tl.load(left + at, at < count, 0.0) + _LEAST_SQUARES))
-        b = tl.sqrt_rn(tl.sqrt_rn(tl.load(right + at, at < count, 0.0) + _LEAST_SQUARES))
+        a, b = _fourth_root(left + at, at < count), _fourth_root(right + at, at < count)
         tl.store(left_factors + at, tl.where(is_finite, tl.div_rn(b, a), 1.0), at < count)
         tl.store(right_factors + at, tl.where(is_finite, tl.div_rn(a, b), 1.0), at < count)
+        mean = tl.load(sums + at, at < count, 0.0) * tl.div_rn(b, a)
+        mean_squares += mean * mean
         start += LINE
+    squares, start = tl.sum(mean_squares), 0
+    has_direction = is_finite & (squares > _LEAST_MEAN) & (_size_bits(squares) < _INF_BITS)
+    while start < count:
+        at = start + tl.arange(0, LINE)
+        a, b = _fourth_root(left + at, at < count), _fourth_root(right + at, at < count)
+        mean = tl.load(sums + at, at < count, 0.0) * tl.div_rn(b, a)
+        unit = tl.div_rn(mean, tl.zeros_like(mean) + tl.sqrt_rn(squares))
+        tl.store(direction + at, tl.where(has_direction, unit, 0.0), at < count)
+        start += LINE
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _find_shares(
+    matrix: tl.tensor,
+    factors: tl.tensor,
+    direction: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    parts: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:
+    row, split, start, end = _area(depth, splits, span, ROWS)
+    total = tl.zeros([ROWS], tl.float32)
+    while start < end:
+        at = tl.multiple_of(start, _BLOCK) + tl.arange(0, _BLOCK)
+        weights = tl.load(direction + at, at < depth, 0.0)
+        if factors is not None:
+            weights *= tl.load(factors + at, at < depth, 0.0)
+        places = matrix + row[:, None] * row_stride + at[None, :] * stride
+        x = tl.load(places, (row < rows)[:, None] & (at < depth)[None, :], 0.0)
+        total += tl.sum(x.to(tl.float32) * weights[None, :], 1)
+        start += _BLOCK
+    tl.store(parts + split * rows + row, total, row < rows)
 
 
 @triton.jit
@@ -147,17 +211,22 @@ def _rotated(
     is_row: tl.tensor,
     stride: tl.tensor,
     factors: tl.tensor,
+    direction: tl.tensor,
+    share: tl.tensor,
     at: tl.tensor,
     depth: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """Return one block of each row, smoothed and rotated."""
     bits = at & (at >> 3)
-    factor = tl.where((bits ^ (bits >> 1) ^ (bits >> 2)) & 1 == 1, -0.125, 0.125)
+    sign = tl.where((bits ^ (bits >> 1) ^ (bits >> 2)) & 1 == 1, -0.125, 0.125)
+    factor = sign
     if factors is not None:
         factor *= tl.load(factors + at, at < depth, 0.0)
     x = tl.load(lines[:, None] + at[None, :] * stride, is_row[:, None] & (at < depth)[None, :], 0.0)
     x = x.to(tl.float32) * factor[None, :]
+    if direction is not None:
+        x -= share[:, None] * (sign * tl.load(direction + at, at < depth, 0.0))[None, :]
     for _ in tl.static_range(6):
         even, odd = tl.split(tl.reshape(x, [ROWS, _BLOCK // 2, 2]))
         x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), 0, 2, 1), [ROWS, _BLOCK])
@@ -168,20 +237,24 @@ def _rotated(
 def _find_peaks(
     matrix: tl.tensor,
     factors: tl.tensor,
+    direction: tl.tensor,
     rows: tl.tensor,
     depth: tl.tensor,
     row_stride: tl.tensor,
     stride: tl.tensor,
     splits: tl.tensor,
     span: tl.tensor,
+    shares: tl.tensor,
     peaks: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
     row, split, start, end = _area(depth, splits, span, ROWS)
+    lines = matrix + row * row_stride
+    share = 0.0 if shares is None else tl.load(shares + row, row < rows, 0.0)
     peak = tl.zeros([ROWS], tl.int32)
     while start < end:
         at = tl.multiple_of(start, _BLOCK) + tl.arange(0, _BLOCK)
-        x = _rotated(matrix + row * row_stride, row < rows, stride, factors, at, depth, ROWS)
+        x = _rotated(lines, row < rows, stride, factors, direction, share, at, depth, ROWS)
         peak = tl.maximum(peak, tl.max(_size_bits(x), 1))
         start += _BLOCK
     tl.store(peaks + split * rows + row, peak, row < rows)
@@ -201,12 +274,14 @@ def _float8_bits(x: tl.tensor) -> tl.tensor:
 def _quantise(
     matrix: tl.tensor,
     factors: tl.tensor,
+    direction: tl.tensor,
     rows: tl.tensor,
     depth: tl.tensor,
     row_stride: tl.tensor,
     stride: tl.tensor,
     splits: tl.tensor,
     span: tl.tensor,
+    shares: tl.tensor,
     peaks: tl.tensor,
     values: tl.tensor,
     values_row_stride: tl.tensor,
@@ -228,9 +303,11 @@ def _quantise(
     if split == 0:
         tl.store(scales + row, back, row < rows)
     scale = tl.div_rn(largest, size)
+    lines = matrix + row * row_stride
+    share = 0.0 if shares is None else tl.load(shares + row, row < rows, 0.0)
     while start < end:
         at = tl.multiple_of(start, _BLOCK) + tl.arange(0, _BLOCK)
-        x = _rotated(matrix + row * row_stride, row < rows, stride, factors, at, depth, ROWS)
+        x = _rotated(lines, row < rows, stride, factors, direction, share, at, depth, ROWS)
         x *= scale[:, None]
         # Adding 1.5 * 2^23 rounds, to even, and leaves the integer in the sum's last bits.
         code = _float8_bits(x) if IS_FLOAT8 else (x + 12582912.0).to(tl.int32, bitcast=True)
@@ -246,7 +323,9 @@ def _rescale(
     columns: tl.tensor,
     lines: tl.tensor,
     row_scales: tl.tensor,
+    row_shares: tl.tensor,
     column_scales: tl.tensor,
+    column_shares: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     LINE: tl.constexpr,
@@ -255,6 +334,8 @@ def _rescale(
     row, at = program // lines, program % lines * LINE + tl.arange(0, LINE)
     x = tl.load(sums + row * stride + at, at < columns).to(tl.float32)
     x = x * tl.load(row_scales + row) * tl.load(column_scales + at, at < columns)
+    if row_shares is not None:
+        x += tl.load(row_shares + row) * tl.load(column_shares + at, at < columns)
     if bias is not None:
         x += tl.load(bias + at, at < columns)
     tl.store(out + row * columns + at, x.to(out.dtype.element_ty), at < columns)

@@ -1,9 +1,16 @@
-"""The arithmetic of 8-bit products, in PyTorch. The other kernels give the same bytes.
+"""The arithmetic of 8-bit products, in PyTorch. The others differ only in the order of sums.
 
-An operand is a matrix whose rows are summed over. Two changes spread its outliers, and leave the
-exact product as it was: each channel is multiplied by a factor that the other operand is divided
-by, and both are rotated in blocks of 64 channels. Then each row is scaled to fill the 8-bit range.
+An operand is a matrix whose rows are summed over. Three changes leave the exact product as it was:
+
+1. Each channel is multiplied by a factor that the other operand is divided by.
+2. Each row gives up its share of one direction, that of the left operand's mean row. A layer's
+   inputs have much in common, and the product of two rows' shares is added back unrounded.
+3. Both are rotated in blocks of 64 channels.
+
+Then each row is scaled to fill the 8-bit range.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +22,15 @@ LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 LEAST_SQUARES = 2.0**-100
 # A smaller peak, such as that of a row of zeros, would have an infinite scale.
 LEAST_PEAK = 2.0**-118
+# A mean row with a smaller sum of squares cannot be given a length of exactly 1.
+LEAST_MEAN = 2.0**-80
+
+
+class Scaling(NamedTuple):
+    """What an operand has for each row, beside its 8-bit values."""
+
+    scales: Tensor
+    shares: Tensor | None
 
 
 def sum_squares(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,30 +39,42 @@ def sum_squares(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return squares.sum(1), squares.sum(0), wide.sum(0)
 
 
-def balance(left_squares: Tensor, right_squares: Tensor) -> tuple[Tensor, Tensor]:
+def balance(
+    left_squares: Tensor, right_squares: Tensor, left_sums: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     sizes = (torch.stack([left_squares, right_squares]) + LEAST_SQUARES).sqrt().sqrt()
     # One infinite value must not spoil the factors that every other row is multiplied by.
-    left, right = torch.where(sizes.isfinite().all(), sizes, 1.0)
-    return right / left, left / right
+    is_finite = sizes.isfinite().all()
+    left, right = torch.where(is_finite, sizes, 1.0)
+    mean = left_sums * (right / left)
+    squares = (mean * mean).sum()
+    has_direction = is_finite & (squares > LEAST_MEAN) & squares.isfinite()
+    return right / left, left / right, torch.where(has_direction, mean / squares.sqrt(), 0.0)
 
 
-def quantise(matrix: Tensor, factors: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantise(
+    matrix: Tensor, dtype: torch.dtype, factors: Tensor | None, direction: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     signs = _signs(matrix.shape[1], matrix.device)
     smoothed = matrix.float() * (signs if factors is None else signs * factors)
+    shares = smoothed.new_empty(0)
+    if direction is not None:
+        shares = (smoothed * (signs * direction)).sum(1) * BLOCK  # Both sides have the 1/8.
+        smoothed = smoothed - shares[:, None] * (signs * direction)
     rotated = _transformed(F.pad(smoothed, (0, -matrix.shape[1] % BLOCK)))
     peaks = rotated.abs().amax(1).clamp(min=LEAST_PEAK)
     largest = torch.full_like(peaks, LARGEST[dtype])
     scaled = (rotated * (largest / peaks)[:, None]).nan_to_num(0.0, 0.0, 0.0)
     # A cast would make inf finite, so it is the scale that says a row was not.
     scales = torch.where(peaks.isfinite(), peaks / largest, torch.nan)
-    return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scales
+    return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scales, shares
 
 
-def rescale(
-    sums: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    product = sums.float() * row_scales[:, None] * column_scales
-    return (product if bias is None else product + bias).to(dtype)
+def rescale(sums: Tensor, left: Scaling, right: Scaling, bias: Tensor | None) -> Tensor:
+    product = sums.float() * left.scales[:, None] * right.scales
+    if left.shares is not None and right.shares is not None:
+        product = product + left.shares[:, None] * right.shares
+    return product if bias is None else product + bias
 
 
 def restore(values: Tensor, scales: Tensor, depth: int) -> Tensor:
