@@ -162,7 +162,7 @@ def test_layers_share_one_8_bit_copy_of_their_input():
                 layers[0](x), layers[1](x)
                 write and write(x)
                 layers[2](x)
-            large = [t for t in saved if t.numel() > 64 and not isinstance(t, nn.Parameter)]
+            large = [t for t in saved if t.ndim == 2 and not isinstance(t, nn.Parameter)]
             assert [t.dtype for t in large] == [torch.int8] * 3
             assert large[0] is large[1]
             assert torch.equal(large[2], -large[0]) if write else large[2] is large[0]
@@ -209,6 +209,19 @@ def test_rows_of_zeros_stay_zeros():
     assert not output[:30].any()
     assert not grad[:30].any()
     assert_near([output, grad, weight_grad], exact_results(layer, x))
+
+
+@pytest.mark.parametrize("name", ["int8", "float8"])
+@pytest.mark.parametrize("size", [1e3, 1e-3, 0])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_no_row_drowns_the_others_in_the_weights_gradient(name, size, create_graph):
+    layer, x, grad = nn.Linear(67, 90), torch.randn(50, 67), torch.randn(50, 90)
+    x[7] *= size
+    grad[7] /= size or 1e-6
+    with hw.autocast(hw.Policy(products=name)):
+        output = layer(x)
+    actual = torch.autograd.grad(output, layer.weight, grad.bfloat16(), create_graph=create_graph)
+    assert_near(actual, [grad.double().t() @ x.double()], 0.012 if name == "int8" else 0.05)
 
 
 def test_double_backward(products):

@@ -19,6 +19,7 @@ from halfwise.policy import EIGHT_BITS, Args, Kwargs
 
 _TYPES = HALVES | {torch.float32}
 _NAMES = {"linear": ("input", "weight", "bias"), "addmm": ("mat1", "mat2", "input")}
+_SQUARES_RANGE = 2.0**-100, 2.0**100  # Beyond it, a row's squares may be zeros or infinite.
 
 
 class _Least(NamedTuple):
@@ -126,8 +127,7 @@ class _Input(NamedTuple):
 
     squares: Tensor  # of each channel
     sums: Tensor
-    # The weight's gradient sums over rows, with no smoothing. So its operand is known at once.
-    kept: tuple[Tensor, ...] | tuple[None, None]
+    kept: tuple[Tensor | None, ...]  # The weight gradient's operand, its scales, and row lengths.
 
 
 class _Plan(NamedTuple):
@@ -162,8 +162,14 @@ def _run(layer: Layer, half: torch.dtype, dtype: torch.dtype, last_input: list[A
 
 def _examined(input: Tensor, dtype: torch.dtype, keeps: bool) -> _Input:
     rows = input.detach().reshape(-1, input.shape[-1])
-    _, squares, sums = sum_squares(rows)
-    return _Input(squares, sums, quantise(rows.t(), dtype)[:2] if keeps else (None, None))
+    by_row, squares, sums = sum_squares(rows)
+    if not keeps:
+        return _Input(squares, sums, (None, None, None))
+    # The weight's gradient sums over rows, and the rotation mixes them. Each is given length 1, and
+    # its gradient makes up for that. Otherwise one huge row would drown the rest, used or not.
+    lengths = by_row.clamp(*_SQUARES_RANGE).sqrt()
+    values, scales, _ = quantise(rows.t(), dtype, lengths.reciprocal())
+    return _Input(squares, sums, (values, scales, lengths))
 
 
 class _StandIn(torch.autograd.Function):
@@ -214,7 +220,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _in_eight_bits(
-    ctx: Any, grad: Tensor, values: Any, scales: Any, weight: Any, by_output: Any
+    ctx: Any, grad: Tensor, values: Any, scales: Any, lengths: Any, weight: Any, by_output: Any
 ) -> tuple[Tensor | None, ...]:
     plan: _Plan = ctx.plan
     grad, grad_input, grad_weight, grad_bias = grad.contiguous(), None, None, None
@@ -222,7 +228,7 @@ def _in_eight_bits(
         _, squares, sums = sum_squares(grad)
         grad_bias = sums if ctx.needs_input_grad[2] else None
     # Each pass over the gradient comes before a product drives it out of the cache.
-    columns = quantise(grad.t(), plan.dtype) if plan.keeps_input else None
+    columns = quantise(grad.t(), plan.dtype, lengths) if plan.keeps_input else None
     if plan.keeps_weight:
         grad_factors, weight_factors, _ = balance(squares, by_output, sums)
         left = quantise(grad, plan.dtype, grad_factors)
@@ -237,7 +243,7 @@ def _in_eight_bits(
 
 
 def _with_graph(
-    ctx: Any, grad: Tensor, values: Any, scales: Any, weight: Any, _: Any
+    ctx: Any, grad: Tensor, values: Any, scales: Any, lengths: Any, weight: Any, _: Any
 ) -> tuple[Tensor | None, ...]:
     """Return the gradients by float32 ops, which autograd and `vmap` can see into."""
     plan: _Plan = ctx.plan
@@ -245,7 +251,7 @@ def _with_graph(
     if plan.keeps_weight:
         grad_input = grad @ (weight if plan.flips else weight.t()).float()
     if plan.keeps_input:
-        rows = restore(values, scales, len(grad)).t()
+        rows = (restore(values, scales, len(grad)) * lengths).t()
         rows = rows if plan.stand_in is None else rows + plan.stand_in.flatten(0, -2)
         grad_weight = grad.t() @ rows if plan.flips else rows.t() @ grad
     return grad_input, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
