@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kTile = 64;
 // The most columns in a task, and the most tasks down a column.
 constexpr int64_t kStrip = 1024, kMostBands = 32;
+// The longest columns whose tiles, once rotated, stay in the outer caches.
+constexpr int64_t kLongestHeld = 8192;
 
 // As integers, magnitudes keep their order, and NaN comes last.
 Ints larger_size(Ints peak, Floats x) {
@@ -40,6 +42,13 @@ void store_rounded(uint8_t* to, Floats x, int n = kLanes) {
   }
   const Bytes bytes = low_bytes(code);
   __builtin_memcpy(to, &bytes, n);
+}
+
+// Fetches a line into the second cache only: rows that lie a page apart share a set of the first.
+template <class T>
+void fetch_later(const T* from, int64_t ahead) {
+  const uintptr_t later = reinterpret_cast<uintptr_t>(from) + ahead * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(later), 0, 2);
 }
 
 int64_t in_blocks(int64_t depth) { return divide_up(depth, kRotated) * kRotated; }
@@ -128,6 +137,7 @@ template <bool kFloat8, class T>
 struct Columns : DenseRows {
   Smoothing how;
   const float* shares;
+  int64_t ahead;  // How far a later tile's elements lie from this one's.
 };
 
 // Rotates the block of rows from `top`, in `width` <= kTile columns from `left`, and calls
@@ -135,7 +145,7 @@ struct Columns : DenseRows {
 template <bool kWhole, class T, class Take>
 void rotate_tile(const Columns& matrix, int64_t top, int64_t left, int64_t width, Take take) {
   alignas(64) float room[kRotated][kTile];
-  const int64_t stride = matrix.stride, height = matrix.rows - top;
+  const int64_t stride = matrix.stride, height = matrix.rows - top, ahead = matrix.ahead;
   const float *const factors = matrix.how.factors, *const direction = matrix.how.direction;
   const T* const corner = static_cast<const T*>(matrix.data) + top * stride + left;
   for (int row = 0; row < kRotated; row += 8) {
@@ -147,7 +157,7 @@ void rotate_tile(const Columns& matrix, int64_t top, int64_t left, int64_t width
         if (kWhole || row + k < height) {
           const T* const from = corner + (row + k) * stride;
           // The processor follows few streams by itself, and here there are 64.
-          if (kWhole && i * sizeof(T) % 64 == 0) prefetch(from, Place<1>{i}, 2 * kTile);
+          if (kWhole && i * sizeof(T) % 64 == 0) fetch_later(from + i, ahead);
           x[k] = load(from + i, n) * factors[top + row + k];
         }
       }
@@ -216,6 +226,40 @@ auto writer(const float* scales, uint8_t* bytes, int64_t columns) {
   };
 }
 
+// Quantises a tile's width of whole columns. `room` holds them, rotated, until they have scales.
+template <bool kFloat8, class T>
+[[gnu::flatten, gnu::noinline]] void quantise_held(const Columns& matrix, int64_t left, float* room,
+                                                   const Quantised& out) {
+  const int64_t columns = matrix.columns, depth = in_blocks(matrix.rows);
+  const int64_t width = min(kTile, columns - left);
+  alignas(64) float sizes[kTile] = {};
+  float* const peaks = sizes;
+  const auto hold = [=](int64_t row, int64_t column, int, const Floats(&x)[8]) {
+    Ints peak = Ints(load(peaks + (column - left)));
+#pragma GCC unroll 8
+    for (int k = 0; k < 8; ++k) {
+      store(room + (row + 8 * k) * kTile + (column - left), x[k]);
+      peak = larger_size(peak, x[k]);
+    }
+    store(peaks + (column - left), Floats(peak));
+  };
+  rotate_area<T>(matrix, Area{0, depth, left, left + width}, hold);
+  alignas(64) float scales[kTile];
+  for_each_vector(0, width, [&](int64_t i, int n) {
+    const Scale scale = scale_for(Ints(load(peaks + i)), kFloat8);
+    store(scales + i, scale.forward);
+    store(out.scales + left + i, scale.back, n);
+  });
+  uint8_t* to = out.bytes + left;
+  for (int64_t row = 0; row < depth; ++row, room += kTile, to += columns) {
+    fetch_later(to, kRotated / 2 * columns);
+    const auto write = [&](int64_t i, int n) {
+      store_rounded<kFloat8>(to + i, load(room + i) * load(scales + i), n);
+    };
+    width == kTile ? for_each_vector(0, kTile, write) : for_each_vector(0, width, write);
+  }
+}
+
 }  // namespace
 
 void quantise_rows(const DenseRows& matrix, const Smoothing& smoothing, const Quantised& out,
@@ -240,7 +284,8 @@ void quantise_rows(const DenseRows& matrix, const Smoothing& smoothing, const Qu
   });
 }
 
-// No cache holds whole columns, so they are rotated twice: for their scales, and for their values.
+// Columns that no cache holds, or too few to give each thread its own, are cut into bands. Those
+// are rotated twice: for their scales, and for their values. The bits are the same either way.
 void quantise_columns(const DenseRows& matrix, const Smoothing& smoothing, const Quantised& out,
                       int threads) {
   const int64_t columns = matrix.columns, width = padded(columns), depth = in_blocks(matrix.rows);
@@ -248,7 +293,10 @@ void quantise_columns(const DenseRows& matrix, const Smoothing& smoothing, const
   const int64_t strips = divide_up(columns, kStrip);
   threads = threads_for(double(depth) * columns, threads);
   const Buffer<float> vectors(2 * depth), parts(bands * width), scales(width);
-  const Columns source{matrix, with_signs(smoothing, matrix.rows, vectors.data()), out.shares};
+  const int64_t tiles = divide_up(columns, kTile);
+  const bool is_held = depth <= kLongestHeld && tiles >= threads;
+  const Columns source{matrix, with_signs(smoothing, matrix.rows, vectors.data()), out.shares,
+                       is_held ? kRotated / 2 * matrix.stride : 2 * kTile};
   const auto area_of = [&](int64_t task) {
     const int64_t top = task / strips * band, left = task % strips * kStrip;
     return Area{top, min(depth, top + band), left, min(columns, left + kStrip)};
@@ -273,6 +321,16 @@ void quantise_columns(const DenseRows& matrix, const Smoothing& smoothing, const
       Floats share{};
       for (int64_t k = 0; k < bands; ++k) share += load(&parts[k * width + i]);
       store(out.shares + i, share, n);
+    });
+  }
+  if (is_held) {
+    const Buffer<float> rooms(threads * depth * kTile);
+    return with_type(matrix.type, [&](auto type) {
+      using T = decltype(type);
+      const auto quantise = out.is_float8 ? quantise_held<true, T> : quantise_held<false, T>;
+      parallel_for(tiles, threads, [&](int64_t tile) {
+        quantise(source, tile * kTile, &rooms[thread_number() % threads * depth * kTile], out);
+      });
     });
   }
   fill_parts([&](int64_t task, float* own) {

@@ -92,15 +92,17 @@ def test_what_the_rows_have_in_common_is_not_rounded(backend):
     assert error(product(left, right, torch.int8), left.double() @ right.double().t()) < 0.002
 
 
-def test_many_bands_of_rows(backend):
-    matrix = torch.randn(4400, 20)
+@each_format
+def test_many_bands_of_rows(backend, bits):
+    matrix = torch.randn(8300, 20)
     torch.testing.assert_close(
         sum_squares(matrix), reference.sum_squares(matrix), atol=1e-3, rtol=1e-5
     )
-    actual, expected = (
-        q(matrix.t(), torch.int8, None, None) for q in (quantise, reference.quantise)
-    )
-    assert all(map(torch.equal, actual, expected))
+    matrix[8299, 3], factors = math.inf, torch.rand(8300)
+    actual, expected = (q(matrix.t(), bits, factors, None) for q in (quantise, reference.quantise))
+    torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=0, equal_nan=True)
+    assert actual[1].isnan().nonzero().tolist() == [[3]]
+    assert torch.equal(*(values.float()[4:] for values in (actual[0], expected[0])))
 
 
 def test_float8_rounds_as_ml_dtypes_does(backend):
