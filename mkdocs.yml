@@ -54,6 +54,7 @@ nav:
   - Training:
       - training.md
       - policy.md
+      - eight-bits.md
       - fine-tuning.md
       - language-losses.md
       - integrations.md

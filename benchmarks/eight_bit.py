@@ -25,11 +25,11 @@ from torch import nn
 import halfwise as hw
 from halfwise._compat import torch_kernels
 from halfwise._core import has_arithmetic
-from halfwise.ops import cpu_multiplies
+from halfwise.ops import _eight_bit, cpu_multiplies
 
 INT8, HALF = hw.Policy(products="int8"), hw.Policy()
 HAS_HALF = cpu_multiplies(torch.bfloat16)
-SHAPES = (2048, 2048, 2048), (512, 768, 3072), (512, 768, 768), (512, 512, 512), (128, 768, 768)
+SHAPES = (2048, 2048, 2048), (512, 768, 3072), (512, 768, 768), (512, 512, 512)
 
 
 def layer_pass(shape: tuple[int, int, int], policy: hw.Policy | None) -> Callable[[], None]:
@@ -58,12 +58,14 @@ def share_in_products(run: Callable[[], None]) -> float:
 
 
 def layer() -> Iterator[Row]:
-    peer, policy, target = ("bfloat16", HALF, 1.35) if HAS_HALF else ("float32", None, 2.5)
+    peers = {"float32": (None, 2.5)} | ({"bfloat16": (HALF, 1.35)} if HAS_HALF else {})
     for shape in SHAPES:
         work, ours = "linear, {:,} x {:,} x {:,}".format(*shape), layer_pass(shape, INT8)
-        seconds = race({"ours": ours, "theirs": layer_pass(shape, policy)}, rounds=11)
-        yield work, peer, speed_up(*seconds.values()), target if shape == SHAPES[0] else None
-        if shape == SHAPES[0]:
+        is_large = shape == SHAPES[0]
+        for peer, (policy, target) in peers.items():
+            seconds = race({"ours": ours, "theirs": layer_pass(shape, policy)}, rounds=11)
+            yield work, peer, speed_up(*seconds.values()), target if is_large else None
+        if is_large:
             yield f"{work}: time in products", "all its time", share_in_products(ours), 0.8
 
 
@@ -109,7 +111,9 @@ def llama() -> Iterator[Row]:
 def error() -> Iterator[Row]:
     policies = {"int8": INT8.replace(outputs="float32")}
     for title, source in whole_error.MODELS.items():
-        (_, theirs), (_, ours) = whole_error.errors(*source, policies)
+        # These batches are so small that some layers would stay half, and flatter the result.
+        with mock.patch.object(_eight_bit, "_ON_CPU", _eight_bit._ON_CPU._replace(volume=0)):
+            (_, theirs), (_, ours) = whole_error.errors(*source, policies)
         for measure, a, b in zip(("KL divergence", "gradient error"), theirs, ours, strict=True):
             yield f"{title}: {measure}", "autocast", a / b, 0.4
 
