@@ -80,6 +80,11 @@ CASES = {
         lambda: [half(2, 5, 3, 4, 8), torch.rand(5, 5) < 0.8],
         "attention_forward attention_backward",
     ),
+    "experts": (
+        lambda x, w: F.grouped_mm(x, w, offs=torch.tensor([3, 8], dtype=torch.int32)),
+        lambda: [half(8, 16), half(2, 16, 8)],
+        "grouped_mm",
+    ),
     "GELU": (lambda x: F.gelu(x.t()), lambda: [half(256, 128)], "gelu"),
     "max pooling": (
         lambda x: F.max_pool2d(x, 3, 2, 1),

@@ -105,21 +105,22 @@ def interrupted(action, skips):
         if not frame.f_code.co_filename.startswith(folders):
             return None
         place = frame.f_code.co_filename, frame.f_lineno, frame.f_back.f_lineno
-        # Python drops an exception that a finaliser raises.
-        if event == "line" and place not in skips and frame.f_code.co_name != "<lambda>":
+        if event == "line" and place not in skips:
             skips[place] = None
             raise KeyboardInterrupt
         return trace
 
+    known = len(skips)
     sys.settrace(trace)
     try:
         action()
     except KeyboardInterrupt:
-        return True
+        pass
     finally:
         sys.settrace(None)
         torch.set_grad_enabled(True)
-    return False
+    # The action also goes on to its end if the interrupt came in a finaliser.
+    return len(skips) > known
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
