@@ -96,7 +96,7 @@ with pytest.MonkeyPatch.context() as patch:
 
 def test_import_needs_no_private_name():
     paths = {s for s in strings(SOURCE / "_compat") if re.fullmatch(r"torch.*\._.*\w", s)}
-    paths = {p for p in paths if not inspect.ismodule(pkgutil.resolve_name(p))} - {*MISSING}
+    paths = {p for p in paths - {*MISSING} if not inspect.ismodule(pkgutil.resolve_name(p))}
     program = """
 assert len(hw._compat.MISSING) > 40
 with pytest.raises(RuntimeError, match="halfwise needs torch._.*Upgrade halfwise"):

@@ -72,6 +72,12 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
+@at_trace_time
+def is_exporting() -> bool:
+    """Ask outside the trace: in PyTorch 2.11, traced code is always told that it is."""
+    return torch.compiler.is_exporting()
+
+
 def wants_eager_random_numbers() -> bool:
     """Tell whether the user has asked Inductor for the numbers that uncompiled code would draw."""
     return bool(getattr(sys.modules.get("torch._inductor.config"), "fallback_random", False))

@@ -3,10 +3,8 @@
 import weakref
 from typing import Any
 
-import torch
-
 from halfwise._compat import torch_dynamo
-from halfwise._compat.torch_compile import at_trace_time
+from halfwise._compat.torch_compile import at_trace_time, is_exporting
 from halfwise.policy import Args, Kwargs
 from halfwise.runtime._compile import _graph, _traced
 from halfwise.runtime._compile._backend import Entry
@@ -34,7 +32,7 @@ def call_module(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         return forward.traceable()(*args, **kwargs)
     if place == "outside":
         widens = _enter(needs_graph(args))
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             _graph.enter_model(rules.token)
     with _traced.block():
         if forward.drops_logits():
