@@ -44,6 +44,7 @@ KEPT = {
     "type": lambda x, w: F.linear(x.type(torch.float32), w.type(torch.FloatTensor)),
     "constant": lambda x, w: torch.einsum("ti,ei->te", x.to(WIDE), w.to(WIDE)),
     "transposes": lambda x, w: x.float() @ w.float().T,
+    "attributes": lambda x, w: x.float().data @ w.float().H,
     "views": lambda x, w: x.float().view(1, 6, -1)[0].mm(w.float().t().contiguous()),
     "views first": lambda x, w: torch.matmul(x.view(6, -1).float(), (w * 1).t().float()),
     "bias": lambda x, w: torch.addmm(w.new_zeros(4), x.float(), w.float().transpose(0, 1)),

@@ -102,8 +102,10 @@ def _copied(value: Any) -> Any:
     if not is_dynamo_compiling():
         return copy.copy(value)
     kind: Any = type(value)
-    if kind is dict or kind is OrderedDict:
-        return kind(value.items())
+    if kind is dict:
+        return dict(value.items())
+    if kind is OrderedDict:  # PyTorch 2.14 cannot trace a call of `kind` itself.
+        return OrderedDict(value.items())
     if kind is defaultdict:
         return defaultdict(value.default_factory, dict(value.items()))
     if not torch_compile.TRACES_ATTRIBUTES:

@@ -15,6 +15,9 @@ from halfwise.runtime._compile import _graph
 from halfwise.runtime._float32_products import VIEWS, is_ruled
 from halfwise.runtime._scope import Scope
 
+# A graph may hold `.T`, `.H` and `.data` as ops of these names.
+_VIEWS = VIEWS | {"numpy_t", "matrix_h", "get_data_attr"}
+
 
 def _casts() -> set[Node]:
     return torch_dynamo.notes().setdefault("casts", set())
@@ -58,5 +61,5 @@ def _was_cast(node: Any) -> bool:
         else:
             name, args = getattr(node.target, "__name__", str(node.target)), node.args
         is_half = getattr(node.meta.get("example_value"), "itemsize", 4) != 4
-        node = args[0] if args and canonical(name) in VIEWS and not is_half else None
+        node = args[0] if args and canonical(name) in _VIEWS and not is_half else None
     return isinstance(node, Node)
