@@ -112,7 +112,7 @@ def _stand_in_for_the_driver() -> None:
 
 def _needs_a_kernel(name: str) -> bool:
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
-    if has("CPU") or has("CUDA"):
+    if has("CPU") or has("CUDA") or _op(name) in libraries.FORMULAS:
         return True
     return not has("CompositeImplicitAutograd") and not _op(name).is_view
 

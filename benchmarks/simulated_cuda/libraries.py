@@ -122,7 +122,12 @@ SHAPES = {
 FORMULAS = {
     aten.mm.dtype: lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
     **{
-        op: decomposition_table[op]
-        for op in (aten.cudnn_batch_norm.default, aten.cudnn_batch_norm_backward.default)
+        op.default: decomposition_table[op.default]
+        for op in (
+            aten.cudnn_batch_norm,
+            aten.cudnn_batch_norm_backward,
+            aten._fused_rms_norm,
+            aten._fused_rms_norm_backward,
+        )
     },
 }

@@ -15,10 +15,11 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch.utils._pytree import tree_leaves
-from toys import Tagger
+from toys import Tagger, assert_same, batch, network, prepared
 from traffic import totals, work_of
 
 import halfwise as hw
+from halfwise import kernels
 
 simulated_cuda.install()
 pytestmark = pytest.mark.tiny
@@ -219,3 +220,27 @@ def test_a_compiled_model_is_fit_for_reduce_overhead():
         assert get_first_incompatible_cudagraph_node(graph) is None
         values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes if node.users])
         assert all(value.is_cuda for value in values if isinstance(value, torch.Tensor))
+
+
+# On a GPU, autograd calls hooks on a thread of its own.
+def test_a_plain_backward_undoes_every_pass_of_a_bad_batch():
+    with torch.device("cuda"):
+        (model, optimizer), x = prepared(network(), "bfloat16"), batch()[0]
+    before = [buffer.cpu() for buffer in model.buffers()]
+    with pytest.MonkeyPatch.context() as patch, kernels.use("reference"):
+        patch.setattr(simulated_cuda, "computes", True)
+        loss = model(x) - torch.no_grad()(model)(x + 1)
+        (loss.sum() * torch.nan).backward()
+        optimizer.step()
+    assert_same([buffer.cpu() for buffer in model.buffers()], before)
+
+
+def test_an_error_in_backward_names_the_users_line():
+    model = hw.prepare(network().cuda(), policy=hw.Policy(weights="stochastic"))
+    with pytest.raises(hw.PrecisionError, match=rf"{__file__}:\d+ would give"):
+        model(batch()[0].cuda()).sum().backward()
+
+
+def test_a_float32_rms_norm_is_the_fused_op():
+    _, log = launched(nn.RMSNorm(10, device="cuda"), leaf(*SHAPE, dtype=torch.float32))
+    assert [work.name for work in log] == ["_fused_rms_norm", "_fused_rms_norm_backward"]

@@ -4,7 +4,7 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 import torch
@@ -25,21 +25,36 @@ class PrecisionWarning(UserWarning):
     __module__ = "halfwise"
 
 
+def _is_library(frame: FrameType) -> bool:
+    is_contextlib = frame.f_globals.get("__name__") == "contextlib"
+    return is_contextlib or frame.f_code.co_filename.startswith(LIBRARIES)
+
+
 def _user_frame() -> tuple[FrameType, int]:
     """Return the nearest frame outside halfwise and torch, and its depth below the caller."""
     frame, depth = sys._getframe(1), 1
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(LIBRARIES)
-        or frame.f_globals.get("__name__") == "contextlib"
-    ):
+    while frame.f_back and _is_library(frame):
         frame, depth = frame.f_back, depth + 1
     return frame, depth
+
+
+def _callers_of_backward() -> Iterator[FrameType]:
+    """Yield the user's frame of each thread that waits for a backward pass."""
+    entries = torch.autograd.backward.__code__, torch.autograd.grad.__code__
+    for frame in sys._current_frames().values():
+        is_waiting = False
+        while frame.f_back and _is_library(frame):
+            is_waiting, frame = is_waiting or frame.f_code in entries, frame.f_back
+        if is_waiting and not _is_library(frame):
+            yield frame
 
 
 def user_line() -> str:
     """Return `file:line` of the user's code that is running."""
     frame, _ = _user_frame()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    # A GPU's backward pass runs on a thread of its own, which has none of the user's frames.
+    frames = (_is_library(frame) and [*_callers_of_backward()]) or [frame]
+    return " or ".join(sorted({f"{each.f_code.co_filename}:{each.f_lineno}" for each in frames}))
 
 
 def warn(message: str) -> None:

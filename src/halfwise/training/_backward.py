@@ -70,7 +70,7 @@ class Backward(Graph):
         if not self.has_seen(node):  # A custom function is running a backward pass of its own.
             self.visit([node], takes=lambda leaf: isinstance(leaf, nn.Parameter))
             self.arm()
-        for each in (*tracker.take_loose(self), forward):
+        for each in (*tracker.take_loose(self, forward.thread), forward):
             self.take(each, tracker)
 
     def take(self, forward: Any, tracker: Any) -> None:

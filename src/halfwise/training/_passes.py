@@ -67,8 +67,11 @@ class Tracker:
             tree = self._trees[root] = torch_modules.ModuleTree(root)
         return [root, *tree.with_state()]
 
-    def take_loose(self, graph: Graph | None = None) -> list["Pass"]:
-        """Return the passes that belong to a graph's batch, or with none, all that are waiting."""
+    def take_loose(self, graph: Graph | None = None, thread: int | None = None) -> list["Pass"]:
+        """Return the passes that belong to a graph's batch, or with none, all that are waiting.
+
+        `thread` is one that made the graph. A GPU's backward pass runs on another.
+        """
         is_captured = is_capturing()  # A graph can undo only the passes that it replays.
         passes = [each for each in list(self.loose) if each.is_captured == is_captured]
         self.loose.clear()
@@ -78,7 +81,7 @@ class Tracker:
         is_inside = False
         for each in waiting:
             is_own = (
-                each.thread == threading.get_ident()
+                each.thread in (thread, threading.get_ident())
                 and bool(each.numbers)
                 and graph.has_node_among(each.numbers)
             )
