@@ -4,14 +4,20 @@ import argparse
 import copy
 import functools
 import gc
+import multiprocessing
+import os
+import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 
 import eight_bit
 import host
 import models
 import torch
 import torch.nn.functional as F
+import trainers
 from steps import our_step, stock_step
 from timing import Row, compare, show
 
@@ -20,6 +26,7 @@ from halfwise._core import has_arithmetic, peak_bytes
 from halfwise.policy import EIGHT_BITS
 
 HALF = torch.bfloat16
+ROOM = 19 << 30  # The bytes that one process needs for any of the steps.
 
 
 def queued(work: Callable[[], object], times: int = 4) -> Callable[[], None]:
@@ -102,14 +109,39 @@ def warmed_up(make: Callable[[], Callable[[], None]]) -> tuple[Callable[[], None
     return step, held + peak_bytes(step, torch.device("cuda"))
 
 
-def whole_step(name: str, mode: str | None) -> Iterator[Row]:
-    """`mode` is for `torch.compile`. With `None`, both sides are eager."""
+def contenders(name: str, mode: str | None) -> list[tuple[Callable[[], None], int]]:
+    """Warm up our step and autocast's. `mode` is for `torch.compile`, or `None` for eager code."""
     torch.compiler.reset()
+    torch.backends.cudnn.benchmark = True  # The peer at its best. Both sides get its kernels.
     with torch.device("cuda"):
         model, loss_of = MODELS[name]()
     loss_of = torch.compile(loss_of, mode=mode) if mode else loss_of
     theirs = warmed_up(lambda: stock_step(copy.deepcopy(model).cuda(), loss_of, HALF))
     ours = warmed_up(lambda: our_step(copy.deepcopy(model).cuda(), loss_of, hw.Policy(HALF)))
+    return [ours, theirs]
+
+
+def fill_cache(name: str, mode: str) -> None:
+    contenders(name, mode)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def compile_ahead(jobs: list[tuple[str, str]]) -> None:
+    """Fill Inductor's cache on disk from several processes, since one compiles on one core.
+
+    A job that fails here compiles again when it is timed, and reports its error then.
+    """
+    free = torch.cuda.mem_get_info()[0]
+    workers = min(len(jobs), free // ROOM, (os.cpu_count() or 1) // 2)
+    if workers > 1:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            for job in jobs:
+                pool.submit(fill_cache, *job)
+
+
+def whole_step(name: str, mode: str | None) -> Iterator[Row]:
+    ours, theirs = contenders(name, mode)
     work, peer = (f"{name}, compiled ({mode})", "compiled autocast") if mode else (name, "autocast")
     target = 0.95 if name != GPT2 else 1.1 if mode else 1.3
     yield work, peer, compare(ours[0], theirs[0], rounds=9), target
@@ -164,46 +196,61 @@ def eight_bits() -> Iterator[Row]:
             yield work, "autocast", compare(ours, theirs, rounds=5), 1.3
 
 
+def in_trainer(name: str) -> Iterator[Row]:
+    model, tokens = MODELS[GPT2]()[0], torch.randint(50_257, (16, 1024), device="cuda")
+    ratio = trainers.ratio(trainers.TRAINERS[name], model, tokens)
+    yield f"{GPT2}, in {name}", "its own bfloat16 mode", ratio, 0.95
+
+
 Job = Callable[[], Iterator[Row]]
 
 
-def steps(mode: str | None, names: Iterable[str] = MODELS) -> dict[str, Job]:
-    return {name: functools.partial(whole_step, name, mode) for name in names}
+def each(job: Callable[..., Iterator[Row]], names: Iterable[str], *args: object) -> dict[str, Job]:
+    return {name: functools.partial(job, name, *args) for name in names}
 
 
+MODES = {"compiled_steps": "default", "reduce_overhead": "reduce-overhead"}
 # Compiling takes most of the time, so it comes last.
 PARTS: dict[str, dict[str, Job]] = {
-    "whole_steps": steps(None),
+    "whole_steps": each(whole_step, MODELS, None),
     **{
         job.__name__: {job.__name__: job}
         for job in (cuda_graphs, embedding, cross_entropy, norms, eight_bits)
     },
-    "compiled_steps": steps("default"),
-    "reduce_overhead": steps("reduce-overhead", [SMALL_GPT2]),
+    "trainers": each(in_trainer, trainers.TRAINERS),
+    "compiled_steps": each(whole_step, MODELS, MODES["compiled_steps"]),
+    "reduce_overhead": each(whole_step, [SMALL_GPT2], MODES["reduce_overhead"]),
 }
 
 
-def rows(parts: list[str], wanted: str) -> Iterator[Row]:
+def rows(jobs: list[tuple[str, str]]) -> Iterator[Row]:
     """A job that raises, as for lack of memory, counts as a miss. The others still run."""
-    for part in parts:
-        for name, job in PARTS[part].items():
-            if wanted.lower() not in name.lower():
-                continue
-            torch.manual_seed(0)
-            try:
-                yield from job()
-            except Exception as error:
-                traceback.print_exc()
-                yield f"{part}: {name} raised {type(error).__name__}", "", 0.0, 1.0
+    to_compile = [(name, MODES[part]) for part, name in jobs if part in MODES]
+    start = time.perf_counter()
+    for part, name in jobs:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.manual_seed(0)
+        try:
+            if part in MODES and to_compile:
+                ahead, to_compile = to_compile, []
+                compile_ahead(ahead)
+            yield from PARTS[part][name]()
+        except Exception as error:
+            traceback.print_exc()
+            yield f"{part}: {name} raised {type(error).__name__}", "", 0.0, 1.0
+    print(f"\nIt took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--match", default="", help="run only the models with this in their name")
+    parser.add_argument("--match", default="", help="run only the jobs with this in their name")
     options = parser.parse_args()
+    jobs = [(part, name) for part in options.parts for name in PARTS[part]]
+    if not (jobs := [job for job in jobs if options.match.lower() in job[1].lower()]):
+        parser.error(f"no job in those parts has {options.match!r} in its name")
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device, and a PyTorch built for it.")
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}\n")
-    torch.backends.cudnn.benchmark = True  # The peer at its best. Both sides get its kernels.
-    show(rows(options.parts, options.match))
+    show(rows(jobs))

@@ -28,14 +28,17 @@ MODELS = models.MODELS | {
 }
 
 
-def work_of(make: Callable[[], models.Task], policy: hw.Policy | None) -> tuple[list[Work], int]:
+def work_of(
+    make: Callable[[], models.Task], is_ours: bool, dtype: str = "bfloat16"
+) -> tuple[list[Work], int]:
     """Return the work of the second step, and its peak memory, weights and state included."""
     torch.manual_seed(0)
     gc.collect()
     before = torch.cuda.memory_allocated()
     with torch.device("cuda"):
         task = make()
-    step = our_step(*task, policy) if policy else stock_step(*task, torch.bfloat16)
+    policy = hw.Policy(dtype)
+    step = our_step(*task, policy) if is_ours else stock_step(*task, policy.dtype)
     step()
     torch.cuda.reset_peak_memory_stats()
     with simulated_cuda.logging() as log:
@@ -65,6 +68,7 @@ def row(name: str, ours: tuple[int, int], theirs: tuple[int, int]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--ops", action="store_true", help="list the ops whose counts differ")
     options = parser.parse_args()
     simulated_cuda.install()
@@ -72,7 +76,7 @@ if __name__ == "__main__":
     print("|---|" + "--:|" * 7)
     has_missed = False
     for name in options.models:
-        sides = (work_of(MODELS[name], policy) for policy in (hw.Policy("bfloat16"), None))
+        sides = (work_of(MODELS[name], is_ours, options.dtype) for is_ours in (True, False))
         logs, peaks = zip(*sides, strict=True)
         ours, theirs = map(totals, logs)
         pairs = *zip(ours, theirs, strict=True), peaks

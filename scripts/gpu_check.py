@@ -6,7 +6,8 @@ import sys
 NEEDED = """
     torch triton charset_normalizer numpy pydantic rich safetensors scipy tomli_w typer
     scikit_build_core nanobind
-    pytest xdist expecttest hypothesis onnx onnx_ir onnxruntime accelerate transformers
+    pytest xdist expecttest hypothesis onnx onnx_ir onnxruntime
+    accelerate lightning transformers
 """
 
 if __name__ == "__main__":

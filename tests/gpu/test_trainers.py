@@ -50,7 +50,7 @@ def with_accelerate(policy):
 
 
 def with_lightning(policy):
-    lightning = pytest.importorskip("lightning")
+    import lightning
 
     class Classifier(lightning.LightningModule):
         def training_step(self, batch):

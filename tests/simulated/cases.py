@@ -174,7 +174,7 @@ def test_a_step_of_a_convolutional_net_moves_less_than_under_autocast():
         model = nn.Sequential(*blocks[0], *blocks[1], *head)
         return model, lambda model: F.cross_entropy(model(images), classes)
 
-    ours, theirs = (totals(work_of(make, policy)[0]) for policy in (hw.Policy("bfloat16"), None))
+    ours, theirs = (totals(work_of(make, is_ours)[0]) for is_ours in (True, False))
     assert ours[1] <= theirs[1]
     assert ours[0] <= theirs[0] + 18  # Most of these guard the running statistics.
 
