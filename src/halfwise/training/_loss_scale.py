@@ -10,6 +10,7 @@ from torch import Tensor
 from halfwise import kernels
 from halfwise._compat import torch_tensors
 from halfwise._core import WARM_UP, refuse_capture
+from halfwise.kernels.verdict import move_scale
 from halfwise.ops import HALVES
 from halfwise.policy import choose
 
@@ -147,11 +148,14 @@ class Scaler:
         """Take note of a batch. One that is neither had a bad loss, which no scale can mend."""
         if not self.is_dynamic:
             return
-        value = self.on(is_good.device)
+        value, settings = self.on(is_good.device), self.settings
+        limits, interval = (settings.floor, settings.ceiling), settings.growth_interval
+        if move_scale(value, self.good_steps, is_good, overflowed, limits, interval):
+            return
         good_steps = self.good_steps + is_good
-        grows = good_steps >= self.settings.growth_interval
+        grows = good_steps >= interval
         value = torch.where(overflowed, value / 2, torch.where(grows, value * 2, value))
-        torch.clamp(value, self.settings.floor, self.settings.ceiling, out=self.value)
+        torch.clamp(value, *limits, out=self.value)
         torch.mul(good_steps, ~(grows | overflowed), out=self.good_steps)
 
     def is_lowest(self, scale: float) -> bool:

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from halfwise.kernels.verdict import restored, stayed_finite, summarise
+from halfwise.kernels.verdict import move_scale, restored, stayed_finite, summarise
 
 
 @pytest.mark.parametrize("count", [1, 2049])
@@ -40,3 +40,20 @@ def test_restored(backend, keeps):
     now[-1] = 7
     expected = now if keeps else torch.cat([before[:-1], now[-1:]])
     assert torch.equal(restored(now, before, after, torch.tensor(keeps)), expected)
+
+
+@pytest.mark.parametrize(
+    ("before", "is_good", "overflowed", "after"),
+    [
+        ((8, 1), True, False, (8, 2)),
+        ((8, 2), True, False, (16, 0)),
+        ((16, 2), True, False, (24, 0)),
+        ((8, 2), False, True, (4, 0)),
+        ((4, 1), False, True, (3, 0)),
+        ((8, 2), False, False, (8, 2)),
+    ],
+)
+def test_move_scale(backend, before, is_good, overflowed, after):
+    scale, steps, *flags = map(torch.tensor, (float(before[0]), before[1], is_good, overflowed))
+    assert move_scale(scale, steps, *flags, (3, 24), 3)
+    assert (scale.item(), steps.item()) == after

@@ -1,6 +1,6 @@
 """A step's few numbers, each worked out in one launch. In PyTorch ops they take dozens.
 
-These serve only a GPU, and return `None` elsewhere: the caller has the PyTorch version.
+These serve only a GPU, and return `None` or `False` elsewhere: callers have the PyTorch version.
 """
 
 from typing import NamedTuple
@@ -29,6 +29,20 @@ def summarise(
         return None
     results = gpu.summarise(*(tensor.contiguous() for tensor in tensors), limit)
     return results and Summary(*results)
+
+
+def move_scale(
+    scale: Tensor,
+    good_steps: Tensor,
+    is_good: Tensor,
+    overflowed: Tensor,
+    limits: tuple[float, float],
+    growth_interval: int,
+) -> bool:
+    """Update a loss scale and its count of good steps in place. Return whether that was done."""
+    tensors = scale, good_steps, is_good, overflowed
+    gpu = _triton.kernels_for(__name__, *tensors)
+    return bool(gpu and gpu.move_scale(*tensors, limits, growth_interval))
 
 
 def stayed_finite(before: Tensor, after: Tensor) -> Tensor | None:

@@ -23,6 +23,18 @@ def summarise(
     return results if run(norms.device, launch) else None
 
 
+def move_scale(
+    scale: Tensor,
+    good_steps: Tensor,
+    is_good: Tensor,
+    overflowed: Tensor,
+    limits: tuple[float, float],
+    growth_interval: int,
+) -> bool:
+    arguments = scale, good_steps, is_good, overflowed, *map(float, limits), growth_interval
+    return run(scale.device, Launch(_move_scale, 1, arguments, {"num_warps": 1}))
+
+
 def stayed_finite(before: Tensor, after: Tensor) -> Tensor | None:
     out = before.new_empty((), dtype=torch.bool)
     launch = Launch(_stayed_finite, 1, (before, after, before.numel(), out, _BLOCK), {})
@@ -68,6 +80,23 @@ def _summarise(
     tl.store(figures + 3, norm)
     factor = limit / (norm + 1e-6)
     tl.store(clip, tl.where(factor > 1, 1.0, factor).to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["growth_interval"])
+def _move_scale(
+    scale: tl.tensor,
+    good_steps: tl.tensor,
+    is_good: tl.tensor,
+    overflowed: tl.tensor,
+    floor: tl.tensor,
+    ceiling: tl.tensor,
+    growth_interval: tl.tensor,
+) -> None:
+    steps = tl.load(good_steps) + tl.load(is_good).to(tl.int64)
+    grows, shrinks = steps >= growth_interval, tl.load(overflowed).to(tl.int32) != 0
+    value = tl.load(scale) * tl.where(shrinks, 0.5, tl.where(grows, 2.0, 1.0))
+    tl.store(scale, tl.minimum(tl.maximum(value, floor), ceiling))
+    tl.store(good_steps, tl.where(grows | shrinks, 0, steps))
 
 
 @triton.jit(do_not_specialize=["count"])
