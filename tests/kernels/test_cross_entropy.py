@@ -141,3 +141,13 @@ def test_bad_arguments(any_kernels):
 def test_thread_count(same_on_any_threads, shape):
     logits, target = torch.randn(shape), torch.randint(shape[1], shape[:1])
     same_on_any_threads(lambda: run(logits, target, torch.ones(shape[0]), smoothing=0.1))
+
+
+@pytest.mark.parametrize("gap", [0, 27])
+def test_a_gradient_with_aligned_rows(backend, gap):
+    logits, target = torch.randn(3, 101 + gap).bfloat16()[:, :101], torch.tensor([0, IGNORE, 100])
+    options = target, None, IGNORE, 0.1
+    losses, stats = cross_entropy_forward(logits, *options)
+    padded = cross_entropy_backward(losses, logits, stats, *options, 64)
+    assert padded.stride() == (128, 1)
+    assert torch.equal(padded, cross_entropy_backward(losses, logits.contiguous(), stats, *options))

@@ -216,6 +216,11 @@ def test_a_compiled_model_is_fit_for_reduce_overhead():
         with rule:
             run(words).backward()
     assert len(graphs) == 2
+    # Inductor would copy padded logits for an op that insists on its strides.
+    op = torch.ops.halfwise.cross_entropy_backward.default
+    (gradient,) = graphs[1].graph.find_nodes(op="call_function", target=op)
+    assert torch.Tag.flexible_layout in op.tags
+    assert gradient.meta["val"].stride() == (5056, 1)
     for graph in graphs:
         assert get_first_incompatible_cudagraph_node(graph) is None
         values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes if node.users])
@@ -239,6 +244,16 @@ def test_an_error_in_backward_names_the_users_line():
     model = hw.prepare(network().cuda(), policy=hw.Policy(weights="stochastic"))
     with pytest.raises(hw.PrecisionError, match=rf"{__file__}:\d+ would give"):
         model(batch()[0].cuda()).sum().backward()
+
+
+def test_a_loss_scale_moves_in_one_launch():
+    model, optimizer = prepared(nn.Linear(8, 2).cuda(), "float16")
+    optimizer.backward(model(batch()[0].cuda()).sum())
+    with simulated_cuda.logging() as log:
+        optimizer.step()
+    names = [work.name for work in log]
+    assert "triton _move_scale" in names
+    assert "where" not in names
 
 
 def test_a_float32_rms_norm_is_the_fused_op():

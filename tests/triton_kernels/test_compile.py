@@ -12,7 +12,7 @@ from halfwise.kernels.cross_entropy import cross_entropy_backward, cross_entropy
 from halfwise.kernels.normalise import ChannelNorm, RowNorm, norm_backward, norm_forward
 from halfwise.kernels.norms import grad_norms
 from halfwise.kernels.take import take_backward
-from halfwise.kernels.verdict import restored, stayed_finite, summarise
+from halfwise.kernels.verdict import move_scale, restored, stayed_finite, summarise
 
 triton = pytest.importorskip("triton")
 
@@ -94,6 +94,12 @@ def test_eight_bit(assembly, bits):
         assert inexact not in assembly["_quantise"]
 
 
+def test_cross_entropy_reads_padded_rows_in_vectors(assembly):
+    logits, target = torch.ones(2, 50_304).bfloat16()[:, :50_257], torch.zeros(2).long()
+    cross_entropy_backward(torch.ones(2), logits, torch.ones(2, 3), target, None, -100, 0.0, 64)
+    assert "ld.global.v4" in assembly["_backward"]
+
+
 def test_take(assembly):
     take_backward(torch.ones(200, 64).half(), torch.zeros(200).long(), 9, 0)
     assert "__assertfail" in assembly["_resolve"]
@@ -122,5 +128,6 @@ def test_verdict(assembly):
     summarise(norms, norms, torch.tensor(True), ones[0], 1.0)
     stayed_finite(ones, ones)
     restored(*[ones.int()] * 3, torch.tensor(True))
-    assert list(assembly) == ["_summarise", "_stayed_finite", "_restore"]
+    move_scale(ones[0], torch.tensor(0), torch.tensor(True), torch.tensor(False), (1, 8), 500)
+    assert list(assembly) == ["_summarise", "_stayed_finite", "_restore", "_move_scale"]
     assert "sqrt.rn.f64" in assembly["_summarise"]

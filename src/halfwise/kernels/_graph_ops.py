@@ -19,7 +19,7 @@ _LIBRARY = torch.library.Library("halfwise", "DEF")
 
 
 def graph_op(
-    fake: Callable[..., Any],
+    fake: Callable[..., Any], takes_any_strides: bool = False
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Like `observed`, but `torch.compile` records the kernel as the op `halfwise::<its name>`.
 
@@ -29,7 +29,11 @@ def graph_op(
 
     `fake` takes the same arguments, and returns empty tensors with the results' shapes, types and
     strides. Where the CPU falls back to a reference, its results are copied to those strides.
+
+    With `takes_any_strides`, Inductor hands over its tensors as it has laid them out, with no copy.
+    The results' strides must then not depend on theirs.
     """
+    layout = torch.Tag.flexible_layout if takes_any_strides else torch.Tag.needs_exact_strides
 
     def register(kernel: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         kinds = [p.annotation for p in inspect.signature(kernel).parameters.values()]
@@ -41,7 +45,7 @@ def graph_op(
                 return _in_layout(fake(*args, **kwargs), results)
             return results
 
-        op = _define(kernel, plan, run, fake)
+        op = _define(kernel, plan, run, fake, layout)
         traced = torch_tensors.TRACED_TYPES
 
         @functools.wraps(kernel)
@@ -55,7 +59,9 @@ def graph_op(
     return register
 
 
-def _define(kernel: Any, plan: Any, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(
+    kernel: Any, plan: Any, run: Callable[..., Any], fake: Callable[..., Any], layout: torch.Tag
+) -> Any:
     name, signature = kernel.__name__, inspect.signature(kernel)
     if plan is not None:
         fields = [
@@ -67,7 +73,7 @@ def _define(kernel: Any, plan: Any, run: Callable[..., Any], fake: Callable[...,
     vars(run)["__signature__"] = signature
     _LIBRARY.define(
         torch.library.infer_schema(run, mutates_args=(), op_name=name),
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+        tags=(torch.Tag.pt2_compliant_tag, layout),
     )
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"halfwise::{name}", fake, lib=_LIBRARY)

@@ -60,6 +60,16 @@ def _of_wide_logits(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return cross_entropy(input, *args, **kwargs) if is_large else NotImplemented
 
 
+def _row_alignment(logits: Tensor) -> int:
+    """cuBLAS's fast kernels need aligned rows, so Inductor pads those of an odd vocabulary.
+
+    It cannot pad an op's result. In eager code, a hook may count on a contiguous gradient.
+    """
+    is_compiled = logits.is_cuda and torch_tensors.is_compiled(logits)
+    # These are Inductor's own figures, so the gradient's rows are as far apart as the logits'.
+    return 64 if is_compiled and torch_tensors.likely_size(logits[0]) > 1024 else 1
+
+
 class _CrossEntropy(torch.autograd.Function):
     """The loss of each row."""
 
@@ -81,7 +91,8 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, stats, target, weight = ctx.saved_tensors
         if not needs_rerun(grad):
-            result = cross_entropy_backward(grad, logits, stats, target, weight, *ctx.options)
+            options = *ctx.options, _row_alignment(logits)
+            result = cross_entropy_backward(grad, logits, stats, target, weight, *options)
             return result, None, None, None, None
         ignore_index, smoothing = ctx.options
 

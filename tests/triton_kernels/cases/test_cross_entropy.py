@@ -7,6 +7,7 @@ from cpu_cases.test_cross_entropy import (
     IGNORE,
     check,
     run,
+    test_a_gradient_with_aligned_rows,
     test_against_float64,
     test_bad_arguments,
     test_confident_rows_do_not_cancel,

@@ -24,7 +24,7 @@ def _fake_forward(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(rows, dtype=dtype), logits.new_empty((rows, 3), dtype=dtype)
 
 
-@graph_op(_fake_forward)
+@graph_op(_fake_forward, takes_any_strides=True)
 def cross_entropy_forward(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float
 ) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,14 @@ def cross_entropy_forward(
     return reference.forward(*inputs)
 
 
-@graph_op(lambda grad_losses, logits, *_: logits.new_empty(logits.shape))
+def _new_gradient(_: Tensor, logits: Tensor, *rest: Any) -> Tensor:
+    rows, classes = logits.shape
+    alignment = rest[5] if len(rest) > 5 else 1
+    stride = (classes + alignment - 1) // alignment * alignment
+    return logits.new_empty_strided((rows, classes), (stride, 1))
+
+
+@graph_op(_new_gradient, takes_any_strides=True)
 def cross_entropy_backward(
     grad_losses: Tensor,
     logits: Tensor,
@@ -52,9 +59,16 @@ def cross_entropy_backward(
     weight: Tensor | None,
     ignore_index: int,
     label_smoothing: float,
+    alignment: int = 1,
 ) -> Tensor:
-    """Return the gradient of the logits, rounded once. An ignored row's is zero."""
+    """Return the gradient of the logits, rounded once. An ignored row's is zero.
+
+    Each of its rows starts at a multiple of `alignment` elements.
+    """
     inputs = logits, target, weight, ignore_index, label_smoothing
+    if alignment > 1:
+        padded = _new_gradient(grad_losses, logits, stats, *inputs[1:], alignment)
+        return cross_entropy_backward_into(padded, grad_losses, logits, stats, *inputs[1:])
     out = _backward_by_kernel(None, grad_losses, stats, *inputs)
     return reference.backward(grad_losses, stats, *inputs) if out is None else out
 

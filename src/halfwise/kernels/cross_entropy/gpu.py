@@ -63,7 +63,9 @@ def cross_entropy_backward(
     weight_total = weight.detach().float().sum() if smoothing and weight is not None else None
     grad_losses = grad_losses.float()
     saved = stats.float().contiguous(), grad_losses, grad_losses.stride(0), weight_total
-    arguments = (*problem, *saved, out, out.stride(0) - classes, smoothing != 0, height, width)
+    # Triton reads in vectors only if it is told that the two strides differ by a multiple of 16.
+    shift = problem[0].stride(0) - out.stride(0)
+    arguments = (*problem, *saved, out, shift, smoothing != 0, height, width)
     programs = ceil_div(rows, height) * ceil_div(classes, width)
     return out if run(logits.device, Launch(_backward, programs, arguments, _OPTIONS)) else None
 
@@ -174,7 +176,7 @@ def _backward(
     grad_stride: tl.tensor,
     weight_total: tl.tensor,
     out: tl.tensor,
-    out_gap: tl.tensor,
+    shift: tl.tensor,
     SMOOTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -199,8 +201,8 @@ def _backward(
     grad = tl.where(counted & ~valid, float("nan"), grad)
     facts = peak, grad, label, valid, soft_share, factors
 
-    start = row * classes + row * out_gap
-    source = logits + row * (gap - out_gap)
+    start = row * classes + row * (gap - shift)
+    source = logits + row * shift
     body, end, edges, on_edge = _cut(start, classes)
     lanes = piece * WIDTH + tl.arange(0, WIDTH)[None, :]
     live = (lanes < (end - body).to(classes.dtype)) & (row < rows)
