@@ -6,7 +6,7 @@ import sys
 NEEDED = """
     torch triton charset_normalizer numpy pydantic rich safetensors scipy tomli_w typer
     scikit_build_core nanobind
-    pytest xdist expecttest hypothesis onnx onnx_ir onnxruntime
+    pytest xdist expecttest hypothesis ml_dtypes onnx onnx_ir onnxruntime
     accelerate lightning transformers
 """
 
