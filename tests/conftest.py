@@ -1,5 +1,7 @@
 """Fixtures for every test."""
 
+import gc
+
 import pytest
 import torch
 
@@ -9,6 +11,17 @@ from halfwise.kernels import _dispatch
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # Comparisons with float64 need float32 to be float32.
 torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _cheap_collections():
+    # Trainers and tests collect garbage often, and would walk every imported library each time.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or extension modules report leaks at exit.
 
 
 @pytest.fixture(autouse=True)
