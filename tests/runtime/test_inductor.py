@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._inductor import config
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
@@ -115,7 +116,17 @@ def test_one_graph_is_as_right_as_eager_code_at_every_size(name):
     assert {f"halfwise::{op}" for op in ops.split()} <= {event.name for event in profile.events()}
 
 
-# All of it is in ops, so there is no C++ to compile.
+def test_dropouts_add_no_cpp_of_their_own():
+    def twice(x):
+        return F.dropout(x, 0.5), F.dropout(x, 0.5)
+
+    run = torch.compile(hw.autocast("bfloat16")(twice), fullgraph=True)
+    masks, (code,) = run_and_get_code(run, torch.ones(8, 8).bfloat16())
+    assert not torch.equal(*masks)
+    assert code.count("async_compile.cpp") == 1
+
+
+# `split` is a method that is written in Python, which the cache would not know by itself.
 PROGRAM = f"""
 import json, sys, torch, halfwise as hw
 from torch._dynamo.utils import counters
@@ -126,7 +137,7 @@ for ops in {{}}, {{"layer_norm": "follow", "pad": "half"}}:
     counters.clear()
     model = hw.prepare(torch.nn.LayerNorm(4, elementwise_affine=False), policy=hw.Policy(ops=ops))
     with config.patch({QUICK}), hw.autocast():
-        torch.compile(model)(x).backward(x)
+        torch.compile(lambda x: model(x.split(2)[0]))(x).backward(x)
     found.append(counters["aot_autograd"]["autograd_cache_hit"])
 print(json.dumps(found))
 """

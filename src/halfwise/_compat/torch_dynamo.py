@@ -7,6 +7,7 @@ that needed it ends, and one guard is dropped: see `reroute_unseen_ops`, `hide_w
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
@@ -320,7 +321,9 @@ def backend_settings(cacheable: Iterable[Callable[..., Any]], version: str) -> I
     narrow the gradients of float32 products. A cached graph is used only by the same `version`.
     """
     amp = cast(Any, torch.amp)
-    functions = *cacheable, amp._enter_autocast, amp._exit_autocast
+    # Under a mode, Dynamo records `x.split(2)` as a call of the method's Python function.
+    methods: list[Any] = [*filter(inspect.isfunction, vars(Tensor).values())]
+    functions = *cacheable, *methods, amp._enter_autocast, amp._exit_autocast
     marked = {f"{function.__module__}.{function.__name__}": version for function in functions}
     marked |= inductor_config.unsafe_marked_cacheable_functions
     with (

@@ -58,10 +58,11 @@ def _traced(input: Tensor, p: float, inplace: Any) -> Any:
 
 
 def traced_mask(like: Tensor, chance: float) -> Tensor:
-    """Return what `draw_mask` would, for a graph. Drawing a seed lets backward make it again."""
+    """Return `draw_mask`'s bytes, for a graph. Drawing a seed lets backward make them again."""
     if torch_compile.wants_eager_random_numbers():
-        return like.bernoulli_(chance)
-    seed = torch.randint(1 << 62, (), device=like.device)
+        return like.bernoulli_(chance).to(torch.uint8)
+    # Inductor calls this overload as it is. For the usual one, it builds C++ for each dropout.
+    seed = torch.ops.aten.randint.generator(1 << 62, (), generator=None, device=like.device)
     return dropout_mask(seed, like.numel(), chance).as_strided(like.shape, like.stride())
 
 

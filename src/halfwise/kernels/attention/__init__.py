@@ -164,8 +164,8 @@ def _checked(
             raise TypeError("the mask must have the query's type")
         mask = _with_dense_rows(mask.expand(*mask.shape[:-1], key.shape[2])).expand(scores)
     if keep is not None:
-        if (keep.shape, keep.dtype) != (scores, torch.bool):
-            raise ValueError(f"keep must be a boolean tensor of shape {scores}")
+        if keep.shape != scores or keep.dtype not in (torch.bool, torch.uint8):
+            raise ValueError(f"keep must be booleans, or bytes of 0 and 1, of shape {scores}")
         keep = _with_dense_rows(keep)
     return _with_dense_rows(query), _with_dense_rows(key), _with_dense_rows(value), mask, keep
 

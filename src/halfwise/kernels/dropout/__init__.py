@@ -57,16 +57,19 @@ def _draws_as_torch_does(kernels: Any) -> bool:
         return is_same and torch.equal(ours.get_state(), theirs.get_state())
 
 
-@graph_op(lambda seed, count, _: seed.new_empty(count, dtype=torch.bool))
+@graph_op(lambda seed, count, _: seed.new_empty(count, dtype=torch.uint8))
 def dropout_mask(seed: Tensor, count: int, chance: float) -> Tensor:
-    """Return `count` booleans, each true with this chance. They are a hash of the seed."""
+    """Return `count` bytes, each 1 with this chance and else 0. They are a hash of the seed.
+
+    Inductor's C++ would take eight times as long to read booleans.
+    """
     if seed.shape != () or seed.dtype != torch.int64 or not 0 <= chance <= 1:
         raise ValueError("a seed is one int64, and a chance is from 0 to 1")
-    mask, limit = empty((count,), torch.bool), round(chance * (1 << 30))
+    mask, limit = empty((count,), torch.uint8), round(chance * (1 << 30))
     if kernels := _dispatch.kernels_for(seed, mask):
         kernels.hash_mask(int(seed), limit, mask.data_ptr(), count, torch.get_num_threads())
         return mask
-    return (random_words(mask, seed, 0, 0) & (1 << 30) - 1) < limit
+    return mask.copy_((random_words(mask, seed, 0, 0) & (1 << 30) - 1) < limit)
 
 
 @observed
