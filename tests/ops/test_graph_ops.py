@@ -218,3 +218,24 @@ def test_a_tied_table_gets_both_gradients():
     actual = results(compiled(function, calls), inputs)
     torch.testing.assert_close(actual, results(hw.autocast("bfloat16")(function), inputs))
     assert torch.ops.halfwise.take_backward.default not in {op for op, *_ in calls}
+
+
+RECTIFIERS = {
+    "relu": torch.relu,
+    "in place, on a view": lambda x: (x[1:].relu_(), x)[1],
+    "relu6": nn.ReLU6(inplace=True),
+    "hardtanh": lambda x: F.hardtanh(x, -0.5, max_val=2.0),
+    "leaky": lambda x: F.leaky_relu(x, 0.25),
+}
+
+
+@pytest.mark.parametrize("name", RECTIFIERS)
+def test_a_rectifier_saves_no_mask_and_has_eagers_gradient(name):
+    function = hw.autocast("bfloat16")(lambda x: RECTIFIERS[name](x * 2) * 3)
+    x, saved = half(257, 128), []
+    x.detach()[1, :7] = torch.tensor([0, -0.0, 3, 1, -0.25, torch.inf, -torch.inf])
+    run = torch.compile(function, backend="aot_eager_decomp_partition", fullgraph=True)
+    torch.testing.assert_close(results(run, [x]), results(function, [x]), rtol=0, atol=0)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        run(x)
+    assert {tensor.dtype for tensor in saved} == {torch.bfloat16}

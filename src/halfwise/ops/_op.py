@@ -59,6 +59,8 @@ class Op:
     """(the general handler, the usual one) -> a handler to use instead, which may call on them."""
     eight_bits: Callable[..., Any] | None = None
     """The same, around that one, for a policy whose products have 8 bits."""
+    in_graph: Callable[..., Any] | None = None
+    """(a function that runs a call, args, kwargs) -> its result, in a form that compiles better."""
     rule_for: Callable[["Op", Args, Kwargs, Floats], str | None] | None = None
     """The default rule for a call whose arguments need another than the table's."""
     needs_float32: Callable[["Op", Args, Kwargs, Floats], bool] | None = None

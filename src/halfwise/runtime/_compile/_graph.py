@@ -4,6 +4,7 @@ Dynamo does not look inside `run`. The back end traces it, and so meets the same
 float32 sums as eager code does.
 """
 
+import functools
 import hashlib
 import uuid
 from collections.abc import Callable
@@ -70,7 +71,8 @@ def run(key: str, kwargs: Kwargs, *args: Any) -> Any:
     before = current_flags()
     restore_flags(flags)
     try:
-        return run_in(scope, op.func, args, kwargs)
+        usual = functools.partial(run_in, scope, op.func)
+        return op.in_graph(op, usual, args, kwargs) if op.in_graph else usual(args, kwargs)
     finally:
         restore_flags(before)
 
