@@ -299,3 +299,32 @@ def test_the_roots_are_found_from_another_thread(monkeypatch):
     monkeypatch.setattr(torch_autograd, "_roots_given", lambda frame: next(calls, given)(frame))
     assert_whole(gradient("block, backward", loss_of, torch.bfloat16), torch.bfloat16)
     assert next(calls, None) is None
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
+
+
+def in_place(h):
+    return loss_of(h.clone().mul_(1), READS["view"])
+
+
+def stacked(h):
+    scales = torch.tensor([1.0] + [small(h.dtype)] * STEPS)
+    return (torch.stack([h] * (STEPS + 1)).sum((1, 2)) * scales).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "dtype", "is_dynamic"),
+    [
+        (lambda h: loss_of(h, torch.relu), torch.float16, False),
+        (lambda h: loss_of(h, lambda h: h[:, : h.shape[1]]), torch.bfloat16, True),
+        (in_place, torch.bfloat16, False),
+        (stacked, torch.bfloat16, False),
+    ],
+)
+def test_inside_a_compiled_graph(loss, dtype, is_dynamic):
+    h = torch.ones(1, 2, dtype=dtype, requires_grad=True)
+    compiled(hw.autocast(dtype)(loss), dynamic=is_dynamic)(h).backward()
+    assert_whole(h.grad, dtype)

@@ -166,10 +166,13 @@ def gradient_type(node: Any, index: int) -> torch.dtype:
 def slice_of(node: Any) -> tuple[int, int, int] | None:
     """Return the dimension, start and end of what a node's op picked, if that was one slice."""
     if type(node) is _SelectNode:
-        return node._saved_dim, node._saved_index, node._saved_index + 1
-    if type(node) is _SliceNode and node._saved_end is not None:
-        return node._saved_dim, node._saved_start or 0, node._saved_end
-    return None
+        start, end = node._saved_index, node._saved_index + 1
+    elif type(node) is _SliceNode:
+        start, end = 0 if node._saved_start is None else node._saved_start, node._saved_end
+    else:
+        return None
+    # A symbolic bound may have no value to compare.
+    return (node._saved_dim, start, end) if type(start) is type(end) is int else None
 
 
 def saved_input(node: Any) -> Tensor | None:

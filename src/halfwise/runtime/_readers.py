@@ -82,7 +82,7 @@ def refine_backward(roots: list[Node] | None = None, readers: Readers | None = N
     """
     number = torch_autograd.backward_number()
     is_plain = torch_tensors.is_ordinary()
-    if number in _PASSES or not (is_plain or is_transformed()):
+    if number in _PASSES or not (is_plain or is_transformed() or torch_tensors.is_compiled()):
         return
     sums = _Sums()
     if _PASSES.setdefault(number, sums) is not sums:  # Another device's thread came first.
@@ -103,8 +103,16 @@ def refine_backward(roots: list[Node] | None = None, readers: Readers | None = N
     sums.hold(readers.crowded, nodes)
 
 
+def refine_traced_backward(results: list[Tensor]) -> None:
+    """Have the hooks in place as the compiler traces backward, so that the sums join its graph."""
+    for result in results:
+        if result.grad_fn is not None and torch_tensors.is_compiled(result):
+            result.grad_fn.register_prehook(lambda _: refine_backward())
+
+
 def _runs(node: Node) -> bool:
-    return type(node) is not torch_autograd.LeafNode and torch_autograd.will_run(node)
+    """Autograd cannot be asked about a leaf, or about the node that stands for a graph's input."""
+    return bool(node.next_functions) and torch_autograd.will_run(node)
 
 
 class _Sums:
@@ -207,7 +215,9 @@ class _Sum:
 
     def _follow_stream(self, grad: Tensor) -> None:
         """Each reader's backward runs on the stream that its forward did."""
-        if grad.is_cuda and (stream := torch.cuda.current_stream(grad.device)) != self._stream:
+        if not grad.is_cuda or torch_tensors.is_compiled(grad):
+            return
+        if (stream := torch.cuda.current_stream(grad.device)) != self._stream:
             if self.value is not None:
                 stream.wait_stream(self._stream)
                 self.value.record_stream(stream)
@@ -215,7 +225,8 @@ class _Sum:
 
 
 def _is_dense(grad: Tensor) -> bool:
-    return type(grad) is Tensor and grad.layout is torch.strided and not grad.is_nested
+    is_plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_nested
+    return is_plain or torch_tensors.is_compiled(grad)
 
 
 def _add(total: Tensor, grad: Tensor) -> Tensor:

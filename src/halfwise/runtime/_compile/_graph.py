@@ -16,10 +16,12 @@ import torch.nn.functional as F
 
 from halfwise._compat import torch_dispatch
 from halfwise._compat.torch_dynamo import kept_whole
+from halfwise._core import tensors_in
 from halfwise.ops import HALVES, Head, Logits, Op, float_tensors, follow
 from halfwise.policy import Args, Kind, Kwargs
 from halfwise.runtime._flags import Flags, current_flags, restore_flags
 from halfwise.runtime._mode import run_in
+from halfwise.runtime._readers import refine_traced_backward
 from halfwise.runtime._scope import Rules, Scope
 
 
@@ -72,9 +74,12 @@ def run(key: str, kwargs: Kwargs, *args: Any) -> Any:
     restore_flags(flags)
     try:
         usual = functools.partial(run_in, scope, op.func)
-        return op.in_graph(op, usual, args, kwargs) if op.in_graph else usual(args, kwargs)
+        result = op.in_graph(op, usual, args, kwargs) if op.in_graph else usual(args, kwargs)
     finally:
         restore_flags(before)
+    if scope.rules.refines:
+        refine_traced_backward(tensors_in(result))
+    return result
 
 
 @kept_whole
