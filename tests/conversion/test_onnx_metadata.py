@@ -138,3 +138,9 @@ def test_the_torchscript_exporters_traces(scripted):
     assert __file__.encode() in file.getvalue()
     converted = hw.convert(onnx.load_from_string(file.getvalue())).model
     assert [node.doc_string for node in converted.graph.node if node.doc_string.strip()] == []
+
+
+def test_constants_gain_no_names():
+    body = "h = MatMul(x, w)  shape = Constant<value = int64[2] {-1, 16}>()  y = Reshape(h, shape)"
+    (constant,) = nodes(hw.convert(model(body, w=weight())), "Constant")
+    assert not constant.attribute[0].t.name

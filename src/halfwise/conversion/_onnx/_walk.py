@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 FLOAT = ir.DataType.FLOAT
 # The attributes that a `Constant` has, unless it is sparse or text.
-_DENSE_NUMBERS = [["value"], ["value_float"], ["value_floats"], ["value_int"], ["value_ints"]]
+_DENSE_NUMBERS = [["value_float"], ["value_floats"], ["value_int"], ["value_ints"]]
 
 
 def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
@@ -51,6 +51,9 @@ def schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 def constant_of(value: ir.Value) -> ir.TensorProtocol | None:
     """Return the tensor of an initializer, or of a `Constant` node."""
     node = value.producer()
+    if node and is_op(node, "Constant") and [*node.attributes] == ["value"]:
+        # `get_const_tensor` would name the tensor, and thousands of such names swell a file.
+        return node.attributes.get_tensor("value")
     is_readable = [*node.attributes] in _DENSE_NUMBERS if node else not value.is_graph_input()
     return ir.convenience.get_const_tensor(value) if is_readable else None
 
