@@ -132,6 +132,7 @@ def test_other_domains_and_new_opsets_are_named_for_tensorrt():
 
 def test_a_wrong_runtime_is_refused(command, refuses):
     refuses("m.onnx --runtime tensort", "Did you mean 'tensorrt'?")
+    refuses("m.onnx --runtime ORT", "Did you mean 'onnxruntime'?")
     assert "TensorRT 10.15" in command("m.onnx -o out.onnx --runtime TensorRT")[1]
     with pytest.raises(TypeError, match="runtime must be"):
         hw.convert(cnn(17), runtime=None)

@@ -105,7 +105,8 @@ def _checked_runtime(runtime: Any) -> str:
     if not isinstance(runtime, str):
         raise TypeError(f"runtime must be {choices}, not {runtime!r}.")
     if runtime.lower() not in _RUNTIMES:
-        hint = suggest(runtime, _RUNTIMES)
+        # Its usual short name is spelt more like the other runtime's.
+        hint = suggest("onnxruntime" if runtime.lower() == "ort" else runtime, _RUNTIMES)
         raise ValueError(f"Unknown runtime {runtime!r}.{hint} Give {choices}.")
     return runtime.lower()
 
