@@ -30,7 +30,7 @@ HAS_BENCH := $(STAMPS)/extra-bench
 .PHONY: help demo test pytest test-slow test-torches test-gpu lint bench bench-models bench-scale bench-gpu
 .PHONY: figures bench-int8 bench-generate bench-loss
 .PHONY: bench-host bench-error bench-convert bench-diagnose bench-ranks compare gpu-setup asan aarch64 wheel clean
-.PHONY: docs docs-serve
+.PHONY: docs docs-serve test-wheel
 .PHONY: bench-traffic
 # Two runs of pip in one environment can damage it.
 .NOTPARALLEL:
@@ -125,6 +125,9 @@ aarch64: $(HAS_HALFWISE) $(HAS_BUILD_TOOLS) ## cross-compile the kernels, and ru
 
 wheel: $(STAMPS)/venv ## build a wheel in dist/
 	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
+
+test-wheel: ## build and audit a release wheel, and run it on the oldest and the newest PyTorch
+	$(PYTHON) scripts/try_wheel.py $(or $(ARGS),'torch==2.11.*' 'torch==2.14.*')
 
 clean: ## remove .venv, build outputs and caches
 	rm -rf .venv build dist .hypothesis .*_cache

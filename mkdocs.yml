@@ -1,7 +1,7 @@
 site_name: halfwise
 site_description: Mixed precision for PyTorch
 site_dir: build/site
-use_directory_urls: false # The pages then open from disk too.
+use_directory_urls: false # The pages then open from disk too, though without search.
 hooks: [scripts/site_hooks.py]
 watch: [README.md, CHANGELOG.md, examples]
 
