@@ -18,6 +18,7 @@ EXCEPTIONS = {
     "clamp type": "A bound is an integer tensor, which half may not hold.",
     **dict.fromkeys(["masked.mean value", "masked.normalize value"], HALF_SUM),
     "_softmax_backward_data type": "An argument names the result's type.",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu type": "Its log-sum is float32.",
     "nn.functional.linear_cross_entropy value": "The float32 loss comes from half logits.",
     "inner gradient": "A scalar's gradient is a sum of rounded products, which cancel here.",
     "masked.normalize gradient": "One true element is beyond float16, and spoils its row.",
