@@ -5,6 +5,7 @@ import copy
 import math
 import os
 import time
+import warnings
 
 import pytest
 import torch
@@ -148,7 +149,9 @@ def eight_bits():
     policy = hw.Policy(products="int8")
     twin = hw.prepare(copy.deepcopy(net), policy=policy)
     ddp, optimizer = build(policy, net=net)
-    optimizer.backward(ddp(x).square().mean())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "PyTorch has no int8 arithmetic")
+        optimizer.backward(ddp(x).square().mean())
     twin(x).square().mean().backward()
     assert_mean_gradients(net, twin, 1e-6)
     assert not torch.equal(twin[0].weight.grad, twin[0].weight.grad.bfloat16().float())

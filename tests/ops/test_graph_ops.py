@@ -127,7 +127,9 @@ def results(function, inputs):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_graph_holds_sound_ops_and_gives_eagers_bits(name):
+def test_the_graph_holds_sound_ops_and_gives_eagers_bits(name, monkeypatch):
+    if name == "a large layer":  # Without half arithmetic, a graph has a float32 product for it.
+        monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")
     function, make, names = CASES[name]
     function, inputs, calls = hw.autocast("bfloat16")(function), make(), []
     run = torch.compile(function, backend=recorded(calls), fullgraph=True)

@@ -87,6 +87,8 @@ def test_a_wide_module_changes_only_its_products():
 def test_a_compiled_output_layer_is_wide(backend):
     torch.compiler.reset()
     model, x = hw.prepare(nn.Sequential(nn.Linear(128, 256))), torch.randn(200, 128)
+    for factor in x, model[0].weight.data:  # Inductor may skip their rounding.
+        factor.copy_(factor.bfloat16())
     result = torch.compile(lambda x: model(x), backend=backend, fullgraph=True)(x)
     weight, bias = model[0].weight.bfloat16().double(), model[0].bias.double()
     assert error(result, F.linear(x.bfloat16().double(), weight, bias)) < 1e-5

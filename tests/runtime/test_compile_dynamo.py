@@ -278,6 +278,8 @@ def test_ddp_splits_the_graph_so_that_reduction_overlaps_with_backward(is_inside
     try:
         ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
         compiled(ddp, fullgraph=False, backend=counter)(x).sum().backward()
+        # If DDP outlived the group, it would join gloo's threads with the GIL, which they may need.
+        del ddp
     finally:
         dist.destroy_process_group()
     assert counter.frame_count == 3
