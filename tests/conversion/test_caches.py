@@ -148,3 +148,40 @@ def test_a_module_still_takes_a_float32_cache():
     (got, keys), (wanted, _) = result.model(x, None, x), original(x, None, x)
     assert (keys.dtype, result.casts) == (torch.float16, 2)
     torch.testing.assert_close(got, wanted, atol=3e-3, rtol=0)
+
+
+class Positions(nn.Linear):
+    """As OPT does, it cuts the new tokens' positions from those of the whole mask."""
+
+    def forward(self, x, mask, cache):
+        past, x = cache.shape[2], x[:, None].expand(-1, 2, -1, -1)
+        places = mask.cumsum(1)[:, past:].long() + 2
+        keys = torch.cat([cache, super().forward(x + places[:, None, :, None] / 8)], 2)
+        y = F.scaled_dot_product_attention(x, keys, keys)
+        return -y if self.has_first_path and past == 0 else y, keys
+
+
+@pytest.mark.parametrize("has_first_path", [False, True])
+def test_a_decoder_that_slices_by_the_length_of_its_cache(has_first_path, tmp_path):
+    def call(new, past):
+        return torch.randn(2, new, 16), torch.ones(2, past + new), torch.randn(2, 2, past, 16)
+
+    original = Positions(16, 16).eval()
+    original.has_first_path = has_first_path
+    hw.convert(original, [call(3, 4)]).save(tmp_path / "m.pt2")
+    loaded = torch.export.load(tmp_path / "m.pt2").module()
+    for new, past in (2, 5), (1, 5), (2, 0), (1, 0):
+        x, mask, cache = call(new, past)
+        if has_first_path and not past:
+            with pytest.raises(AssertionError, match="Guard failed"):
+                loaded(x, mask, cache.half())
+        else:
+            got, wanted = loaded(x, mask, cache.half()), original(x, mask, cache)
+            torch.testing.assert_close(got[0], wanted[0], atol=5e-3, rtol=0)
+
+
+def test_the_report_says_if_a_cache_must_stay_empty():
+    original, x = Positions(16, 16).eval(), torch.randn(2, 3, 16)
+    original.has_first_path = True
+    result = hw.convert(original, [(x, torch.ones(2, 3), torch.ones(2, 2, 0, 16))])
+    assert any(note.startswith("An empty input must stay empty") for note in result.notes)

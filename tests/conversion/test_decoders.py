@@ -50,6 +50,7 @@ def check_generation(model, converted, is_static=False):
     [
         ("mistral", {"sliding_window": 4}),
         pytest.param("gpt2", {"bos_token_id": 0, "eos_token_id": 0}, marks=slow),
+        pytest.param("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32}, marks=slow),
         pytest.param("mixtral", {}, marks=slow),
         pytest.param(
             "lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, marks=slow
@@ -62,7 +63,7 @@ def test_a_dynamic_cache(kind, changes):
     cache, mask = model(ids(size, 6)).cache, torch.ones(size, 6 + size, dtype=torch.long)
     first = {"input_ids": ids(size, 4), "attention_mask": mask[:, :4]}
     later = {"input_ids": ids(size, size), "attention_mask": mask}
-    result = hw.convert(model, [later | {"past_key_values": cache}, first])
+    result = hw.convert(model, [later | {"cache": cache}, first])
     assert (cache.get_seq_length(), cache.layers[-1].keys.dtype) == (6, torch.float32)
     assert "refuses" not in str(result)
     check_generation(model, result.model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -111,6 +112,26 @@ def spec_paths(spec: Any) -> list[str]:
 def refuse_size(program: ExportedProgram, places: Sequence[tuple[str, int]], size: int) -> None:
     """Add a guard that fails if every one of these inputs' dimensions has this size."""
     program._guards_code.append(" or ".join(f"L{at}.size()[{dim}] != {size}" for at, dim in places))
+
+
+def allow_size(
+    program: ExportedProgram, place: tuple[str, int], size: int, inputs: dict[str, Any]
+) -> None:
+    """Waive the inequalities that fail on these inputs, whenever this dimension has this size.
+
+    `inputs` is by path. The guards are run, so the program must not come from a file.
+    """
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    names = {**SYMPY_INTERP, "math": math, "inputs": [*inputs.values()]}
+    is_small = f"L{place[0]}.size()[{place[1]}] == {size}"
+    for index, guard in enumerate(program._guards_code):
+        code = guard
+        for number, path in enumerate(inputs):
+            code = code.replace(f"L{path}", f"inputs[{number}]")
+        with contextlib.suppress(ZeroDivisionError):
+            if ("!=" in code or ">" in code) and "L[" not in code and not eval(code, names):
+                program._guards_code[index] = f"{is_small} or ({guard})"
 
 
 def unbound_sum(program: ExportedProgram, size: Any) -> None:

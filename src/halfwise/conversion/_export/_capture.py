@@ -15,10 +15,10 @@ from torch.export import Dim, ExportedProgram
 from torch.nn.utils.rnn import PackedSequence
 
 from halfwise._compat import torch_export
-from halfwise._core import LIBRARIES, MOST_DRIFT, distance, first_line, has_nan
-from halfwise.conversion import _variants
-from halfwise.conversion._examples import Example, Feed
+from halfwise._core import LIBRARIES, first_line
+from halfwise.conversion._examples import Example
 from halfwise.conversion._export import _budget, _calls
+from halfwise.conversion._export._agreement import OtherSizes, check_agreement
 from halfwise.conversion._export._calls import Arguments
 from halfwise.conversion._export._original import (
     evaluating,
@@ -37,11 +37,6 @@ _PACKED = (
     "It takes no packed sequences. Give the layer the padded tensor, or convert the model's "
     "ONNX export, from torch.onnx.export(..., dynamo=False)."
 )
-_FAST_PATH = (
-    "PyTorch's inference path for attention treats float masks and fully masked rows in its own "
-    "way. To convert what was trained, call torch.backends.mha.set_fastpath_enabled(False)."
-)
-_SMALL_SIZE = "It refuses a size of {}, as in {}: the original takes another path there."
 
 _ALL, _NONE = "", "Every size is fixed"
 _BATCH = "Only the batch, and sizes that differ among the examples, are dynamic"
@@ -50,7 +45,6 @@ _SLOW = (
     "limit, pass dynamic_shapes."
 )
 
-_PAST = re.compile("past|cache")
 _UNKNOWN_TYPE = re.compile(r"(?:(?:Found|Unsupported input type) <class|unhashable type:) '(.+?)'")
 
 
@@ -108,13 +102,14 @@ def _exported(
             ):
                 program = torch.export.export(module, *call, dynamic_shapes=shapes)
                 program = functional(as_buffers(program))
-            _allow_short_masks(program, call)
+            sizes = OtherSizes(program, call)
+            sizes.allow_decoding()
             with quiet():
                 exported = program.module()
             for name, example in named.items():
                 got = outputs(exported, example, f"The exported program refuses {name}")
-                _agree(got, wanted[name], name, module)
-            notes += _other_sizes(module, program, exported, call)
+                check_agreement(got, wanted[name], name, module)
+            notes += sizes.check(module, exported)
         except _budget.OverBudget:
             slow.add(dynamic)
             continue
@@ -124,6 +119,10 @@ def _exported(
         if dynamic != _ALL:
             why = _SLOW.format(seconds) if slow else f"export failed otherwise. {_cause(fault)}"
             notes.append(f"{dynamic}: {why}")
+        elif fault and any(0 in tensor.shape for tensor in tensors_in(call)):
+            notes.append(
+                f"An empty input must stay empty: export failed otherwise. {_cause(fault)}"
+            )
         return program
     stopped = f" An {_SLOW.format(seconds)}" if slow else ""
     raise ValueError(f"torch.export cannot export the model. {_cause(fault)}{stopped}") from fault
@@ -174,63 +173,6 @@ def _alike(module: nn.Module, examples: list[Example]) -> list[Arguments]:
         order = [*(name for name in signature.parameters if name in named), *sorted(named)]
         calls.append(((), {name: named[name] for name in order}) if is_named else (args, {}))
     return calls
-
-
-def _allow_short_masks(program: ExportedProgram, call: Arguments) -> None:
-    inputs = _calls.user_inputs(program, program.graph)
-    example = _calls.Signature(program).feed(call[1] or call[0], inputs, "The example")
-    fakes = {node.name: node.meta.get("val") for node in inputs}
-    for name, dim in _variants.totals(example):
-        torch_export.unbound_sum(program, fakes[name].shape[dim])  # type: ignore[union-attr]
-
-
-def _agree(got: list[Any], wanted: list[Any], name: str, module: nn.Module) -> None:
-    if distance(got, wanted) > MOST_DRIFT:
-        is_fused = any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
-        hint = f" {_FAST_PATH}" if is_fused and torch.backends.mha.get_fastpath_enabled() else ""
-        raise ValueError(f"The exported program differs from the model on {name}.{hint}")
-
-
-def _other_sizes(
-    module: nn.Module, program: ExportedProgram, exported: nn.Module, call: Arguments
-) -> list[str]:
-    """Compare on a size of 1 and on a larger one, for each dynamic dimension. Return notes."""
-    signature, inputs = _calls.Signature(program), _calls.user_inputs(program, program.graph)
-    example = signature.feed(call[1] or call[0], inputs, "The example")
-    axes = _variants.unvaried([example], filter(None, map(_calls.described, inputs)))
-    refusals: list[str] = []
-
-    def results(feed: Feed) -> tuple[list[Any], list[Any]] | None:
-        changed = signature.call([*feed.values()])
-        try:
-            wanted = outputs(module, changed, "")
-        except ValueError:
-            return None
-        if has_nan(wanted):  # Cutting may leave only padding, which is no real input.
-            return None
-        try:
-            return outputs(exported, changed, _variants.shapes(feed, example)), wanted
-        except ValueError as error:
-            refusals.append(f"Unlike the original, it refuses some sizes, such as {error}")
-            return None
-
-    def takes(feed: Feed) -> bool:
-        if pair := results(feed):
-            _agree(*pair, _variants.shapes(feed, example), module)
-        return bool(pair)
-
-    _variants.second_sizes(example, axes, takes)
-    # Export takes it that no dynamic size is 0 or 1, and does not check that when the program runs.
-    groups = _variants.alike(example, axes, by_place=True)
-    pasts = [group for group in groups if all(dim > 1 and _PAST.search(n) for n, dim in group)]
-    for group, size in [*((group, 1) for group in groups), *((group, 0) for group in pasts)]:
-        single = _variants.resized(example, dict.fromkeys(group, size))
-        if (pair := results(single)) and distance(*pair) > MOST_DRIFT:
-            paths = dict(zip(example, signature.paths([*example.values()]), strict=True))
-            places = [(paths[name], dim) for name, dim in group]
-            torch_export.refuse_size(program, places, size)
-            refusals.insert(0, _SMALL_SIZE.format(size, _variants.shapes(single, example)))
-    return refusals[:1]
 
 
 def _names(module: nn.Module, call: Arguments) -> list[str]:
