@@ -111,6 +111,7 @@ bench-convert: $(HAS_BENCH) ## convert real models beside other converters, and 
 	$(BIN)/python benchmarks/conversion.py
 
 bench-diagnose: $(HAS_BENCH) ## audit and tune real models
+	$(BIN)/python benchmarks/audit.py cost
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/tune.py
 

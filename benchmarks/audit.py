@@ -1,10 +1,11 @@
 """Auditing real models: what it finds, what it costs, and whether its memory grows.
 
-It downloads distilgpt2, bert-base-uncased, microsoft/resnet-18 and google/flan-t5-small. Run alone,
-it prints the findings. `run.py` prints the costs.
+It downloads distilgpt2, bert-base-uncased, microsoft/resnet-18 and google/flan-t5-small. It prints
+the findings, or with the argument `cost` the costs.
 """
 
 import contextlib
+import functools
 import gc
 import sys
 import warnings
@@ -14,11 +15,12 @@ from typing import Any
 
 import torch
 import transformers
-from timing import Row, compare
+from timing import Row, compare, show
 from torch import nn
 
 import halfwise as hw
 
+AUTOCAST = functools.partial(torch.autocast, "cpu", torch.bfloat16)
 TEXTS = [
     "Water boils at a lower temperature on a mountain, because the air presses on it less.",
     "Translate to German: the house is small.",
@@ -44,12 +46,14 @@ def loaded(name: str) -> tuple[nn.Module, dict[str, torch.Tensor]]:
     return kinds[name].from_pretrained(name), images if "resnet" in name else tokens(name)
 
 
-def trainer(model: nn.Module, batch: dict[str, Any], half: bool) -> Callable[[], None]:
+def trainer(
+    model: nn.Module, batch: dict[str, Any], block: Callable[[], Any]
+) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5)
 
     def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+        with block():
             loss = model(**batch).loss
         loss.backward()
         optimizer.step()
@@ -60,7 +64,7 @@ def trainer(model: nn.Module, batch: dict[str, Any], half: bool) -> Callable[[],
 def runs() -> Iterator[tuple[str, Callable[[], object], str | None]]:
     """Yield each run, with the start of the module that its first finding should name, if any."""
     for name in "distilgpt2", "bert-base-uncased", "microsoft/resnet-18":
-        yield f"{name}, bfloat16 autocast step", trainer(*loaded(name), half=True), None
+        yield f"{name}, bfloat16 autocast step", trainer(*loaded(name), AUTOCAST), None
     for name in "bert-base-uncased", "microsoft/resnet-18", "google/flan-t5-small":
         culprit = "encoder." if "t5" in name else None
         model, batch = loaded(name)
@@ -102,7 +106,7 @@ def resident() -> int:
 def rows() -> Iterator[Row]:
     model, ids = loaded("distilgpt2")[0], torch.randint(50_257, (4, 128))
     batch = {"input_ids": ids, "labels": ids}
-    plain, half = trainer(model, batch, half=False), trainer(model, batch, half=True)
+    plain, half = trainer(model, batch, contextlib.nullcontext), trainer(model, batch, hw.autocast)
 
     def audited() -> None:
         with hw.audit(model):
@@ -121,4 +125,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
+    if sys.argv[1:] == ["cost"]:
+        show(rows())
     sys.exit(not findings())

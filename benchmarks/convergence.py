@@ -37,13 +37,13 @@ def _final_loss(run: Run) -> float:
 
 def main() -> int:
     """Print the rows, and return 1 if any misses."""
-    print(f"{'setting':<30}{'held-out loss':>14}{'difference':>12}")
+    print("| setting | held-out loss | difference |\n|---|--:|--:|")
     missed = False
     for setting, loss, difference in rows():
         is_close = difference <= TOLERANCE  # False for NaN
         missed |= not is_close
-        verdict = "" if is_close else f"  over {TOLERANCE:.0%}"
-        print(f"{setting:<30}{loss:>14.4f}{difference:>12.3%}{verdict}", flush=True)
+        verdict = "" if is_close else " MISSED"
+        print(f"| {setting} | {loss:.4f} | {difference:.2%}{verdict} |", flush=True)
     return int(missed)
 
 

@@ -125,6 +125,6 @@ if __name__ == "__main__":
         print(f"PyTorch {torch.__version__}, gloo on loopback. Errors are in roundings.\n")
         print("| ranks | work | stock | halfwise |\n|---|---|---|---|")
         print(Path(folder, "errors").read_text())
-        print(f"| ranks | {args.elements:,} gradients by | MB sent by a rank | ms |")
+        print(f"| on ranks | {args.elements:,} gradients by | MB sent by a rank | ms |")
         print("|---|---|---|---|")
         print(Path(folder, "costs").read_text(), end="")

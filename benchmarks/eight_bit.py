@@ -1,12 +1,13 @@
 """8-bit products on the CPU: speed, memory and error.
 
-    python benchmarks/eight_bit.py [layer] [llama] [error] [finetune]
+    python benchmarks/eight_bit.py [layer] [llama] [passes] [memory] [error] [finetune]
 
-Without bfloat16 arithmetic, the peer is float32. To imitate such a CPU, set
-ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI and HALFWISE_CPU_PRODUCTS=widened.
+The first two need AVX512-VNNI. Without bfloat16 arithmetic, their peer is float32. To imitate such
+a CPU, set ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI and HALFWISE_CPU_PRODUCTS=widened.
 """
 
 import copy
+import functools
 import pydoc_data.topics
 import statistics
 import sys
@@ -19,17 +20,19 @@ import transformers
 import whole_error
 from models import Task
 from steps import our_step, stock_step
-from timing import Row, race, show, speed_up
+from timing import Row, compare, race, show, speed_up
 from torch import nn
 
 import halfwise as hw
 from halfwise._compat import torch_kernels
 from halfwise._core import has_arithmetic
+from halfwise.kernels.eight_bit import quantise, sum_squares
 from halfwise.ops import _eight_bit, cpu_multiplies
 
 INT8, HALF = hw.Policy(products="int8"), hw.Policy()
 HAS_HALF = cpu_multiplies(torch.bfloat16)
 SHAPES = (2048, 2048, 2048), (512, 768, 3072), (512, 768, 768), (512, 512, 512)
+LLAMA, LLAMA_TITLE = (1024, 4, (4, 512), 4096), "1,024-wide Llama, 4 x 512 tokens"
 
 
 def layer_pass(shape: tuple[int, int, int], policy: hw.Policy | None) -> Callable[[], None]:
@@ -69,6 +72,20 @@ def layer() -> Iterator[Row]:
             yield f"{work}: time in products", "all its time", share_in_products(ours), 0.8
 
 
+def passes() -> Iterator[Row]:
+    """Time each pass over an operand of the large layer against a copy of that operand."""
+    factors, direction = torch.rand(2048) + 0.5, torch.full((2048,), 2048**-0.5)
+    for name, dtype in ("activations", torch.bfloat16), ("weight", torch.float32):
+        x = torch.randn(2048, 2048, dtype=dtype)
+        a_copy = functools.partial(torch.empty_like(x).copy_, x)
+        for work, run in {
+            "sums of squares": functools.partial(sum_squares, x),
+            "quantising rows": functools.partial(quantise, x, torch.int8, factors, direction),
+            "quantising columns": functools.partial(quantise, x.t(), torch.int8, factors),
+        }.items():
+            yield f"2,048 x 2,048 {name}: {work}", "a copy", compare(run, a_copy, 31), 0.33
+
+
 def wide_llama(width: int, layers: int, tokens: tuple[int, int], vocabulary: int) -> Task:
     """The vocabulary is small, so that these few layers have the share that many would."""
     config = transformers.LlamaConfig(
@@ -97,15 +114,19 @@ def saved_bytes(task: Task, policy: hw.Policy) -> int:
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
+def memory() -> Iterator[Row]:
+    task = wide_llama(*LLAMA)
+    ratio = saved_bytes(task, HALF) / saved_bytes(task, INT8)
+    yield f"{LLAMA_TITLE}: saved for backward", "bfloat16", ratio, 1 / 0.8
+
+
 def llama() -> Iterator[Row]:
-    model, loss_of = task = wide_llama(1024, 4, (4, 512), 4096)
-    work, twin = "1,024-wide Llama, 4 x 512 tokens", copy.deepcopy(model)
-    memory = saved_bytes(task, HALF) / saved_bytes(task, INT8)
-    yield f"{work}: saved for backward", "bfloat16", memory, 1 / 0.8
+    model, loss_of = wide_llama(*LLAMA)
+    twin = copy.deepcopy(model)
     theirs = our_step(twin, loss_of, HALF) if HAS_HALF else stock_step(twin, loss_of, torch.float32)
     seconds = race({"ours": our_step(model, loss_of, INT8), "theirs": theirs}, rounds=5, warm_up=1)
     peer, target = ("bfloat16", 1.15) if HAS_HALF else ("float32", 1.5)
-    yield f"{work}: step", peer, speed_up(*seconds.values()), target
+    yield f"{LLAMA_TITLE}: step", peer, speed_up(*seconds.values()), target
 
 
 def error() -> Iterator[Row]:
@@ -145,9 +166,12 @@ def finetune() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    if not has_arithmetic(torch.device("cpu"), torch.int8):
-        raise SystemExit("This benchmark needs a CPU with AVX512-VNNI.")
     torch.manual_seed(0)
-    parts = {part.__name__: part for part in (layer, llama, error, finetune)}
+    parts = {part.__name__: part for part in (layer, llama, passes, memory, error, finetune)}
+    names = sys.argv[1:] or list(parts)
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    show(row for name in sys.argv[1:] or parts for row in parts[name]())
+    if not has_arithmetic(torch.device("cpu"), torch.int8):
+        print("This CPU has no AVX512-VNNI, so no layer or step is timed.\n")
+        names = [name for name in names if name not in ("layer", "llama")]
+    if names:
+        show(row for name in names for row in parts[name]())

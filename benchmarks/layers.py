@@ -127,5 +127,6 @@ def rows() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    odd = ((*row[:3], None) for case in ODD_CASES for row in measure(case) if row[3] == 1.0)
-    show(odd if "--odd" in sys.argv[1:] else rows())
+    against_stock = (row for case in ODD_CASES for row in measure(case) if row[3] == 1.0)
+    losses = ((*row[:3], None) for row in against_stock if row[2] < 1)
+    show(losses if "--odd" in sys.argv[1:] else rows())

@@ -22,20 +22,24 @@ from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
 import halfwise as hw
 from halfwise._core import peak_bytes
+from halfwise.ops import cpu_multiplies
 
 Step = Callable[[], None]
 
+# Without bfloat16 arithmetic, autocast is so slow that nobody would use it.
+HAS_HALF = cpu_multiplies(torch.bfloat16)
+STOCK, STOCK_TYPE = ("autocast", torch.bfloat16) if HAS_HALF else ("float32", torch.float32)
+PEER = f"compiled {STOCK}"
 # Name: the stock type or our weights, and whether the model and its loss are compiled.
 CONTENDERS = {
     "float32": (torch.float32, False),
-    "autocast": (torch.bfloat16, False),
-    "compiled autocast": (torch.bfloat16, True),
+    STOCK: (STOCK_TYPE, False),
+    PEER: (STOCK_TYPE, True),
     "halfwise": ("float32", False),
     "halfwise, master": ("master", False),
     "compiled halfwise": ("float32", True),
 }
 EAGER, MASTER, COMPILED = "halfwise", "halfwise, master", "compiled halfwise"
-PEER = "compiled autocast"
 # Fused attention and recurrent kernels count whole, on both sides.
 PRODUCTS = ("::mm", "::addmm", "::bmm", "::baddbmm", "linear", "convolution", "rnn", "attention")
 OUR_PRODUCTS = ("_Attention", "_Direction")
@@ -47,13 +51,13 @@ class Result(NamedTuple):
     shares: dict[str, float]
     first_seconds: dict[str, float]
 
-    def ratio(self, ours: str, theirs: str = "autocast") -> float:
+    def ratio(self, ours: str, theirs: str = STOCK) -> float:
         return speed_up(self.seconds[ours], self.seconds[theirs])
 
     @property
     def best_peer(self) -> str:
-        """Name the faster of eager and compiled autocast."""
-        return PEER if PEER in self.seconds and self.ratio(PEER) > 1 else "autocast"
+        """Name the faster of eager and compiled stock PyTorch."""
+        return PEER if PEER in self.seconds and self.ratio(PEER) > 1 else STOCK
 
 
 def keep_freed_memory() -> None:
@@ -110,7 +114,7 @@ def measure(model: str, names: list[str], rounds: int, cache: str) -> Result:
         held = held_bytes() - before
         megabytes[name] = (held + peak_bytes(steps[name], torch.device("cpu"))) / 1e6
     # Short steps are noisier, and cheaper to repeat.
-    rounds *= 3 if race({"": steps["autocast"]}, 1, 0)[""][0] < 0.4 else 1
+    rounds *= 3 if race({"": steps[STOCK]}, 1, 0)[""][0] < 0.4 else 1
     seconds = race(steps, rounds, warm_up=1)
     return Result(seconds, megabytes, {name: product_share(steps[name]) for name in names}, first)
 
@@ -132,9 +136,10 @@ def report(threads: int, names: list[str], results: dict[str, Result]) -> None:
         m: f"{statistics.median(r.seconds[r.best_peer]) * 1e3:,.0f} ms" for m, r in results.items()
     }
     speeds = {m: [times.get(m, ""), *(f"{x:.2f}x" for x in row)] for m, row in ratios.items()}
-    table(f"{threads} thread{'s' * (threads > 1)}", ["the faster autocast", *names], speeds)
+    title = f"against {STOCK}, {threads} thread{'s' * (threads > 1)}"
+    table(title, ["its step", *names], speeds)
     sizes = {model: [f"{r.megabytes[name]:,.0f}" for name in names] for model, r in results.items()}
-    table("peak MB", names, sizes)
+    table(f"peak MB, beside {STOCK}", names, sizes)
     shares = {model: [f"{r.shares[name]:.0%}" for name in names] for model, r in results.items()}
     table("time in products", names, shares)
     if COMPILED in names:
@@ -145,7 +150,7 @@ def report(threads: int, names: list[str], results: dict[str, Result]) -> None:
             ]
             for model, r in results.items()
         }
-        columns = [f"against {PEER}", "against eager", "autocast compiles in", "halfwise in"]
+        columns = [f"against {PEER}", "against eager", f"{STOCK} compiles in", "halfwise in"]
         table(COMPILED, columns, rows)
 
 
@@ -165,8 +170,8 @@ def targets_with_faults(on: str, results: dict[str, Result]) -> Iterator[Row]:
 
 def targets(on: str, results: dict[str, Result]) -> Iterator[Row]:
     for ours, theirs, target in [
-        (EAGER, "autocast", 1.0),
-        (COMPILED, PEER, 1.0),
+        (EAGER, STOCK, 1.0 if HAS_HALF else None),
+        (COMPILED, PEER, 1.0 if HAS_HALF else None),
         (COMPILED, EAGER, 0.95),
     ]:
         if ratios := [(r.ratio(ours, theirs), m) for m, r in results.items() if ours in r.seconds]:
@@ -175,7 +180,7 @@ def targets(on: str, results: dict[str, Result]) -> Iterator[Row]:
     if compiled := {model: r for model, r in results.items() if COMPILED in r.seconds}:
         if compiled.keys() == MODELS.keys():
             mean = statistics.geometric_mean(r.ratio(COMPILED, PEER) for r in compiled.values())
-            yield f"geometric mean, {COMPILED}, {on}", PEER, mean, 1.2
+            yield f"geometric mean, {COMPILED}, {on}", PEER, mean, 1.2 if HAS_HALF else None
         waits = [
             (r.first_seconds[PEER] / r.first_seconds[COMPILED], m) for m, r in compiled.items()
         ]
@@ -196,8 +201,8 @@ if __name__ == "__main__":
     if not options.page_faults and platform.libc_ver()[0] == "glibc":
         keep_freed_memory()
     warnings.simplefilter("ignore", UserWarning)
-    names = ["autocast", EAGER, MASTER] if options.quick else list(CONTENDERS)
-    names = ["autocast", PEER, EAGER, COMPILED] if options.compiled else names
+    names = [STOCK, EAGER, MASTER] if options.quick else list(CONTENDERS)
+    names = [STOCK, PEER, EAGER, COMPILED] if options.compiled else names
     if COMPILED in names:  # What the first compilation sets up is charged to neither side.
         torch.compile(torch.sin)(torch.ones(99, requires_grad=True)).sum().backward()
     rows: list[Row] = []
@@ -209,6 +214,6 @@ if __name__ == "__main__":
         report(threads, names, results)
         on = f"on {threads} thread{'s' * (threads > 1)}"
         rows += targets(on, results)
-        if options.page_faults:
+        if options.page_faults and HAS_HALF:
             rows += targets_with_faults(on, results)
     show(rows)

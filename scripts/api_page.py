@@ -43,6 +43,7 @@ MODULES = {
     hw.integrations: "integrations.md",
 }
 PAGES = {
+    "unprepare": "serving.md#plain-pytorch",
     "Cast": "policy.md#strict-types",
     "Comparison": "comparing.md",
     "PrecisionError": None,

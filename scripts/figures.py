@@ -14,20 +14,21 @@ from halfwise._core import replacing
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TABLE = r"(?P<header>\|.*\n)(?:\|.*\n)+"
+TABLE = r"(?P<title>\|[^|]*\|).*\n(?:\|.*\n)+"
 MARKED = re.compile(rf"^<!-- (?P<command>\w+\.py.*) -->\n\n{TABLE}", re.M)
 
 
 def rewritten(page: str, command: str, output: str) -> str:
-    """Give each of a command's tables the rows of the printed table that has its header."""
-    printed = {table["header"]: table[0] for table in re.finditer(f"^{TABLE}", output, re.M)}
+    """Replace each of a command's tables with the printed one that has the same first cell."""
+    printed = {table["title"]: table[0] for table in re.finditer(f"^{TABLE}", output, re.M)}
 
     def replace(old: re.Match[str]) -> str:
         if old["command"] != command:
             return old[0]
-        if old["header"] not in printed:
-            sys.exit(f"{command} printed no table with the header {old['header']}")
-        return f"<!-- {command} -->\n\n{printed[old['header']]}"
+        if old["title"] not in printed:  # It may need another kind of CPU.
+            print(f"{command} printed no table {old['title']} here, so the old one stays.")
+            return old[0]
+        return f"<!-- {command} -->\n\n{printed[old['title']]}"
 
     return MARKED.sub(replace, page)
 

@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the two-thread table of whole steps in docs/benchmarks.md."""
+"""Draws docs/speed.svg from the table of whole steps against autocast in docs/benchmarks.md."""
 
 import itertools
 from pathlib import Path
@@ -6,16 +6,15 @@ from pathlib import Path
 DOCS = Path(__file__).parent.parent / "docs"
 # The table's column, the legend's words, and the colour.
 SERIES = [
-    ("compiled autocast", "autocast, compiled", "#b4bac2"),
-    ("halfwise", "halfwise", "#6aa9e0"),
-    ("halfwise, master", "halfwise, master weights", "#14589c"),
+    ("halfwise", "halfwise", "#14589c"),
+    ("halfwise, master", "halfwise, master weights", "#6aa9e0"),
 ]
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 132, 56, 92, 13, 14
 
 
 def read_speeds() -> dict[str, list[float]]:
     lines = (DOCS / "benchmarks.md").read_text().splitlines()
-    lines = itertools.dropwhile(lambda line: not line.startswith("| 2 threads |"), lines)
+    lines = itertools.dropwhile(lambda line: not line.startswith("| against autocast,"), lines)
     rows = [line.split("|")[1:-1] for line in itertools.takewhile(bool, lines)]
     head, _, *body = ([cell.strip() for cell in row] for row in rows)
     columns = [head.index(column) for column, _, _ in SERIES]
@@ -36,14 +35,14 @@ def chart() -> str:
     scale = (WIDTH - LEFT - RIGHT) / max(map(max, speeds.values()))
     pitch = BAR * len(SERIES) + GAP
     bottom = TOP + pitch * len(speeds) - GAP
-    title = "Speed of a bfloat16 training step on two CPU cores, over torch.autocast's"
+    title = "Speed of a bfloat16 training step on two CPU cores, against torch.autocast"
     parts = [box(0, 0, WIDTH, bottom + 16, "#fff"), text(16, 26, title, 'font-size="16"')]
     for place, (_, label, colour) in enumerate(SERIES):
-        x = LEFT + (0, 165, 265)[place]
+        x = LEFT + 100 * place
         parts += [box(x, 42, 12, 12, colour), text(x + 17, 53, label)]
     for row, (model, ratios) in enumerate(speeds.items()):
         y = TOP + row * pitch
-        parts.append(text(LEFT - 10, y + 24, model, 'text-anchor="end"'))
+        parts.append(text(LEFT - 10, y + BAR + 4, model, 'text-anchor="end"'))
         for place, (ratio, (_, _, colour)) in enumerate(zip(ratios, SERIES, strict=True)):
             parts.append(box(LEFT, y + place * BAR, ratio * scale, BAR - 1, colour))
             # Past the line, so that the line never crosses a number.
