@@ -29,7 +29,8 @@ def offsets():
 
 
 def fallback(a, b, offs):
-    import transformers.integrations.moe  # noqa: F401
+    if not torch.compiler.is_compiling():
+        import transformers.integrations.moe  # noqa: F401
 
     return torch.ops.transformers.grouped_mm_fallback(a, b, offs=offs)
 

@@ -120,6 +120,7 @@ def test_a_pickle_loads_and_trains_on(policy):
     assert b"halfwise" not in pickle.dumps(hw.unprepare(model))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it holds classes of PyTorch 2.13's DDP")
 def test_a_pickled_ddp_wrapper_loads():
     policy = hw.Policy("float16", weights="master")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -128,6 +129,7 @@ def test_a_pickled_ddp_wrapper_loads():
         assert_same(ddp.module.state_dict(), stored(policy, "states")["exact"])
         step(ddp.train(), optimizer)
         assert optimizer.last_step.applied
+        del ddp, optimizer  # Dropping DDP after its group can deadlock with gloo's threads.
     finally:
         dist.destroy_process_group()
 

@@ -238,7 +238,7 @@ def _fake_gradients(
         by_right = grad.new_empty((left.shape[-1], columns)[:: -1 if transposed else 1])
         by_right = by_right if transposed == flips else by_right.t()
     by_left = grad.new_empty(0 if right is None else (*grad.shape[:-1], right.shape[flips]))
-    return by_left, by_right, grad.new_empty(columns * needs_bias)
+    return by_left, by_right, grad.new_empty(columns if needs_bias else 0)
 
 
 @kernels.graph_op(_fake_gradients)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 # A language model with a cache takes about a third of this for each call.
@@ -30,7 +31,9 @@ def seconds_for(run: Callable[[], object]) -> float:
     class Counter(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             nonlocal calls
-            calls += 1
+            # `torch.cond` traces this mode, and PyTorch 2.11 would then guard on the count.
+            if not torch.compiler.is_compiling():
+                calls += 1
             return func(*args, **(kwargs or {}))
 
     with Counter():
