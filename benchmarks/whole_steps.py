@@ -170,8 +170,8 @@ def targets_with_faults(on: str, results: dict[str, Result]) -> Iterator[Row]:
 
 def targets(on: str, results: dict[str, Result]) -> Iterator[Row]:
     for ours, theirs, target in [
-        (EAGER, STOCK, 1.0 if HAS_HALF else None),
-        (COMPILED, PEER, 1.0 if HAS_HALF else None),
+        (EAGER, STOCK, 1.0),
+        (COMPILED, PEER, 1.0),
         (COMPILED, EAGER, 0.95),
     ]:
         if ratios := [(r.ratio(ours, theirs), m) for m, r in results.items() if ours in r.seconds]:
@@ -180,7 +180,7 @@ def targets(on: str, results: dict[str, Result]) -> Iterator[Row]:
     if compiled := {model: r for model, r in results.items() if COMPILED in r.seconds}:
         if compiled.keys() == MODELS.keys():
             mean = statistics.geometric_mean(r.ratio(COMPILED, PEER) for r in compiled.values())
-            yield f"geometric mean, {COMPILED}, {on}", PEER, mean, 1.2 if HAS_HALF else None
+            yield f"geometric mean, {COMPILED}, {on}", PEER, mean, 1.2
         waits = [
             (r.first_seconds[PEER] / r.first_seconds[COMPILED], m) for m, r in compiled.items()
         ]
