@@ -42,7 +42,7 @@ CONTENDERS = {
 EAGER, MASTER, COMPILED = "halfwise", "halfwise, master", "compiled halfwise"
 # Fused attention and recurrent kernels count whole, on both sides.
 PRODUCTS = ("::mm", "::addmm", "::bmm", "::baddbmm", "linear", "convolution", "rnn", "attention")
-OUR_PRODUCTS = ("_Attention", "_Direction")
+OUR_PRODUCTS = ("_Attention", "_Direction", "_Product", "halfwise::product")
 
 
 class Result(NamedTuple):

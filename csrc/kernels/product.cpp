@@ -1,42 +1,61 @@
 // A block of the right factor stays in the second-level cache while the left one streams past it.
+// Each is widened as it is packed, so neither has a float32 copy.
 #include "kernels/product.h"
 #include "kernels/tiles.h"
 
 namespace halfwise::HALFWISE_TARGET {
 namespace {
 
-constexpr int64_t kDepth = 768, kColumns = 384;  // The right factor's block.
+constexpr int64_t kDepth = 384, kColumns = 384;  // The right factor's block, in words.
 constexpr int64_t kRows = 96;                    // The left factor's.
+constexpr int64_t kMostHeight = 768;             // Of a task that holds its own sums.
 
-const BFloat16* at(const Factor& factor, int64_t row, int64_t column) {
+template <class T>
+const T* at(const Factor& factor, int64_t row, int64_t column) {
   const int64_t offset = row * factor.row_stride + column * factor.column_stride;
-  return static_cast<const BFloat16*>(factor.data) + offset;
+  return static_cast<const T*>(factor.data) + offset;
 }
 
-template <bool kPairs>
-Left pack_left(const Factor& left, const BFloat16* from, int64_t rows, int64_t depth, float* to) {
+// The left factor's block, in strips of a tile's rows.
+struct Strips {
+  Left first;
+  int64_t stride;
+
+  static int64_t size(int64_t depth) { return kRows * odd_stride(depth + kLanes); }
+  Left at(int64_t row) const {
+    return {first.words + row / kTileRows * stride, first.row_stride, first.depth_stride};
+  }
+};
+
+template <bool kPairs, class T>
+Strips pack_left(const Factor& left, const T* from, int64_t rows, int64_t depth, float* to) {
+  const int64_t line = odd_stride(words_for<kPairs>(depth) + kLanes), stride = kTileRows * line;
   if (left.column_stride == 1) {
-    const int64_t stride = odd_stride(words_for<kPairs>(depth));
     for (int64_t i = 0; i < rows; ++i) {
-      to_words<kPairs>(from + i * left.row_stride, depth, to + i * stride);
+      to_words<kPairs>(from + i * left.row_stride, depth, to + i * line);
     }
-    return {to, stride, 1};
+    return {{to, line, 1}, stride};
   }
-  const int64_t stride = odd_stride(kRows);
   for (int64_t k = 0; k < depth; k += 1 + kPairs) {
-    const BFloat16* line = from + k * left.column_stride;
-    for_each_vector(0, rows, [&](int64_t i, int n) {
-      prefetch(line, Place<1>{i}, 16 * left.column_stride);
-      Floats x = load(line + i, n);
-      if constexpr (kPairs) {
-        prefetch(line, Place<1>{i}, 17 * left.column_stride);
-        const Floats next = k + 1 < depth ? load(line + left.column_stride + i, n) : Floats{};
-        x = Floats(Words(x) >> 16 | Words(next));
+    const T* const column = from + k * left.column_stride;
+    for (int next = 0; next <= kPairs; ++next) {
+      prefetch(column, Place<kRows / kLanes + 2>{0}, (16 + next) * left.column_stride);
+    }
+    // A vector may be longer than a strip is high. The next column overwrites what is spare.
+    float* strip = to + words_for<kPairs>(k) * kTileRows;
+    for (int64_t top = 0; top < rows; top += kTileRows, strip += stride) {
+      for (int64_t i = 0; i < kTileRows && top + i < rows; i += kLanes) {
+        const int n = min(kLanes, rows - top - i);
+        Floats x = load(column + top + i, n);
+        if constexpr (kPairs) {
+          const T* const next = column + left.column_stride;
+          x = Floats(Words(x) >> 16 | Words(k + 1 < depth ? load(next + top + i, n) : Floats{}));
+        }
+        store(strip + i, x);
       }
-      store(to + words_for<kPairs>(k) * stride + i, x);
-    });
+    }
   }
-  return {to, 1, stride};
+  return {{to, 1, kTileRows}, stride};
 }
 
 // `multiply_part` stores whole vectors, for which the last columns have no room.
@@ -54,81 +73,133 @@ void multiply_edge(Tile tile, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows; ++i) convert(room + i * kPanel, out + i * stride, columns);
 }
 
-// `first` is the tile at the block's corner.
-template <bool kPairs>
-void multiply_block(const Tile& first, int64_t rows, int64_t columns) {
-  for (int64_t i = 0; i < rows; i += kTileRows) {
-    const int64_t height = min(kTileRows, rows - i);
-    for (int64_t j = 0; j < columns; j += kPanel) {
-      Tile tile = first;
-      tile.left.words += i * first.left.row_stride;
-      tile.right += j * first.depth;
-      tile.out += i * first.out_stride + j;
-      // The sums of the tile below are fetched while this row of tiles is computed.
-      for (int64_t row = kTileRows; row < 2 * kTileRows; ++row) {
-        prefetch(tile.out, Place<kTileVectors>{0}, row * first.out_stride);
-      }
-      if (columns - j < kPanel) {
-        multiply_edge<kPairs>(tile, height, columns - j);
-      } else {
-        multiply_part<kPairs>(tile, height, kTileVectors);
-      }
-    }
+// `tile` is the strip's first. The rows of `soon` are fetched along the way.
+template <bool kPairs, class T>
+void multiply_strip(Tile tile, int64_t rows, int64_t columns, const T* soon, int64_t stride) {
+  for (int64_t j = 0; j < columns; j += kPanel) {
+    for (int64_t i = 0; i < rows; ++i) prefetch(soon, Place<kTileVectors>{j}, i * stride);
+    if (columns - j < kPanel) return multiply_edge<kPairs>(tile, rows, columns - j);
+    multiply_part<kPairs>(tile, rows, kTileVectors);
+    tile.right += kPanel * tile.depth;
+    tile.out += kPanel;
   }
+}
+
+// Returns the least multiple of `unit` that covers `size` in `count` parts.
+int64_t part_of(int64_t size, int64_t count, int64_t unit) {
+  return divide_up(divide_up(size, count), unit) * unit;
+}
+
+// The part of the result that one task makes. How the result is shared out changes no sum.
+struct Share {
+  int64_t height, width;
+};
+
+// Each task packs its own rows and columns, so the best shares are large, and keep all threads
+// busy.
+Share share_for(const Product& p, int64_t most_height, int threads) {
+  constexpr double kPacking = 8;  // The time to pack a value, in multiplications.
+  const int64_t least_down = divide_up(p.rows, most_height);
+  const int64_t least_across = divide_up(p.columns, kColumns);
+  Share best{};
+  double least_time = 0;
+  for (int64_t down = least_down; down < least_down + threads; ++down) {
+    const int64_t across = part_of(down * least_across, 1, threads) / down;
+    const Share s{part_of(p.rows, down, kTileRows), part_of(p.columns, across, kPanel)};
+    const int64_t tasks = divide_up(p.rows, s.height) * divide_up(p.columns, s.width);
+    const double each = double(s.height) * s.width + kPacking * (s.height + s.width);
+    const double time = divide_up(tasks, threads) * each;
+    if (!best.height || time < least_time) best = s, least_time = time;
+  }
+  return best;
 }
 
 struct Scratch {
   float *left, *right;
+  Sums sums;
 };
 
-template <bool kPairs>
-void multiply_all(const Product& p, int threads) {
-  // How the result is shared out changes no sum.
-  const int64_t width =
-      divide_up(divide_up(p.columns, divide_up(p.columns, kColumns)), kPanel) * kPanel;
-  const int64_t across = divide_up(p.columns, width);
-  int64_t down = 1;
-  while (across * down < 8 * threads && across * down % threads && p.rows / (down + 1) >= 48)
-    ++down;
-  const int64_t height = divide_up(divide_up(p.rows, down), kTileRows) * kTileRows;
-  const int64_t step = divide_up(divide_up(p.depth, divide_up(p.depth, kDepth)), 2) * 2;
+template <class T>
+void round_rows(Sums sums, int64_t rows, int64_t columns, const T* bias, T* out, int64_t stride) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for_each_place(0, columns, [&](auto place) {
+      const auto sum = load(sums.row(i), place);
+      store(out + i * stride, place, bias ? sum + load(bias, place) : sum);
+    });
+  }
+}
+
+// A float32 result holds its own sums. A half one's are in scratch memory until they are whole.
+template <bool kPairs, class T>
+void multiply_all(const Product& p, bool rounds, const T* bias, bool adds, int threads) {
+  threads = threads_for(double(p.rows) * p.depth * p.columns / 64, threads);
+  const int64_t step = part_of(p.depth, divide_up(words_for<kPairs>(p.depth), kDepth), 2);
+  const bool holds_all = rounds && step < p.depth;
+  const Share share = share_for(p, holds_all ? kMostHeight : p.rows, threads);
+  const int64_t across = divide_up(p.columns, share.width);
 
   const auto lay_out = [&](Room& room) {
     const int64_t words = words_for<kPairs>(step);
-    float* const left = room.take(odd_stride(kRows) * odd_stride(words));
-    return Scratch{left, room.take(Right::size(words, width))};
+    float* const left = room.take(Strips::size(words));
+    float* const right = room.take(Right::size(words, share.width));
+    return Scratch{left, right,
+                   room.sums(holds_all ? share.height : rounds * kTileRows, share.width)};
   };
   const auto run = [&](Scratch scratch, int64_t task) {
-    const int64_t top = task / across * height, bottom = min(p.rows, top + height);
-    const int64_t j = task % across * width, columns = min(width, p.columns - j);
+    const int64_t top = task / across * share.height, bottom = min(p.rows, top + share.height);
+    const int64_t j = task % across * share.width, columns = min(share.width, p.columns - j);
     for (int64_t k = 0; k < p.depth; k += step) {
       const int64_t depth = min(step, p.depth - k);
       const Right right{scratch.right, words_for<kPairs>(depth)};
       if (p.right.column_stride == 1) {
-        pack_rows<kPairs>(at(p.right, k, j), p.right.row_stride, depth, columns, right);
+        pack_rows<kPairs>(at<T>(p.right, k, j), p.right.row_stride, depth, columns, right);
       } else {
-        pack_columns<kPairs>(at(p.right, k, j), p.right.column_stride, depth, columns, right);
+        pack_columns<kPairs>(at<T>(p.right, k, j), p.right.column_stride, depth, columns, right);
       }
-      for (int64_t i = top; i < bottom; i += kRows) {
-        const int64_t rows = min(kRows, bottom - i);
-        const Left left = pack_left<kPairs>(p.left, at(p.left, i, k), rows, depth, scratch.left);
-        float* const out = p.out + i * p.out_stride + j;
-        multiply_block<kPairs>({left, right.words, right.depth, out, p.out_stride, p.adds || k > 0},
-                               rows, columns);
+      Strips left{};
+      for (int64_t i = top; i < bottom; i += kTileRows) {
+        const int64_t rows = min(kTileRows, bottom - i), corner = i * p.out_stride + j;
+        if ((i - top) % kRows == 0) {
+          const int64_t count = min(kRows, bottom - i);
+          left = pack_left<kPairs>(p.left, at<T>(p.left, i, k), count, depth, scratch.left);
+        }
+        const Sums sums = rounds
+                              ? Sums{scratch.sums.row(holds_all ? i - top : 0), scratch.sums.stride}
+                              : Sums{static_cast<float*>(p.out) + corner, p.out_stride};
+        const Tile tile{left.at((i - top) % kRows),
+                        right.words,
+                        right.depth,
+                        sums.values,
+                        sums.stride,
+                        adds || k > 0};
+        if (rounds && k + depth == p.depth) {
+          T* const out = static_cast<T*>(p.out) + corner;
+          multiply_strip<kPairs>(tile, rows, columns, out, p.out_stride);
+          round_rows(sums, rows, columns, bias ? bias + j : bias, out, p.out_stride);
+        } else {
+          multiply_strip<kPairs>(tile, rows, columns, sums.values, sums.stride);
+        }
       }
     }
   };
-  parallel_with_room(across * divide_up(p.rows, height), threads, lay_out, run);
+  parallel_with_room(across * divide_up(p.rows, share.height), threads, lay_out, run);
+}
+
+void multiply_any(const Product& p, bool rounds, const void* bias, bool adds, int threads) {
+  with_words(p.type, [&](auto half, auto pairs) {
+    using T = decltype(half);
+    multiply_all<decltype(pairs)::value>(p, rounds, static_cast<const T*>(bias), adds, threads);
+  });
 }
 
 }  // namespace
 
-void wide_product(const Product& problem, int threads) {
-  threads = threads_for(double(problem.rows) * problem.depth * problem.columns / 64, threads);
-  if constexpr (kMayMultiplyPairs) {
-    if (multiplies_pairs()) return multiply_all<true>(problem, threads);
-  }
-  multiply_all<false>(problem, threads);
+void wide_product(const Product& problem, bool adds, int threads) {
+  multiply_any(problem, false, nullptr, adds, threads);
+}
+
+void rounded_product(const Product& problem, const void* bias, int threads) {
+  multiply_any(problem, true, bias, false, threads);
 }
 
 }  // namespace halfwise::HALFWISE_TARGET

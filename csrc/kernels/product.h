@@ -1,4 +1,4 @@
-// A product of bfloat16 matrices with a float32 result, which PyTorch lacks on the CPU.
+// A product of half matrices that sums in float32, and gives that sum or rounds it once.
 #pragma once
 
 #include "kernels.h"
@@ -12,13 +12,17 @@ struct Factor {
 };
 
 struct Product {
+  Type type;  // Of the factors and the bias.
   Factor left, right;
   int64_t rows, depth, columns;  // None is zero.
-  float* out;
+  void* out;
   int64_t out_stride;
-  bool adds;
 };
 
-HALFWISE_KERNEL(wide_product, const Product& problem, int threads);
+// `out` is float32.
+HALFWISE_KERNEL(wide_product, const Product& problem, bool adds, int threads);
+
+// `out` has the factors' type. `bias` is null, or has a value for each column.
+HALFWISE_KERNEL(rounded_product, const Product& problem, const void* bias, int threads);
 
 }  // namespace halfwise

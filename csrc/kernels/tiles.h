@@ -100,8 +100,10 @@ template <bool kPairs, class T>
 void pack_rows(const T* from, int64_t stride, int64_t depth, int64_t columns, Right to) {
   for (int64_t k = 0; k < depth; k += 1 + kPairs) {
     for_each_vector(0, columns, [&](int64_t j, int n) {
+      prefetch(from + k * stride, Place<1>{j}, 4 * stride);
       Floats x = load(from + k * stride + j, n);
       if constexpr (kPairs) {
+        prefetch(from + k * stride, Place<1>{j}, 5 * stride);
         const Floats next = k + 1 < depth ? load(from + (k + 1) * stride + j, n) : Floats{};
         x = Floats(Words(x) >> 16 | Words(next));
       }
@@ -121,12 +123,10 @@ struct Tile {
 
 template <bool kPairs, int kRows, int kVectors>
 [[gnu::noinline]] void multiply_tile(const Tile& tile) {
-  Floats sums[kRows * kVectors];
+  Floats sums[kRows * kVectors] = {};
   float* const out = tile.out;
   const int64_t out_stride = tile.out_stride, row_stride = tile.left.row_stride;
   const auto place = [=](int i) { return out + i / kVectors * out_stride + i % kVectors * kLanes; };
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * kVectors; ++i) sums[i] = tile.adds ? load(place(i)) : Floats{};
   const float *left = tile.left.words, *right = tile.right;
   for (int64_t k = tile.depth; k > 0; --k, left += tile.left.depth_stride, right += kPanel) {
     const Pack<kVectors> b = load(right, Place<kVectors>{0});
@@ -144,8 +144,11 @@ template <bool kPairs, int kRows, int kVectors>
       }
     }
   }
+  // The old sums come last, since one long chain of additions would stall at 2^24.
 #pragma GCC unroll 24
-  for (int i = 0; i < kRows * kVectors; ++i) store(place(i), sums[i]);
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    store(place(i), tile.adds ? sums[i] + load(place(i)) : sums[i]);
+  }
 }
 
 template <bool kPairs, int kRows = kTileRows, int kVectors = kTileVectors>

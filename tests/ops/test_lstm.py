@@ -1,4 +1,4 @@
-"""LSTM on a CPU with half arithmetic."""
+"""LSTM on the CPU."""
 
 import pytest
 import torch

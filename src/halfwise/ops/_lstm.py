@@ -1,6 +1,6 @@
-"""LSTM on a CPU with half arithmetic: half products, and a cell that stays in float32.
+"""LSTM on the CPU: half products, and a cell that stays in float32.
 
-The stock half kernel rounds its cell on every step, and the float32 one is half as fast.
+The stock half kernel rounds its cell on every step, and the float32 one is slower than this.
 """
 
 import functools
@@ -18,6 +18,7 @@ from halfwise.kernels.lstm import (
     lstm_forward,
     reference as formula,
 )
+from halfwise.kernels.product import has_kernel
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, dropout, is_chance
 from halfwise.ops._op import implements
@@ -58,7 +59,7 @@ def _is_served(input: Tensor, sizes: list[int], states: Any, layers: Layers) -> 
     if not (
         torch_tensors.is_ordinary(*tensors)
         and all(t.is_cpu and t.dtype == input.dtype and t.numel() for t in tensors)
-        and _products.cpu_multiplies(input.dtype)
+        and (_products.cpu_multiplies(input.dtype) or has_kernel())
         and kernels.active() != "reference"
         and are_packed(sizes, input.numel() // input.shape[-1])
         and is_chance(layers.dropout)

@@ -1,6 +1,6 @@
 """Matrix products on the CPU.
 
-Without arithmetic for the half type, they widen, use the float32 kernel and round once, which is
+Without arithmetic for the half type, our kernel widens, sums in float32 and rounds once, which is
 what a tensor core does. With it, only large ones come here: for huge pages, a fused bias, and
 gradients that skip rows of zeros.
 """
@@ -15,6 +15,7 @@ from torch import Tensor
 from halfwise import kernels
 from halfwise._compat import torch_dispatch, torch_kernels, torch_tensors
 from halfwise._core import is_set
+from halfwise.kernels.product import has_kernel, rounded_product
 from halfwise.ops._few_rows import has_few_rows, multiply_few
 from halfwise.ops._floats import HALVES, wants_gradient
 from halfwise.ops._huge_pages import LARGE
@@ -22,8 +23,8 @@ from halfwise.ops._op import implements
 from halfwise.ops._rerun import needs_rerun
 from halfwise.policy import choose
 
-# Operands are widened a tile at a time, so that a large weight never has a float32 copy.
-_TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 1024, 1024, 2048
+# Factors of up to this size are widened whole.
+_MOST_WIDENED = 1024
 
 # From this many results on, a fused bias saves more than this module's Python costs.
 _LEAST_WITH_BIAS = 1 << 18
@@ -72,7 +73,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 @implements(torch.matmul, Tensor.matmul)
 def matmul(*args: Any, **kwargs: Any) -> Any:
     """`torch.matmul`, or `NotImplemented`."""
-    return _tiled(*args, None) if len(args) == 2 and not kwargs else NotImplemented
+    return _served(*args, None) if len(args) == 2 and not kwargs else NotImplemented
 
 
 @implements(torch.mm, Tensor.mm)
@@ -101,10 +102,10 @@ def _layer(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool) -> Any
         result = multiply_few(left, right, bias, flips)
         if result is not NotImplemented:
             return result
-    return _tiled(left, right, bias, flips)
+    return _served(left, right, bias, flips)
 
 
-def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False) -> Any:
+def _served(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False) -> Any:
     """Return `left @ right + bias`, or `NotImplemented`. If `flips`, `right` is transposed."""
     is_eager = left.is_cpu and torch_tensors.is_ordinary(left, right, bias)
     if not (is_eager or _is_for_graph(left, right, bias)):
@@ -119,7 +120,7 @@ def _tiled(left: Tensor, right: Tensor, bias: Tensor | None, flips: bool = False
         shape[-1] == depth
         and size
         and columns
-        and max(size, weights) > _TILE_ROWS
+        and max(size, weights) > _MOST_WIDENED
         and right.is_cpu
         and right.dtype == dtype
         and (bias is None or (bias.shape, bias.dtype, bias.is_cpu) == ((columns,), dtype, True))
@@ -140,7 +141,7 @@ def _is_for_graph(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
         and torch_tensors.is_compiled(left, right, bias)
         and type(right.numel()) is int
         and wants_gradient([left, right])
-        and cpu_multiplies(left.dtype)
+        and (cpu_multiplies(left.dtype) or has_kernel())
     )
 
 
@@ -183,9 +184,7 @@ class _Product(torch.autograd.Function):
         ctx.flips, right = flips, right.t() if flips else right
         ctx.is_large = right.numel() >= LARGE
         ctx.right_is_transposed = right.stride(0) == 1 and right.stride(1) != 1
-        output = kernels.empty((*left.shape[:-1], right.shape[1]), left.dtype)
-        _multiply(left.flatten(0, -2), right, bias, output.flatten(0, -2))
-        return output
+        return _multiply(left, right, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -223,11 +222,9 @@ def product_forward(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """Return `left @ right + bias`, as an eager call would."""
     with torch_dispatch.without_autocast():
         is_small = max(right.numel(), left.numel() // len(right) * right.shape[1]) < LARGE
-        if bias is not None and is_small:
+        if bias is not None and is_small and cpu_multiplies(left.dtype):
             return torch_kernels.fused_linear(left, right.t(), bias)
-        output = kernels.empty((*left.shape[:-1], right.shape[1]), left.dtype)
-        _multiply(left.flatten(0, -2), right, bias, output.flatten(0, -2))
-        return output
+        return _multiply(left, right, bias)
 
 
 def _fake_gradients(
@@ -306,45 +303,23 @@ def _live_rows(rows: Tensor) -> Tensor | None:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """Return the product of two matrices, rounded once, by the kernel that suits this CPU."""
-    if left.dtype not in HALVES or not torch_tensors.is_ordinary(left, right):
-        if torch_tensors.is_compiled(left, right) and cpu_multiplies(left.dtype):
+    if left.dtype in HALVES and torch_tensors.is_ordinary(left, right):
+        if len(left) * right.shape[1] < LARGE and cpu_multiplies(left.dtype):
             return torch.mm(left, right)
-        return (left.float() @ right.float()).to(left.dtype)
-    if len(left) * right.shape[1] < LARGE and cpu_multiplies(left.dtype):
-        return torch.mm(left, right)
-    return _Product.apply(left, right, None, False)
+        return _Product.apply(left, right, None, False)
+    if left.dtype in HALVES and torch_tensors.is_compiled(left, right):
+        if cpu_multiplies(left.dtype):
+            return torch.mm(left, right)
+        return product_forward(left, right, None)
+    return (left.float() @ right.float()).to(left.dtype)
 
 
-def _multiply(left: Tensor, right: Tensor, bias: Tensor | None, output: Tensor) -> None:
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     if not cpu_multiplies(left.dtype):
-        _multiply_widened(left, right, bias, output)
-    elif bias is None:
-        torch.mm(left, right, out=output)
+        return rounded_product(left, right, bias)
+    output = kernels.empty((*left.shape[:-1], right.shape[1]), left.dtype)
+    if bias is None:
+        torch.mm(left.flatten(0, -2), right, out=output.flatten(0, -2))
     else:
-        torch.addmm(bias, left, right, out=output)
-
-
-def _multiply_widened(left: Tensor, right: Tensor, bias: Tensor | None, output: Tensor) -> None:
-    rows, columns, depths = (
-        _even_slices(size, tile)
-        for size, tile in zip(
-            (*output.shape, left.shape[1]), (_TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH), strict=True
-        )
-    )
-    for row in rows:
-        whole_depth = left[row].float() if len(depths) == 1 else None
-        for column in columns:
-            # Selective checkpointing keeps the result of a product, so none is changed in place.
-            total = None if bias is None else bias[column].float()
-            for depth in depths:
-                a = left[row, depth].float() if whole_depth is None else whole_depth
-                b = right[depth, column].float()
-                total = a @ b if total is None else torch.addmm(total, a, b)
-            assert total is not None
-            output[row, column] = total
-
-
-def _even_slices(size: int, most: int) -> list[slice]:
-    count = -(-size // most)
-    step = -(-size // (count * 16)) * 16
-    return [slice(start, start + step) for start in range(0, size, step)]
+        torch.addmm(bias, left.flatten(0, -2), right, out=output.flatten(0, -2))
+    return output

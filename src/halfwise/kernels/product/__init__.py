@@ -1,16 +1,40 @@
-"""Products of half matrices whose float32 result was never rounded to half."""
+"""Products of half matrices that sum in float32, and give that sum or round it once."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfwise._compat import torch_dispatch, torch_kernels
-from halfwise.kernels._dispatch import kernels_for
-from halfwise.kernels._observe import observed
+from halfwise.kernels._dispatch import active, are_forced, kernels_for
+from halfwise.kernels._memory import empty
+from halfwise.kernels._observe import observed, observers
+from halfwise.kernels._tensors import HALF_CODES, address_or_null
+from halfwise.kernels.product import reference
 
-# Without a kernel for it, a product goes a tile at a time, so that no factor has a whole copy.
-_CPU_TILE, _DEVICE_TILE = 2048, 8192
+
+def has_kernel() -> bool:
+    """Tell whether our kernel is in use. Its portable build would lose to a float32 BLAS."""
+    return active() in ("avx512", "avx2") or (are_forced() and active() != "reference")
+
+
+@observed
+def rounded_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `left @ right + bias`, rounded once. `left` may have batch dimensions."""
+    if left.ndim < 2 or right.ndim != 2 or left.shape[-1] != len(right):
+        raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
+    if right.dtype != left.dtype or left.dtype not in HALF_CODES:
+        raise TypeError("the factors must both be float16 or both bfloat16")
+    if bias is not None and (bias.shape, bias.dtype) != (right.shape[1:], left.dtype):
+        raise ValueError("bias must have a value for each column, in the factors' type")
+    result = empty((*left.shape[:-1], right.shape[1]), left.dtype)
+    left, out = left.flatten(0, -2), result.flatten(0, -2)
+    if kernels := _kernels_for(left, right, out, out if bias is None else bias):
+        bias = None if bias is None else bias.contiguous()
+        _launch(kernels.rounded_product, left, right, out, address_or_null(bias))
+    else:
+        reference.rounded_product(left, right, bias, out)
+    return result
 
 
 def wide_product(
@@ -30,54 +54,33 @@ def wide_product(
         return torch.addmm(out, left, right, beta=int(adds), out=out)
     if left.is_cuda and torch_kernels.cuda_gives_float32(left):
         return torch.addmm(out, left, right, beta=int(adds), out_dtype=out.dtype, out=out)
-    is_fast = left.is_cpu and left.dtype == torch.bfloat16 and _has("avx512_bf16")
-    # A FLOP counter could not see our kernel.
-    if is_fast and not _has("amx_bf16") and not torch_dispatch.is_counting_flops():
-        if _native(left, right, out, adds) is not None:
-            return out
-        is_fast = False
-    for a, b, part, is_first in _tiles(left, right, out):
-        if not is_fast:
-            part.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(adds or not is_first))
-            continue
-        high = a @ b
-        if is_first and not adds:
-            part.copy_(high)
-        else:
-            part.add_(high)
-        if not may_round:  # A second pass subtracts before it rounds, and so finds what was lost.
-            part.add_(high.addmm_(a, b, beta=-1).nan_to_num_(0.0, 0.0, 0.0))
+    has_amx = "amx_bf16" in torch_kernels.cpu_features() and torch_kernels.uses_onednn()
+    if left.is_cpu and left.dtype == torch.bfloat16 and has_amx:
+        return reference.in_half_passes(left, right, out, adds, may_round)
+    is_plain = left.dtype in HALF_CODES and out.dtype == torch.float32 and out.stride(1) == 1
+    if not (is_plain and (kernels := _kernels_for(left, right, out))):
+        return reference.wide_product(left, right, out, adds)
+    _launch(kernels.wide_product, left, right, out, adds)
     return out
 
 
-def _has(feature: str) -> bool:
-    return feature in torch_kernels.cpu_features() and torch_kernels.uses_onednn()
+def _kernels_for(*tensors: Tensor) -> Any:
+    """A dispatch mode may count products, or keep them for a checkpoint, so it is given PyTorch's.
+
+    An audit, which has an observer, must not change a run's bits.
+    """
+    is_watched = torch_dispatch.has_dispatch_mode() and not observers
+    return kernels_for(*tensors) if has_kernel() and not is_watched else None
 
 
-@observed
-def _native(left: Tensor, right: Tensor, out: Tensor, adds: bool) -> Tensor | None:
-    is_plain = out.dtype == torch.float32 and out.stride(1) == 1
-    if not (is_plain and (kernels := kernels_for(left, right, out))):
-        return None
+def _launch(kernel: Any, left: Tensor, right: Tensor, out: Tensor, option: int) -> None:
     factors = [t if 1 in t.stride() else t.contiguous() for t in (left, right)]
     problem = (
+        HALF_CODES[left.dtype],
         *((t.data_ptr(), *t.stride()) for t in factors),
         *left.shape,
         right.shape[1],
         out.data_ptr(),
         out.stride(0),
-        adds,
     )
-    kernels.wide_product(problem, torch.get_num_threads())
-    return out
-
-
-def _tiles(
-    left: Tensor, right: Tensor, out: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor, bool]]:
-    step = _CPU_TILE if left.is_cpu else _DEVICE_TILE
-    for k in range(0, len(right), step):
-        for j in range(0, right.shape[1], step):
-            for i in range(0, len(left), step):
-                rows, depth, columns = (slice(at, at + step) for at in (i, k, j))
-                yield left[rows, depth], right[depth, columns], out[rows, columns], k == 0
+    kernel(problem, option, torch.get_num_threads())
