@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
 from halfwise import kernels
+from halfwise.kernels.product import has_kernel
 
 CLASSES = torch.tensor([0, 5, -100, 2])
 ROWS = torch.tensor([[0, 3, 3], [6, 0, 0]])
@@ -97,6 +98,8 @@ CASES = {
         "product_forward product_backward",
     ),
 }
+if has_kernel():
+    CASES["a large layer on our kernel"] = CASES["a large layer"]
 
 
 @pytest.fixture(autouse=True)
@@ -128,8 +131,8 @@ def results(function, inputs):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_graph_holds_sound_ops_and_gives_eagers_bits(name, monkeypatch):
-    if name == "a large layer":  # Without half arithmetic, a graph has a float32 product for it.
-        monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "stock")
+    if name.startswith("a large layer"):
+        monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", "widened" if "our" in name else "stock")
     function, make, names = CASES[name]
     function, inputs, calls = hw.autocast("bfloat16")(function), make(), []
     run = torch.compile(function, backend=recorded(calls), fullgraph=True)

@@ -1,6 +1,7 @@
 """Whole models under Inductor, the default back end, and its caches on disk."""
 
 import copy
+import functools
 import json
 import subprocess
 import sys
@@ -124,6 +125,31 @@ def test_dropouts_add_no_cpp_of_their_own():
     masks, (code,) = run_and_get_code(run, torch.ones(8, 8).bfloat16())
     assert not torch.equal(*masks)
     assert code.count("async_compile.cpp") == 1
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [functools.partial(F.embedding, padding_idx=2), F.embedding_bag],
+    ids=["rows", "bags"],
+)
+@config.patch(fx_graph_cache=False)
+def test_joined_tables_add_no_cpp_of_their_own(look_up):
+    tables = [nn.Parameter(torch.randn(1 << 15, 8)) for _ in range(3)]
+    ids, weight = torch.randint(5, (3, 40, 4)), torch.randn(24, 64).bfloat16()
+
+    def joined(weight, *tables):
+        rows = [look_up(*pair) for pair in zip(ids, tables, strict=True)]
+        return torch.cat(rows, -1) @ weight
+
+    run = torch.compile(hw.autocast("bfloat16")(joined), fullgraph=True)
+    found, (_, code) = run_and_get_code(
+        lambda: torch.autograd.grad(run(weight, *tables).sum(), tables)
+    )
+    wide = [table.double() for table in tables]
+    exact = torch.autograd.grad(joined(weight.double(), *wide).sum(), wide)
+    torch.testing.assert_close(found, exact, rtol=2**-8, atol=1e-4, check_dtype=False)
+    assert "ops.halfwise" in code
+    assert code.count("async_compile.cpp") < len(tables)
 
 
 # `split` is a method that is written in Python, which the cache would not know by itself.

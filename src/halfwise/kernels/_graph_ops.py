@@ -32,6 +32,9 @@ def graph_op(
 
     With `takes_any_strides`, Inductor hands over its tensors as it has laid them out, with no copy.
     The results' strides must then not depend on theirs.
+
+    Inductor lowers a backward graph late, and caches it without our version. So once an op is
+    released, give it a new name if its results' strides change.
     """
     layout = torch.Tag.flexible_layout if takes_any_strides else torch.Tag.needs_exact_strides
 

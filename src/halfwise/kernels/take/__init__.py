@@ -23,7 +23,7 @@ def _fake_sums(grad: Tensor, _: Tensor, size: int, dim: int, **options: Any) -> 
     return grad.new_empty(shape)
 
 
-@graph_op(_fake_sums)
+@graph_op(_fake_sums, takes_any_strides=True)
 def take_backward(
     grad: Tensor,
     index: Tensor,
@@ -78,7 +78,7 @@ def add_slices(base: Tensor, source: Tensor, index: Tensor, dim: int, alpha: flo
     return sums.mul_(alpha).add_(base).to(base.dtype)
 
 
-@graph_op(lambda table, *rest: table.new_empty((rest[-1], table.shape[1])))
+@graph_op(lambda table, *rest: table.new_empty((rest[-1], table.shape[1])), takes_any_strides=True)
 def route_rows(
     table: Tensor, sources: Tensor, targets: Tensor, factors: Tensor | None, size: int
 ) -> Tensor:
