@@ -10,7 +10,6 @@ import copy
 import functools
 import pydoc_data.topics
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from unittest import mock
@@ -20,7 +19,7 @@ import transformers
 import whole_error
 from models import Task
 from steps import our_step, stock_step
-from timing import Row, compare, race, show, speed_up
+from timing import Row, chosen, compare, race, show, speed_up
 from torch import nn
 
 import halfwise as hw
@@ -167,11 +166,10 @@ def finetune() -> Iterator[Row]:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    parts = {part.__name__: part for part in (layer, llama, passes, memory, error, finetune)}
-    names = sys.argv[1:] or list(parts)
+    parts = chosen(layer, llama, passes, memory, error, finetune)
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads\n")
     if not has_arithmetic(torch.device("cpu"), torch.int8):
         print("This CPU has no AVX512-VNNI, so no layer or step is timed.\n")
-        names = [name for name in names if name not in ("layer", "llama")]
-    if names:
-        show(row for name in names for row in parts[name]())
+        parts = [part for part in parts if part not in (layer, llama)]
+    if parts:
+        show(row for part in parts for row in part())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from steps import our_step, stock_step
-from timing import Row, race, show, speed_up
+from timing import Row, chosen, race, show, speed_up
 
 import halfwise as hw
 from halfwise._core import peak_bytes
@@ -72,4 +72,4 @@ def step_memory() -> Iterator[Row]:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    show(row for rows in (extra_memory, time, step_memory) for row in rows())
+    show(row for part in chosen(extra_memory, time, step_memory) for row in part())

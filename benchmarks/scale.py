@@ -74,6 +74,7 @@ CASES = {
     "batch_norm": Case((1, 64, 56, 56), lambda x: F.batch_norm(x, None, None, training=True)),
     "gelu": Case((64, 1024), F.gelu),
     "max_pool2d, transposing": Case((1, 64, 56, 56), lambda x: F.max_pool2d(x, 3, 2, 1)),
+    "linear": Case((256, 128), lambda x: F.linear(x, fixed(x, 128, 128), fixed(x, 128))),
     "attention": Case((1, 2, 1024, 64), attention),
     "LSTM": Case((64, 16, 8), lstm, HUGE // 16),
 }
@@ -178,8 +179,8 @@ def huge_error(name: str) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*CASES, "dropout", "SGD", "AdamW"])
-    # Both sizes then get fresh memory, and the LSTM's kernel runs on any processor.
-    os.environ.update(MALLOC_MMAP_THRESHOLD_="65536", HALFWISE_CPU_PRODUCTS="stock")
+    # Both sizes then get fresh memory, and the product's kernel runs on any processor.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_="65536", HALFWISE_CPU_PRODUCTS="widened")
     print("| kernel | time at 10x | memory at 10x | roundings past 2^31 elements |")
     print("|---|--:|--:|--:|")
     has_missed, context = False, multiprocessing.get_context("spawn")

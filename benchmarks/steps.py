@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import torch.nn.functional as F
 from models import Loss, gpt2
-from timing import Row, compare, show
+from timing import Row, chosen, compare, show
 from torch import nn
 
 import halfwise as hw
@@ -113,7 +113,7 @@ def mlp() -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     torch.manual_seed(0)
-    for benchmark in memory, mlp:
+    for benchmark in chosen(memory, mlp):
         yield from benchmark()
 
 

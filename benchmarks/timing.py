@@ -1,11 +1,13 @@
 """Timing contenders in turn, so that a noisy machine treats them alike."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 
 # The work, the peer, their cost over ours, and the least that this should be.
 Row = tuple[str, str, float, float | None]
+Part = Callable[[], Iterable[Row]]
 
 
 def race(
@@ -32,6 +34,14 @@ def speed_up(ours: list[float], theirs: list[float]) -> float:
 def compare(ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 15) -> float:
     """Return how many times faster `ours` is."""
     return speed_up(*race({"ours": ours, "theirs": theirs}, rounds).values())
+
+
+def chosen(*parts: Part) -> list[Part]:
+    """Return the parts that the command line names, or all if it names none."""
+    by_name = {part.__name__: part for part in parts}
+    if not by_name.keys() >= {*sys.argv[1:]}:
+        sys.exit(f"Choose from: {', '.join(by_name)}")
+    return [by_name[name] for name in sys.argv[1:] or by_name]
 
 
 def show(rows: Iterable[Row]) -> None:

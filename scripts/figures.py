@@ -1,7 +1,8 @@
 """Runs the benchmarks, and rewrites the manual's tables and its chart with what they print.
 
-A comment such as `<!-- host.py --flag -->` above a table names the benchmark that prints it. Give
-words as arguments to run only the benchmarks whose names hold one of them.
+A comment such as `<!-- layers.py --odd -->` above a table names the benchmark that prints it. If it
+ends in `, with bfloat16` or `, without bfloat16`, the table needs that kind of CPU. Give words as
+arguments to run only the benchmarks whose names hold one of them.
 """
 
 import re
@@ -10,12 +11,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 from halfwise._core import replacing
+from halfwise.ops import cpu_multiplies
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TABLE = r"(?P<title>\|[^|]*\|).*\n(?:\|.*\n)+"
-MARKED = re.compile(rf"^<!-- (?P<command>\w+\.py.*) -->\n\n{TABLE}", re.M)
+MARK = r"(?P<mark><!-- (?P<command>\w+\.py[^,\n]*)(?:, (?P<cpu>with|without) bfloat16)? -->)"
+MARKED = re.compile(rf"^{MARK}\n\n{TABLE}", re.M)
+
+
+def suits_this_cpu(mark: re.Match[str]) -> bool:
+    return mark["cpu"] in (None, "with" if cpu_multiplies(torch.bfloat16) else "without")
 
 
 def rewritten(page: str, command: str, output: str) -> str:
@@ -23,12 +32,11 @@ def rewritten(page: str, command: str, output: str) -> str:
     printed = {table["title"]: table[0] for table in re.finditer(f"^{TABLE}", output, re.M)}
 
     def replace(old: re.Match[str]) -> str:
-        if old["command"] != command:
+        if old["command"] != command or not suits_this_cpu(old):
             return old[0]
-        if old["title"] not in printed:  # It may need another kind of CPU.
-            print(f"{command} printed no table {old['title']} here, so the old one stays.")
-            return old[0]
-        return f"<!-- {command} -->\n\n{printed[old['title']]}"
+        if old["title"] not in printed:
+            sys.exit(f"{command} printed no table that starts with {old['title']}")
+        return f"{old['mark']}\n\n{printed[old['title']]}"
 
     return MARKED.sub(replace, page)
 
@@ -47,10 +55,10 @@ def run(command: str) -> str:
 
 def main(words: list[str]) -> None:
     marks = (mark for page in PAGES for mark in MARKED.finditer(page.read_text()))
-    commands = dict.fromkeys(mark["command"] for mark in marks)
+    commands = dict.fromkeys(mark["command"] for mark in marks if suits_this_cpu(mark))
     chosen = [c for c in commands if not words or any(word in c for word in words)]
     if not chosen:
-        sys.exit(f"No benchmark matches. Choose from: {', '.join(commands)}")
+        sys.exit(f"No benchmark for this CPU matches. Choose from: {', '.join(commands)}")
     for command in chosen:
         output = run(command)
         for page in PAGES:

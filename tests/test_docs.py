@@ -203,12 +203,16 @@ def test_the_chart_of_speed_matches_its_table():
     assert (DOCS / "speed.svg").read_text() == script["chart"](), "Run scripts/speed_chart.py."
 
 
-def test_figures_replace_only_their_own_table(capsys):
+def test_figures_replace_only_their_own_table(monkeypatch):
     rewritten = runpy.run_path(str(ROOT / "scripts" / "figures.py"))["rewritten"]
     old, new = (f"| a | b |\n|---|---|\n| x | {figure} |\n" for figure in (1, 2))
     rest = f"\nWords.\n\n{old}\n<!-- two.py -->\n\n{old}"
     output = f"Words.\n| c |\n|---|\n\n{new}"
     page = f"<!-- one.py -->\n\n{old}{rest}"
     assert rewritten(page, "one.py", output) == f"<!-- one.py -->\n\n{new}{rest}"
-    assert rewritten(page, "one.py", "| c |\n|---|\n") == page
-    assert "printed no table | a |" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"printed no table that starts with \| a \|"):
+        rewritten(page, "one.py", "| c |\n|---|\n")
+    both = "<!-- one.py, with bfloat16 -->\n\n{}\n<!-- one.py, without bfloat16 -->\n\n{}".format
+    for products, expected in ("stock", both(new, old)), ("widened", both(old, new)):
+        monkeypatch.setenv("HALFWISE_CPU_PRODUCTS", products)
+        assert rewritten(both(old, old), "one.py", output) == expected
