@@ -95,8 +95,7 @@ struct Share {
   int64_t height, width;
 };
 
-// Each task packs its own rows and columns, so the best shares are large, and keep all threads
-// busy.
+// Each task packs its own rows and columns, so shares are as large as keeps every thread busy.
 Share share_for(const Product& p, int64_t most_height, int threads) {
   constexpr double kPacking = 8;  // The time to pack a value, in multiplications.
   const int64_t least_down = divide_up(p.rows, most_height);
