@@ -171,7 +171,9 @@ def _cautions(scores: list[Score], conditions: Conditions) -> Iterator[str]:
     missing += [name for name, has in zip(names, has_eight, strict=True) if not has]
     if missing:
         hope = (
-            "only 8-bit products can be faster" if any(has_eight) else "expect to save only memory"
+            "only 8-bit products can be much faster"
+            if any(has_eight)
+            else "expect to save memory, but little or no time"
         )
         yield f"This {kind} has no {' or '.join(missing)} arithmetic: {hope}."
     yield from _price_of_eight_bits(scores)
