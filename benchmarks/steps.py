@@ -3,13 +3,13 @@
 import copy
 import multiprocessing
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.nn.functional as F
 from models import Loss, gpt2
-from timing import Row, chosen, compare, show
+from timing import Part, Row, chosen, compare, show
 from torch import nn
 
 import halfwise as hw
@@ -111,11 +111,11 @@ def mlp() -> Iterator[Row]:
     yield "float16 MLP step", "float16 autocast", ratio, None if has_arithmetic else 8.0
 
 
-def rows() -> Iterator[Row]:
+def rows(parts: Iterable[Part] = (memory, mlp)) -> Iterator[Row]:
     torch.manual_seed(0)
-    for benchmark in chosen(memory, mlp):
+    for benchmark in parts:
         yield from benchmark()
 
 
 if __name__ == "__main__":
-    show(rows())
+    show(rows(chosen(memory, mlp)))

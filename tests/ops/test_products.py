@@ -93,6 +93,11 @@ def test_selective_checkpointing_may_keep_products(products, half, monkeypatch):
 
     rerun, more = run()
     kept, fewer = run(torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+    with FlopCounterMode(display=False):  # Any dispatch mode is given the same stock products.
+        with hw.autocast(half):
+            y = model(x)
+        plain = torch.autograd.grad(y.sum(), model[0].weight)[0]
+    assert torch.equal(kept, plain)
     assert torch.equal(kept, rerun)
     assert fewer == 3 * 2 * 4 * 8 * 3000 < more  # The three products of backward itself.
 

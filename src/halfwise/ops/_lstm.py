@@ -18,7 +18,6 @@ from halfwise.kernels.lstm import (
     lstm_forward,
     reference as formula,
 )
-from halfwise.kernels.product import has_kernel
 from halfwise.ops import _products
 from halfwise.ops._elementwise import chance_for, dropout, is_chance
 from halfwise.ops._op import implements
@@ -59,7 +58,7 @@ def _is_served(input: Tensor, sizes: list[int], states: Any, layers: Layers) -> 
     if not (
         torch_tensors.is_ordinary(*tensors)
         and all(t.is_cpu and t.dtype == input.dtype and t.numel() for t in tensors)
-        and (_products.cpu_multiplies(input.dtype) or has_kernel())
+        and _products.has_half_products(input.dtype)
         and kernels.active() != "reference"
         and are_packed(sizes, input.numel() // input.shape[-1])
         and is_chance(layers.dropout)

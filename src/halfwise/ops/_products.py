@@ -43,6 +43,11 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     return torch_kernels.cpu_multiplies(dtype) and torch_kernels.uses_onednn()
 
 
+def has_half_products(dtype: torch.dtype) -> bool:
+    """Tell whether the CPU multiplies `dtype` with no float32 copy, by either kernel."""
+    return cpu_multiplies(dtype) or has_kernel()
+
+
 def most_for_stock(op: str, weight: Tensor, half: torch.dtype) -> int:
     """Return the size of input from which the CPU has something to gain from code of ours."""
     size = weight.numel()
@@ -141,7 +146,7 @@ def _is_for_graph(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
         and torch_tensors.is_compiled(left, right, bias)
         and type(right.numel()) is int
         and wants_gradient([left, right])
-        and (cpu_multiplies(left.dtype) or has_kernel())
+        and has_half_products(left.dtype)
     )
 
 
